@@ -1,0 +1,1 @@
+"""Baton's library. It imports no service."""

@@ -1,0 +1,1 @@
+"""The step loop, device pools, batches, CUDA graphs and sampling."""

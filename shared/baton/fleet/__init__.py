@@ -1,0 +1,1 @@
+"""Membership: which workers exist, from a fixed list or from Redis."""

@@ -1,0 +1,1 @@
+"""Moving a sequence or a cached prefix to another worker over NIXL."""

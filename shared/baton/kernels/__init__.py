@@ -1,0 +1,1 @@
+"""Each operation twice under one signature: plain torch, and CUDA."""

@@ -1,0 +1,1 @@
+"""One file per model family, their shared layers, and the weight loader."""

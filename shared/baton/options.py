@@ -1,0 +1,76 @@
+"""A worker's settings. Each field is also a command-line flag, with its description as the help."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+
+class ModelOptions(Struct, frozen=True, kw_only=True):
+    """Which weights to serve. The router and every worker of a fleet get the same ones."""
+
+    model: Annotated[str, Meta(description="A Hugging Face Hub id, or a folder.")]
+    revision: Annotated[str | None, Meta(description="A branch, tag or commit on the Hub.")] = None
+    load_format: Annotated[
+        Literal["auto", "safetensors", "dummy"],
+        Meta(description="`dummy` makes random weights, for timing."),
+    ] = "auto"
+    max_model_len: Annotated[
+        Annotated[int, Meta(ge=2)] | None,
+        Meta(description="Most tokens in a prompt and its reply. Default: the model's own limit."),
+    ] = None
+
+
+class EngineOptions(Struct, frozen=True, kw_only=True):
+    """How one worker uses its device."""
+
+    device: Annotated[str, Meta(description="`auto`, `cpu`, `cuda` or `cuda:N`.")] = "auto"
+    dtype: Annotated[
+        Literal["auto", "float32", "bfloat16", "float16"],
+        Meta(description="Of weights and pages. `auto`: float32 on a CPU, the model's on a GPU."),
+    ] = "auto"
+    max_num_seqs: Annotated[int, Meta(ge=1, description="Most sequences running at once.")] = 256
+    max_num_batched_tokens: Annotated[
+        Annotated[int, Meta(ge=1)] | None,
+        Meta(description="Most prompt tokens in a step. Default: 8192 on a GPU, 512 on a CPU."),
+    ] = None
+    gpu_memory_utilization: Annotated[
+        float, Meta(gt=0, le=1, description="The share of each GPU's memory that Baton may take.")
+    ] = 0.9
+    kv_cache_tokens: Annotated[
+        Annotated[int, Meta(ge=1)] | None,
+        Meta(description="Size of the page pool, in tokens. Default: from free memory."),
+    ] = None
+    state_slots: Annotated[
+        Annotated[int, Meta(ge=1)] | None,
+        Meta(description="Slots for running sequences and checkpoints. Default: from free memory."),
+    ] = None
+    enable_prefix_caching: Annotated[
+        bool, Meta(description="Keep prefixes for later requests to resume from.")
+    ] = True
+    enforce_eager: Annotated[bool, Meta(description="Capture no CUDA graphs.")] = False
+
+
+class WorkerOptions(Struct, frozen=True, kw_only=True):
+    """How one worker meets the rest of the fleet."""
+
+    host: Annotated[str, Meta(description="The address to listen on.")] = "127.0.0.1"
+    port: Annotated[
+        int, Meta(ge=0, le=65535, description="The port for routers and peers. 0 picks a free one.")
+    ] = 0
+    advertise_host: Annotated[
+        str | None, Meta(description="The address that others reach it at. Default: --host.")
+    ] = None
+    http_port: Annotated[
+        Annotated[int, Meta(ge=1, le=65535)] | None,
+        Meta(description="Serve /health, /ready and /metrics on this port."),
+    ] = None
+    redis: Annotated[str | None, Meta(description="The URL of the fleet's Redis.")] = None
+    fleet_token: Annotated[
+        str, Meta(description="The secret that routers and peers must show to give commands.")
+    ] = ""
+    drain_timeout: Annotated[
+        float, Meta(ge=0, description="Seconds that a draining worker may take to empty itself.")
+    ] = 60.0
+    stall_timeout: Annotated[
+        float, Meta(gt=0, description="Seconds that one step may take before /health fails.")
+    ] = 60.0

@@ -1,0 +1,1 @@
+"""Typed messages between processes, and the connection that carries them."""

@@ -1,0 +1,1 @@
+"""An engine behind a socket: commands, health, metrics and drain."""
