@@ -1,0 +1,55 @@
+"""The API's settings. Each field is also a command-line flag, with its description as the help."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+
+class ApiOptions(Struct, frozen=True, kw_only=True):
+    """What clients see of the model, who may call, and how much one request may ask."""
+
+    served_model_name: Annotated[
+        tuple[str, ...],
+        Meta(description="Names that requests may call the model by. Default: MODEL."),
+    ] = ()
+    api_key: Annotated[
+        tuple[str, ...], Meta(description="Keys that clients must show. Default: none is needed.")
+    ] = ()
+    admin_key: Annotated[
+        str | None,
+        Meta(description="The key for /admin. Default: only this machine may call those routes."),
+    ] = None
+    chat_template: Annotated[
+        str | None, Meta(description="A Jinja file, or the template itself. Default: the model's.")
+    ] = None
+    tool_call_parser: Annotated[
+        Literal["auto", "qwen3_xml", "qwen3_coder", "hermes", "llama3_json"],
+        Meta(description="How the model writes tool calls. `auto` reads it off the template."),
+    ] = "auto"
+    reasoning_parser: Annotated[
+        Literal["auto", "qwen3", "deepseek_r1", "none"],
+        Meta(description="How the model marks its reasoning. `auto` reads it off the template."),
+    ] = "auto"
+    enable_auto_tool_choice: Annotated[
+        bool, Meta(description="Let the model choose whether to call a tool.")
+    ] = True
+    max_body_bytes: Annotated[int, Meta(ge=1, description="Largest request body.")] = 32 * 2**20
+    max_messages: Annotated[int, Meta(ge=1, description="Most messages in a chat.")] = 10_000
+    max_tools: Annotated[int, Meta(ge=1, description="Most tools in a request.")] = 1024
+    max_choices: Annotated[
+        int, Meta(ge=1, description="Most replies to one request: `n` times its prompts.")
+    ] = 256
+    max_logprobs: Annotated[
+        int, Meta(ge=0, description="Most alternatives reported beside a token.")
+    ] = 20
+    max_stop_strings: Annotated[int, Meta(ge=0, description="Most stop strings in a request.")] = 64
+    max_stop_chars: Annotated[int, Meta(ge=1, description="Longest stop string.")] = 1024
+    max_schema_bytes: Annotated[
+        int, Meta(ge=1, description="Largest JSON schema, of a reply or of one tool.")
+    ] = 2**18
+    max_schema_depth: Annotated[
+        int, Meta(ge=1, le=200, description="Deepest nesting of objects and arrays in a schema.")
+    ] = 64
+    send_timeout: Annotated[
+        float, Meta(gt=0, description="Seconds that a client may leave its stream unread.")
+    ] = 60.0
