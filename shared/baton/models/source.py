@@ -1,0 +1,278 @@
+"""Finds a model's files, on the Hub or in a folder, and reads what they say about it.
+
+It loads no tensors and imports no torch, so the router and the launcher use it too.
+"""
+
+import json
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import xxhash
+
+from baton.errors import SetupError
+from baton.models.families import FAMILIES
+from baton.options import ModelOptions
+
+log = logging.getLogger(__name__)
+
+_WEIGHTS = "model.safetensors"
+_INDEX = "model.safetensors.index.json"
+_SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
+_SAMPLE_BYTES = 4096
+_SAMPLING_FIELDS = {
+    "temperature": "temperature",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "repetition_penalty": "repetition_penalty",
+    "presence_penalty": "presence_penalty",
+    "max_new_tokens": "max_tokens",
+}
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    folder: Path
+    architecture: str  # a key of FAMILIES
+    config: dict[str, Any]
+    text_config: dict[str, Any]  # the language model's part of `config`, which may be all of it
+    vocab_size: int
+    max_model_len: int
+    eos_tokens: tuple[int, ...]
+    sampling_defaults: dict[str, Any]  # under the names of Sampling's fields
+    weight_files: tuple[Path, ...]
+    dummy: bool
+    revision: str  # a commit on the Hub, or a hash of a folder's config and weights
+
+
+def resolve(options: ModelOptions, *, weights: bool) -> ModelSource:
+    """Everything that can be refused is refused before the weights are downloaded."""
+    local = is_folder(options.model)
+    if local:
+        folder = Path(options.model).expanduser().resolve()
+    else:
+        folder = _download(options.model, options.revision, _SMALL_FILES)
+    config = _read_json(folder / "config.json")
+    if not config:
+        raise SetupError(f"{options.model} has no config.json: give a Hugging Face checkpoint.")
+    text_config = config.get("text_config") or config
+    architecture = _architecture(options.model, config, text_config)
+    max_model_len = _max_model_len(options, text_config)
+
+    dummy = options.load_format == "dummy"
+    files = [] if dummy else _weight_files(folder)
+    if weights and not dummy:
+        if not local and not all(file.is_file() for file in files):
+            log.info("Downloading the weights of %s", options.model)
+            names = [str(file.relative_to(folder)) for file in files]
+            _download(options.model, folder.name, names, progress=True)
+        if missing := [file.name for file in files if not file.is_file()]:
+            raise SetupError(
+                f"{options.model} has no {missing[0]}: Baton needs safetensors weights, "
+                "or --load-format dummy for random ones."
+            )
+
+    revision = _hash_folder(config, files) if local else folder.name
+    generation = _read_json(folder / "generation_config.json")
+    return ModelSource(
+        folder=folder,
+        architecture=architecture,
+        config=config,
+        text_config=text_config,
+        vocab_size=_size(options.model, text_config, "vocab_size"),
+        max_model_len=max_model_len,
+        eos_tokens=_eos_tokens(folder, [generation, config, text_config]),
+        sampling_defaults=_sampling_defaults(generation),
+        weight_files=tuple(files) if weights else (),
+        dummy=dummy,
+        revision=f"dummy-{revision}" if dummy else revision,
+    )
+
+
+def is_folder(model: str) -> bool:
+    """Whether `model` names a folder and not a Hub id."""
+    path = Path(model).expanduser()
+    if path.is_dir():
+        return True
+    if path.is_file():
+        raise SetupError(f"{model} is a file: give the folder that holds config.json.")
+    if model.startswith(("/", ".", "~")) or model.count("/") > 1:
+        raise SetupError(f"There is no folder {model}: give a model's folder or its Hub id.")
+    return False
+
+
+def _download(model: str, revision: str | None, names: list[str], progress: bool = False) -> Path:
+    """The snapshot's folder, which is named after its commit. Offline, the cached one."""
+    # Imported here because it takes a third of a second, which a folder need not pay.
+    from huggingface_hub import errors, snapshot_download
+    from huggingface_hub.utils.tqdm import tqdm
+
+    class Quiet(tqdm):
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            super().__init__(*args, **{**kwargs, "disable": True})
+
+    try:
+        return Path(
+            snapshot_download(
+                model,
+                revision=revision,
+                allow_patterns=names,
+                tqdm_class=None if progress else Quiet,
+            )
+        )
+    except errors.GatedRepoError:
+        problem = "is gated: accept its licence on the Hub, and set HF_TOKEN"
+    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        problem = "is neither a folder nor a model on the Hub: check the name, or set HF_TOKEN"
+    except errors.RevisionNotFoundError:
+        problem = f"has no revision {revision}: check --revision"
+    except errors.LocalEntryNotFoundError as error:
+        problem = (
+            "is not a folder, is not in the download cache, and the Hub did not serve it "
+            f"({_first_line(error.__cause__ or error)}): check the name and the network"
+        )
+    except Exception as error:
+        # A full disk, a read-only cache, or an error of whichever HTTP client the library uses.
+        problem = (
+            f"could not be downloaded ({_first_line(error)}): check the network, "
+            "and that HF_HOME is writable and has room"
+        )
+    raise SetupError(f"{model} {problem}.")
+
+
+def _first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    """A missing file reads as empty."""
+    try:
+        content = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        return {}
+    except (OSError, ValueError) as error:
+        raise SetupError(f"Cannot read {path}: {error}.") from None
+    if not isinstance(content, dict):
+        raise SetupError(f"Cannot read {path}: it does not hold a JSON object.")
+    return content
+
+
+def _architecture(model: str, config: dict[str, Any], text_config: dict[str, Any]) -> str:
+    names = config.get("architectures") or [config.get("model_type", "unnamed")]
+    known = [name for name in names if name in FAMILIES]
+    if not known:
+        raise SetupError(
+            f"{model} has the architecture {names[0]}, which Baton does not serve. "
+            f"It serves {', '.join(FAMILIES)}."
+        )
+    for part in config, text_config:
+        if quantization := part.get("quantization_config") or part.get("quantization"):
+            method = quantization.get("quant_method", "an unnamed method")
+            raise SetupError(
+                f"{model} is quantized with {method}, which Baton does not load: "
+                "use the unquantized checkpoint."
+            )
+    return known[0]
+
+
+def _size(model: str, text_config: dict[str, Any], name: str) -> int:
+    size = text_config.get(name)
+    if not isinstance(size, int) or size < 1:
+        raise SetupError(f"The config.json of {model} needs a positive {name}.")
+    return size
+
+
+def _max_model_len(options: ModelOptions, text_config: dict[str, Any]) -> int:
+    limit = _size(options.model, text_config, "max_position_embeddings")
+    if options.max_model_len is not None and options.max_model_len > limit:
+        raise SetupError(
+            f"--max-model-len {options.max_model_len} is over the {limit} positions "
+            f"of {options.model}: lower it."
+        )
+    return options.max_model_len or limit
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    """By the index and not by pattern: some repositories hold a second copy in another layout."""
+    shards = set(_read_json(folder / _INDEX).get("weight_map", {}).values())
+    return [folder / name for name in sorted(shards) or [_WEIGHTS]]
+
+
+def _hash_folder(config: dict[str, Any], files: list[Path]) -> str:
+    """Samples every tensor, so a fine-tune of a few layers differs, but a resharded copy not."""
+    samples: dict[str, bytes] = {}
+    for file in files:
+        if file.is_file():
+            samples |= _sample_tensors(file)
+    digest = xxhash.xxh3_128(json.dumps(config, sort_keys=True).encode())
+    for name in sorted(samples):
+        digest.update(name.encode() + samples[name])
+    return digest.hexdigest()
+
+
+def _sample_tensors(path: Path) -> dict[str, bytes]:
+    samples = {}
+    try:
+        size = path.stat().st_size
+        with path.open("rb", buffering=0) as file:
+            data_start = 8 + int.from_bytes(file.read(8), "little")
+            if data_start > size:
+                raise ValueError("it is not a safetensors file")
+            header = json.loads(file.read(data_start - 8))
+            header.pop("__metadata__", None)
+            for name, tensor in header.items():
+                start, end = tensor["data_offsets"]
+                if data_start + end > size:
+                    raise ValueError("it is cut short")
+                length = min(_SAMPLE_BYTES, end - start)
+                file.seek(data_start + (start + end - length) // 2)
+                samples[name] = file.read(length)
+    except (OSError, ValueError, KeyError) as error:
+        raise SetupError(f"Cannot read {path} ({error}): download it again.") from None
+    return samples
+
+
+def _eos_tokens(folder: Path, configs: list[dict[str, Any]]) -> tuple[int, ...]:
+    tokens: list[int] = []
+    for config in configs:
+        named = config.get("eos_token_id")
+        tokens += [named] if isinstance(named, int) else named or []
+    # Qwen3.5's configs name only the end of a document. The end of a turn is the tokenizer's.
+    return tuple(dict.fromkeys(tokens + _tokenizer_eos(folder)))
+
+
+class _AddedToken(msgspec.Struct):
+    id: int
+    content: str
+
+
+class _Tokenizer(msgspec.Struct):
+    added_tokens: list[_AddedToken] = []
+
+
+def _tokenizer_eos(folder: Path) -> list[int]:
+    text = _read_json(folder / "tokenizer_config.json").get("eos_token")
+    if isinstance(text, dict):
+        text = text.get("content")
+    path = folder / "tokenizer.json"
+    if text is None or not path.is_file():
+        return []
+    try:
+        added = msgspec.json.decode(path.read_bytes(), type=_Tokenizer).added_tokens
+    except (OSError, msgspec.DecodeError) as error:
+        raise SetupError(f"Cannot read {path}: {error}.") from None
+    return [token.id for token in added if token.content == text]
+
+
+def _sampling_defaults(generation: dict[str, Any]) -> dict[str, Any]:
+    defaults = {
+        ours: generation[theirs]
+        for theirs, ours in _SAMPLING_FIELDS.items()
+        if generation.get(theirs) is not None
+    }
+    if generation.get("do_sample") is False:
+        defaults["temperature"] = 0.0
+    return defaults
