@@ -1,0 +1,24 @@
+"""Fixtures for every test. It imports only what a GPU host without the `dev` extra has."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+
+pytest_plugins = ["tests.support.checkpoints"]
+pytest.register_assert_rewrite("tests.support.reference")
+
+GPU_TESTS = Path(__file__).parent / "gpu"
+
+
+def pytest_collection_modifyitems(items):
+    on_gpu = [item for item in items if item.path.is_relative_to(GPU_TESTS)]
+    if not on_gpu:
+        return
+    import torch
+
+    if not torch.cuda.is_available():
+        for item in on_gpu:
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))

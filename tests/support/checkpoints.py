@@ -1,0 +1,202 @@
+"""Small random checkpoints, written by `transformers`, in which every piece of state matters.
+
+With `transformers`' own initial values a DeltaNet layer forgets within a token and all norms are
+alike, so a server that lost its state would still match. Keyword arguments override the config.
+"""
+
+import itertools
+import json
+import string
+
+import pytest
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+VOCAB_SIZE = 2048
+MAX_POSITIONS = 16384
+
+# Their ids follow the 256 bytes, below the ids that tests and benchmarks draw prompts from.
+SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+MARKUP_TOKENS = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
+MARKUP_TOKENS += ["<tool_response>", "</tool_response>"]
+TOKEN_IDS = {text: 256 + n for n, text in enumerate(SPECIAL_TOKENS + MARKUP_TOKENS)}
+END_OF_TEXT = TOKEN_IDS["<|endoftext|>"]
+END_OF_TURN = TOKEN_IDS["<|im_end|>"]
+
+CHAT_TEMPLATE = (
+    "{% for message in messages %}"
+    "{{ '<|im_start|>' + message.role + '\\n' + (message.content or '') + '<|im_end|>\\n' }}"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
+)
+
+_COMMON = {
+    "vocab_size": VOCAB_SIZE,
+    "max_position_embeddings": MAX_POSITIONS,
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "bos_token_id": None,
+    "eos_token_id": END_OF_TEXT,
+}
+
+
+def build_qwen(
+    folder, *, text_only=False, sharded=False, seed=0, chat_template=CHAT_TEMPLATE, **overrides
+):
+    """Qwen3.5 as published, with a vision tower and a tied head, or its language model alone."""
+    import transformers
+
+    text = _COMMON | {
+        "num_hidden_layers": 4,
+        "head_dim": 32,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
+        "linear_key_head_dim": 16,
+        "linear_value_head_dim": 32,
+        "linear_conv_kernel_dim": 4,
+        "tie_word_embeddings": True,
+    }
+    text |= overrides
+    kinds = itertools.cycle(["linear_attention", "full_attention"])
+    text.setdefault("layer_types", list(itertools.islice(kinds, text["num_hidden_layers"])))
+    pairs = text["head_dim"] // 8
+    text.setdefault(
+        "rope_parameters",
+        {
+            "rope_type": "default",
+            "rope_theta": 10_000_000,
+            "partial_rotary_factor": 0.25,
+            "mrope_interleaved": True,
+            "mrope_section": [(pairs + 2) // 3, (pairs + 1) // 3, pairs // 3],
+        },
+    )
+    if text_only:
+        model = transformers.Qwen3_5ForCausalLM(transformers.Qwen3_5TextConfig(**text))
+    else:
+        vision = {
+            "depth": 1,
+            "hidden_size": 16,
+            "intermediate_size": 16,
+            "num_heads": 1,
+            "patch_size": 2,
+            "num_position_embeddings": 4,
+            "out_hidden_size": text["hidden_size"],
+        }
+        config = transformers.Qwen3_5Config(
+            text_config=text, vision_config=vision, tie_word_embeddings=text["tie_word_embeddings"]
+        )
+        model = transformers.Qwen3_5ForConditionalGeneration(config)
+    return _save(model, folder, sharded, seed, chat_template)
+
+
+def build_llama(folder, *, sharded=False, seed=0, chat_template=CHAT_TEMPLATE, **overrides):
+    """Llama 3.1. Its original context is short, so that short prompts show the RoPE scaling."""
+    import transformers
+
+    config = _COMMON | {
+        "num_hidden_layers": 2,
+        "head_dim": 16,
+        "tie_word_embeddings": False,
+        "rope_parameters": {
+            "rope_type": "llama3",
+            "rope_theta": 500_000.0,
+            "factor": 8.0,
+            "low_freq_factor": 1.0,
+            "high_freq_factor": 4.0,
+            "original_max_position_embeddings": 64,
+        },
+    }
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**config | overrides))
+    _save(model, folder, sharded, seed, chat_template)
+
+    # The published checkpoints spell their RoPE settings as `transformers` 4 did.
+    saved = json.loads((folder / "config.json").read_text())
+    scaling = saved.pop("rope_parameters")
+    saved["rope_theta"] = scaling.pop("rope_theta")
+    saved["rope_scaling"] = None if scaling["rope_type"] == "default" else scaling
+    (folder / "config.json").write_text(json.dumps(saved, indent=2))
+    return folder
+
+
+def _save(model, folder, sharded, seed, chat_template):
+    _randomize(model, seed)
+    size = sum(parameter.nbytes for parameter in model.parameters())
+    model.save_pretrained(folder, max_shard_size=size // 3 if sharded else 2 * size)
+    write_tokenizer(folder, model.config.get_text_config().vocab_size, chat_template)
+    return folder
+
+
+def _randomize(model, seed):
+    import torch
+
+    generator = torch.Generator().manual_seed(seed)
+    for name, parameter in model.named_parameters():
+        noise = torch.randn(parameter.shape, generator=generator)
+        if name.endswith("A_log"):
+            # The heads forget over about 30 to 1,000 tokens.
+            value = torch.linspace(-7.0, -3.5, len(parameter)) + 0.1 * noise
+        elif name.endswith("bias"):
+            value = 0.3 * noise
+        elif parameter.ndim == 1:
+            # Some norms scale by their weight and some by one more, so start from the default.
+            value = parameter.data + 0.3 * noise
+        elif name.endswith(("embed_tokens.weight", "lm_head.weight")):
+            # Logits a few units apart, so that rounding seldom decides the likeliest token.
+            value = 3.0 * noise / parameter.shape[1] ** 0.5
+        else:
+            value = noise / parameter[0].numel() ** 0.5
+        # Exact in bf16, so that a bf16 run and its fp32 reference have the same weights.
+        parameter.data.copy_(value.bfloat16())
+
+
+def write_tokenizer(folder, vocab_size=VOCAB_SIZE, chat_template=CHAT_TEMPLATE):
+    """Byte-level BPE: the bytes, the chat tokens, then runs of lower-case letters."""
+    from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
+
+    pieces = [*sorted(pre_tokenizers.ByteLevel.alphabet()), *TOKEN_IDS]
+    runs = (
+        first + "".join(rest)
+        for length in itertools.count(1)
+        for first in "Ġ" + string.ascii_lowercase
+        for rest in itertools.product(string.ascii_lowercase, repeat=length)
+    )
+    words = list(itertools.islice(runs, vocab_size - len(pieces)))
+    vocabulary = {piece: n for n, piece in enumerate(pieces + words)}
+    tokenizer = Tokenizer(models.BPE(vocabulary, [(word[:-1], word[-1]) for word in words]))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(SPECIAL_TOKENS)
+    tokenizer.add_tokens([AddedToken(text, normalized=False) for text in MARKUP_TOKENS])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    config = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "eos_token": "<|im_end|>",
+        "pad_token": "<|endoftext|>",
+    }
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    (folder / "chat_template.jinja").write_text(chat_template)
+
+
+@pytest.fixture(scope="session")
+def qwen_folder(tmp_path_factory):
+    return build_qwen(tmp_path_factory.mktemp("qwen"))
+
+
+@pytest.fixture(scope="session")
+def qwen_text_folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("qwen-text")
+    return build_qwen(folder, text_only=True, sharded=True, seed=1, tie_word_embeddings=False)
+
+
+@pytest.fixture(scope="session")
+def llama_folder(tmp_path_factory):
+    return build_llama(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="session")
+def smollm2_folder():
+    from baton.models.source import resolve
+    from baton.options import ModelOptions
+
+    return resolve(ModelOptions(model=SMOLLM2), weights=True).folder
