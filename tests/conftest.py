@@ -7,7 +7,7 @@ import pytest
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
-pytest_plugins = ["tests.support.checkpoints"]
+pytest_plugins = ["tests.support.checkpoints", "tests.support.servers"]
 pytest.register_assert_rewrite("tests.support.reference")
 
 GPU_TESTS = Path(__file__).parent / "gpu"

@@ -1,0 +1,113 @@
+"""One process of `baton serve`: the launcher's handle on it, and what runs inside.
+
+Its settings arrive on a socket, because they hold secrets and anyone can read a command line.
+Its standard input is a pipe that nobody writes to, and that closes when the launcher dies.
+"""
+
+import asyncio
+import contextlib
+import fcntl
+import os
+import signal
+import socket
+import sys
+import threading
+
+import msgspec
+
+from baton.errors import SetupError
+from baton_launcher.roles import Router, Worker, start_logging
+
+
+class Assignment(msgspec.Struct, frozen=True):
+    name: str
+    service: Router | Worker
+    log_level: str
+
+
+class Child:
+    """It leads a session of its own: Ctrl-C reaches only the launcher, which stops it in order."""
+
+    def __init__(self, process: asyncio.subprocess.Process, channel: socket.socket, lifeline: int):
+        self._process = process
+        self.error: str | None = None  # of the SetupError that ended it
+        self.exited = asyncio.create_task(self._reap(channel, lifeline))
+
+    @classmethod
+    async def start(
+        cls, assignment: Assignment, listener: socket.socket, environment: dict[str, str]
+    ) -> "Child":
+        """Takes over `listener`, so that the port refuses connections once the child is gone."""
+        channel, far_channel = socket.socketpair()
+        far_lifeline, lifeline = os.pipe()
+        descriptors = far_channel.fileno(), listener.fileno()
+        with far_channel, listener, open(far_lifeline, "rb") as stdin:
+            # -P, since the user's working folder may hold files named like modules.
+            command = [sys.executable, "-P", "-m", __name__, assignment.name]
+            process = await asyncio.create_subprocess_exec(
+                *command,
+                *map(str, descriptors),
+                stdin=stdin,
+                pass_fds=descriptors,
+                env=os.environ | environment,
+                start_new_session=True,
+            )
+        with contextlib.suppress(ConnectionError):
+            channel.sendall(msgspec.msgpack.encode(assignment))
+            channel.shutdown(socket.SHUT_WR)
+        return cls(process, channel, lifeline)
+
+    async def _reap(self, channel: socket.socket, lifeline: int) -> int:
+        status = await self._process.wait()
+        self._kill_group()
+        os.close(lifeline)
+        with channel, contextlib.suppress(OSError):
+            self.error = channel.recv(1 << 16, socket.MSG_DONTWAIT).decode() or None
+        return status
+
+    def terminate(self) -> None:
+        if self._process.returncode is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self._process.pid, signal.SIGTERM)
+
+    def kill(self) -> None:
+        if self._process.returncode is None:
+            self._kill_group()
+
+    def _kill_group(self) -> None:
+        """The group holds the compilers that a worker starts."""
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+
+
+def _die_with_launcher() -> None:
+    if sys.platform == "linux":
+        # The kernel kills the group when the pipe closes, even if this process is frozen.
+        fcntl.fcntl(0, fcntl.F_SETOWN, -os.getpgrp())
+        fcntl.fcntl(0, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(0, fcntl.F_SETFL, os.O_ASYNC)
+
+    def watch() -> None:
+        """For other systems, and for a launcher that was gone already."""
+        os.read(0, 1)
+        os.killpg(0, signal.SIGKILL)
+
+    threading.Thread(target=watch, name="lifeline", daemon=True).start()
+
+
+def _main() -> None:
+    _die_with_launcher()
+    channel, listener = (socket.socket(fileno=int(number)) for number in sys.argv[2:])
+    channel.set_inheritable(False)
+    listener.set_inheritable(False)
+    assignment = msgspec.msgpack.decode(channel.makefile("rb").read(), type=Assignment)
+    start_logging(assignment.name, assignment.log_level)
+    try:
+        assignment.service.run(listener)
+    except SetupError as error:
+        channel.sendall(str(error).encode())
+        sys.exit(1)
+
+
+if __name__ == "__main__":
+    _main()

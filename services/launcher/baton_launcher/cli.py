@@ -1,0 +1,118 @@
+"""The `baton` command. A command's flags are the fields of the option Structs that it takes."""
+
+import asyncio
+import sys
+from importlib import metadata
+from typing import Annotated
+
+import typer
+
+from baton.errors import SetupError
+from baton.options import EngineOptions, ModelOptions, WorkerOptions
+from baton.protocol.messages import Role
+from baton_launcher import serve as local
+from baton_launcher.flags import spread, with_flags
+from baton_launcher.options import FleetOptions, LogOptions, ParallelOptions, VerifyOptions
+from baton_launcher.roles import Router, Worker, start_logging
+from baton_router.api.options import ApiOptions
+from baton_router.options import RouterOptions
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"baton {metadata.version('baton-serve')}")
+        raise typer.Exit
+
+
+@app.callback()
+def baton(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Serves hybrid language models on separate prefill and decode workers."""
+
+
+@app.command()
+@with_flags
+def serve(
+    model: ModelOptions,
+    fleet: FleetOptions,
+    parallelism: ParallelOptions,
+    engine: EngineOptions,
+    router: Annotated[RouterOptions, "workers", "redis"],
+    api: ApiOptions,
+    worker: Annotated[WorkerOptions, "host", "port", "advertise_host", "http_port", "redis"],
+    logs: LogOptions,
+) -> None:
+    """Start a router and its workers on this machine."""
+    start_logging("launcher", logs.log_level)
+    supervisor = local.prepare(Router(model, api, router), fleet, engine, worker, logs.log_level)
+    asyncio.run(local.serve(supervisor))
+
+
+@app.command()
+@with_flags
+def router(model: ModelOptions, router: RouterOptions, api: ApiOptions, logs: LogOptions) -> None:
+    """Start one router, which finds its workers through --redis or --workers."""
+    start_logging("router", logs.log_level)
+    Router(model, api, router).run()
+
+
+def _add_worker_command(role: Role) -> None:
+    @app.command(role, help=f"Start one {role} worker.")
+    @with_flags
+    def command(
+        model: ModelOptions,
+        worker: WorkerOptions,
+        parallelism: ParallelOptions,
+        engine: EngineOptions,
+        logs: LogOptions,
+    ) -> None:
+        start_logging(role, logs.log_level)
+        Worker(role, model, engine, worker).run()
+
+
+_add_worker_command("prefill")
+_add_worker_command("decode")
+
+
+@app.command()
+@with_flags
+def warm(model: ModelOptions, engine: EngineOptions, logs: LogOptions) -> None:
+    """Download a model and compile its kernels, so that a later start is quick."""
+    start_logging("warm", logs.log_level)
+    from baton.engine.warm import warm
+
+    warm(model, engine)
+
+
+@app.command()
+@with_flags
+def verify(
+    model: Annotated[ModelOptions, "load_format"],
+    check: VerifyOptions,
+    fleet: Annotated[FleetOptions, "max_restarts"],
+    engine: EngineOptions,
+    logs: LogOptions,
+) -> None:
+    """Compare a server's logprobs with those of transformers. Exits with 1 on a mismatch."""
+    start_logging("verify", logs.log_level)
+    from baton_launcher.verify import verify
+
+    if not verify(model, check, fleet, engine, logs.log_level):
+        raise typer.Exit(1)
+
+
+def main() -> None:
+    try:
+        app(spread(app, sys.argv[1:]), prog_name="baton")
+    except SetupError as error:
+        sys.exit(f"baton: {error}")

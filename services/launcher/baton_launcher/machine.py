@@ -1,0 +1,112 @@
+"""Shares this machine's devices, memory and cores among workers, without importing torch."""
+
+import ctypes
+import logging
+import os
+import re
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+
+import psutil
+from msgspec.structs import replace
+
+from baton.errors import SetupError
+from baton.options import EngineOptions
+from baton.protocol.messages import Role
+from baton_launcher.options import FleetOptions
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Machine:
+    gpus: int
+    cores: int
+    has_nixl: bool
+
+
+@dataclass(frozen=True)
+class Share:
+    """What one worker gets."""
+
+    name: str
+    role: Role
+    engine: EngineOptions
+    threads: int
+
+
+def survey(device: str) -> Machine:
+    return Machine(
+        gpus=0 if device == "cpu" else _count_gpus(),
+        cores=_count_cores(),
+        has_nixl=find_spec("nixl") is not None,
+    )
+
+
+def divide(machine: Machine, fleet: FleetOptions, engine: EngineOptions) -> list[Share]:
+    """Workers take the devices in turn, decode workers first, and share one evenly."""
+    devices = _devices(machine, engine.device)
+    prefill = int(len(devices) > 1) if fleet.prefill is None else fleet.prefill
+    if prefill and not machine.has_nixl:
+        log.warning(
+            "Handoffs need NIXL, which is not installed (it exists for Linux only). "
+            "Serving with no prefill workers: decode workers prefill for themselves."
+        )
+        prefill = 0
+
+    counts: dict[Role, int] = {"decode": fleet.decode, "prefill": prefill}
+    workers = [(f"{role}-{n}", role) for role, count in counts.items() for n in range(count)]
+    places = [devices[n % len(devices)] for n in range(len(workers))]
+    threads = max(1, machine.cores // len(workers))
+    shares = []
+    for (name, role), device in zip(workers, places, strict=True):
+        memory = engine.gpu_memory_utilization / places.count(device)
+        own = replace(engine, device=device, gpu_memory_utilization=memory)
+        shares.append(Share(name, role, own, threads))
+    return shares
+
+
+def _devices(machine: Machine, device: str) -> list[str]:
+    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", device):
+        raise SetupError(f"--device {device}: use auto, cpu, cuda or cuda:N.")
+    gpus = [f"cuda:{n}" for n in range(machine.gpus)]
+    if device == "cpu" or (device == "auto" and not gpus):
+        return ["cpu"]
+    if not gpus:
+        raise SetupError(
+            f"--device {device}: there is no GPU that torch can use. Use --device cpu."
+        )
+    if device in ("auto", "cuda"):
+        return gpus
+    if device not in gpus:
+        raise SetupError(f"--device {device}: the GPUs here are {', '.join(gpus)}.")
+    return [device]
+
+
+def _count_gpus() -> int:
+    """Asks the driver, as torch does, so CUDA_VISIBLE_DEVICES and MIG count the same way."""
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return 0
+    count = ctypes.c_int()
+    if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)):
+        return 0
+    torch = find_spec("torch")
+    if torch and torch.origin and not any(Path(torch.origin).parent.glob("lib/libtorch_cuda*")):
+        log.warning("This machine has a GPU, but its torch is a CPU build.")
+        return 0
+    return count.value
+
+
+def _count_cores() -> int:
+    """Physical ones, within this process's affinity and its container's quota."""
+    cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
+    if hasattr(os, "sched_getaffinity"):
+        cores = min(cores, len(os.sched_getaffinity(0)))
+    try:
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+    except (OSError, ValueError):
+        return cores
+    return max(1, min(cores, quota // period))

@@ -1,0 +1,56 @@
+"""Runs one router or one worker in this process. Only here does the launcher import a service."""
+
+import logging
+import os
+import socket
+import sys
+
+from msgspec import Struct
+
+from baton.options import EngineOptions, ModelOptions, WorkerOptions
+from baton.protocol.messages import Role
+from baton_router.api.options import ApiOptions
+from baton_router.options import RouterOptions
+
+LOOPBACK = "127.0.0.1"
+
+
+class Router(Struct, frozen=True, tag=True):
+    model: ModelOptions
+    api: ApiOptions
+    router: RouterOptions
+
+    def run(self, listener: socket.socket | None = None) -> None:
+        from baton_router.main import run
+
+        run(self.model, self.api, self.router, listener)
+
+
+class Worker(Struct, frozen=True, tag=True):
+    role: Role
+    model: ModelOptions
+    engine: EngineOptions
+    worker: WorkerOptions
+
+    def run(self, listener: socket.socket | None = None) -> None:
+        if self.worker.host in (LOOPBACK, "::1", "localhost"):
+            # UCX would otherwise listen on every interface, and it checks no token.
+            os.environ.setdefault("UCX_NET_DEVICES", "lo")
+        if self.role == "prefill":
+            from baton_prefill import run
+        else:
+            from baton_decode import run
+
+        run(self.model, self.engine, self.worker, listener)
+
+
+def start_logging(name: str, level: str) -> None:
+    """Libraries log from warnings up, unless `level` is debug."""
+    logging.basicConfig(
+        stream=sys.stderr,
+        format=f"%(asctime)s {name:<9} %(levelname)-7s %(message)s",
+        datefmt="%H:%M:%S",
+        level={"info": "warning"}.get(level, level).upper(),
+    )
+    for package in "baton", "baton_prefill", "baton_decode", "baton_router", "baton_launcher":
+        logging.getLogger(package).setLevel(level.upper())

@@ -1,0 +1,204 @@
+"""Keeps a router and its workers running on this machine. `serve` decides what they are."""
+
+import asyncio
+import errno
+import http.client
+import json
+import logging
+import signal
+import socket
+import time
+from dataclasses import dataclass, field
+
+from baton.errors import SetupError
+from baton.protocol.connection import dial, join_address
+from baton.protocol.messages import VERSION, Hello
+from baton_launcher.child import Assignment, Child
+from baton_launcher.roles import Router, Worker
+
+log = logging.getLogger(__name__)
+
+RESTART_WINDOW_S = 300.0
+EXIT_GRACE_S = 3.0
+PROGRESS_EVERY_S = 20.0
+POLL_S = 0.05
+
+
+def listen(host: str, port: int) -> socket.socket:
+    try:
+        family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        return socket.create_server(address, family=family, backlog=2048)
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            raise SetupError(f"Port {port} is in use: choose another with --port.") from None
+        reason = (error.strerror or "").partition(" (")[0]
+        raise SetupError(
+            f"Cannot listen on {join_address(host, port)} ({reason}): change --host or --port."
+        ) from None
+
+
+@dataclass
+class Post:
+    """A place in the fleet, with its port, which one process after another fills."""
+
+    assignment: Assignment
+    listener: socket.socket
+    environment: dict[str, str]
+    child: Child = field(init=False)
+    ready: bool = False
+
+    def __post_init__(self) -> None:
+        self.name = self.assignment.name
+        self.host, self.port = self.listener.getsockname()[:2]
+
+    @property
+    def obituary(self) -> str:
+        if self.child.error:
+            return self.child.error
+        status = self.child.exited.result()
+        if status == -signal.SIGKILL:
+            return f"{self.name} was killed, perhaps for lack of memory."
+        if status < 0:
+            return f"{self.name} was ended by a signal: {signal.strsignal(-status)}."
+        return f"{self.name} exited with status {status}."
+
+
+class Supervisor:
+    """`start`, then `watch`, and in any case `stop`. Cancel the first two at any time."""
+
+    def __init__(self, router: Post, workers: list[Post], max_restarts: int) -> None:
+        assert isinstance(router.assignment.service, Router)
+        self.settings = router.assignment.service
+        self._router = router
+        self._workers = workers
+        self._max_restarts = max_restarts
+        self._children: list[Child] = []
+        self._host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(router.host, router.host)
+        self.url = f"http://{join_address(self._host, router.port)}"
+
+    async def start(self) -> None:
+        """Returns once the router has every worker. Raises SetupError if any process exits."""
+        posts = [*self._workers, self._router]
+        for post in posts:
+            await self._spawn(post)
+        began = time.monotonic()
+        ready = asyncio.create_task(self._all_ready())
+        ends = [ready, *(post.child.exited for post in posts)]
+        try:
+            while not any(end.done() for end in ends):
+                done, _ = await asyncio.wait(
+                    ends, timeout=PROGRESS_EVERY_S, return_when=asyncio.FIRST_COMPLETED
+                )
+                if not done:
+                    late = ", ".join(post.name for post in self._workers if not post.ready)
+                    waited = time.monotonic() - began
+                    log.info("Waiting for %s (%.0f s so far)", late or "the router", waited)
+        finally:
+            ready.cancel()
+        for post in posts:
+            if post.child.exited.done():
+                raise SetupError(post.obituary)
+        ready.result()
+
+    async def watch(self) -> None:
+        """Restarts workers until the router exits. Raises SetupError if serving cannot go on."""
+        keepers = {asyncio.create_task(self._keep(post)): post for post in self._workers}
+        router = self._router.child.exited
+        try:
+            while not router.done():
+                await asyncio.wait([router, *keepers], return_when=asyncio.FIRST_COMPLETED)
+                for keeper in [keeper for keeper in keepers if keeper.done()]:
+                    post = keepers.pop(keeper)
+                    drained = keeper.result()
+                    if not drained and not any(map(_decodes, keepers.values())):
+                        raise SetupError(f"No decode worker is left: {post.obituary}")
+        finally:
+            for keeper in keepers:
+                keeper.cancel()
+        if router.result():
+            raise SetupError(self._router.obituary)
+
+    async def drain(self) -> None:
+        """Let the running requests finish. The router bounds how long that takes."""
+        self._router.child.terminate()
+        limit = self.settings.router.drain_timeout + EXIT_GRACE_S
+        await asyncio.wait([self._router.child.exited], timeout=limit)
+
+    async def stop(self) -> None:
+        """Workers hold nothing that outlasts their router, so there is nothing to wait for."""
+        for child in self._children:
+            child.kill()
+        await asyncio.gather(*(child.exited for child in self._children))
+
+    async def _spawn(self, post: Post) -> None:
+        post.ready = False
+        post.child = await Child.start(post.assignment, post.listener, post.environment)
+        self._children = [child for child in self._children if not child.exited.done()]
+        self._children.append(post.child)
+
+    async def _keep(self, post: Post) -> bool:
+        """True once the worker has drained, and False once it has died too often."""
+        restarts: list[float] = []
+        while await asyncio.shield(post.child.exited):
+            now = time.monotonic()
+            restarts = [then for then in restarts if now - then < RESTART_WINDOW_S]
+            if len(restarts) >= self._max_restarts:
+                log.error("%s It has used up --max-restarts, and stays down.", post.obituary)
+                return False
+            restarts.append(now)
+            log.warning("%s Restarting %s.", post.obituary, post.name)
+            if post.child.error:
+                # What it lacks, such as its predecessor's GPU memory, may yet come back.
+                await asyncio.sleep(len(restarts))
+            try:
+                post.listener = listen(post.host, post.port)
+            except SetupError:
+                log.error("Another process took port %d, so %s stays down.", post.port, post.name)
+                return False
+            await self._spawn(post)
+        log.info("%s has drained, and stays down.", post.name)
+        return True
+
+    async def _all_ready(self) -> None:
+        await asyncio.gather(*map(self._greet, self._workers))
+        while not await asyncio.to_thread(self._router_has_workers):
+            await asyncio.sleep(POLL_S)
+
+    async def _greet(self, post: Post) -> None:
+        hello = Hello(VERSION, self.settings.router.fleet_token, "launcher", "router")
+        while not post.ready:
+            try:
+                connection, _ = await dial(join_address(post.host, post.port), hello)
+            except ConnectionError:
+                await asyncio.sleep(POLL_S)
+            else:
+                connection.close()
+                post.ready = True
+
+    def _router_has_workers(self) -> bool:
+        """One decode worker makes the router ready, but the first request should find them all."""
+        try:
+            if self._get("/ready")[0] != 200:
+                return False
+            status, body = self._get("/admin/workers")
+        except (OSError, http.client.HTTPException):
+            return False
+        # Off loopback and without an admin key, the router tells nobody.
+        return status != 200 or len(json.loads(body)) == len(self._workers)
+
+    def _get(self, path: str) -> tuple[int, bytes]:
+        key = self.settings.api.admin_key
+        connection = http.client.HTTPConnection(self._host, self._router.port, timeout=5)
+        try:
+            connection.request(
+                "GET", path, headers={"Authorization": f"Bearer {key}"} if key else {}
+            )
+            response = connection.getresponse()
+            return response.status, response.read()
+        finally:
+            connection.close()
+
+
+def _decodes(post: Post) -> bool:
+    service = post.assignment.service
+    return isinstance(service, Worker) and service.role == "decode"

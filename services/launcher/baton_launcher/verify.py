@@ -1,0 +1,152 @@
+"""`baton verify`: does a server compute what `transformers` computes from the same weights?
+
+It compares logprobs, since a server that has lost its state still writes fluent text.
+"""
+
+import asyncio
+import logging
+from dataclasses import dataclass
+
+import torch
+import transformers
+
+from baton.errors import SetupError
+from baton.models.source import ModelSource, resolve
+from baton.options import EngineOptions, ModelOptions, WorkerOptions
+from baton_launcher.options import FleetOptions, VerifyOptions
+from baton_launcher.probes import TEXT, Answer, ask
+from baton_launcher.roles import Router
+from baton_launcher.serve import prepare
+from baton_launcher.supervisor import Supervisor
+from baton_router.api.options import ApiOptions
+from baton_router.options import RouterOptions
+
+log = logging.getLogger(__name__)
+
+FLOAT32_TOLERANCE = 1e-3
+HALF_PRECISION_FACTOR = 2.0
+
+
+@dataclass(frozen=True)
+class Verdict:
+    rule: str
+    errors: list[float]  # of each answer
+    bound: float
+    matches: bool
+
+
+def verify(
+    model: ModelOptions,
+    check: VerifyOptions,
+    fleet: FleetOptions,
+    engine: EngineOptions,
+    log_level: str,
+) -> bool:
+    try:
+        device = torch.empty(0, device=check.reference_device).device
+    except (RuntimeError, AssertionError):
+        raise SetupError(f"--reference-device {check.reference_device}: no such device.") from None
+    source = resolve(model, weights=True)
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    tokens = transformers.AutoTokenizer.from_pretrained(source.folder)(TEXT)["input_ids"]
+
+    dtype = engine.dtype
+    if check.url:
+        answers = asyncio.run(ask(check.url, check.api_key, tokens))
+    else:
+        # Wherever there is a prefill worker, the answers should pass through a handoff.
+        front = Router(model, ApiOptions(), RouterOptions(port=0, local_prefill_tokens=0))
+        supervisor = prepare(front, fleet, engine, WorkerOptions(), log_level)
+        answers = asyncio.run(_ask_own_server(supervisor, tokens))
+        if dtype == "auto" and (engine.device == "cpu" or not torch.cuda.is_available()):
+            dtype = "float32"
+
+    log.info("Scoring %d answers with transformers on %s", len(answers), device)
+    exact = _distributions(source, answers, torch.float32, device)
+    verdict = _judge_float32(answers, exact)
+    # Where the server's dtype is not known, meeting the stricter rule settles it.
+    if dtype != "float32" and not verdict.matches:
+        half = _half_dtype(source, dtype)
+        verdict = _judge_half(answers, exact, _distributions(source, answers, half, device), half)
+    _report(answers, verdict)
+    return verdict.matches
+
+
+async def _ask_own_server(supervisor: Supervisor, tokens: list[int]) -> list[Answer]:
+    """The server is gone before the reference loads, so the two need not fit in memory together."""
+    try:
+        await supervisor.start()
+        return await ask(supervisor.url, None, tokens)
+    finally:
+        await supervisor.stop()
+
+
+def _half_dtype(source: ModelSource, dtype: str) -> torch.dtype:
+    if dtype == "auto":
+        dtype = source.text_config.get("dtype") or source.text_config.get("torch_dtype", "")
+    return torch.float16 if dtype == "float16" else torch.bfloat16
+
+
+@torch.inference_mode()
+def _distributions(
+    source: ModelSource, answers: list[Answer], dtype: torch.dtype, device: torch.device
+) -> list[torch.Tensor]:
+    """For each answer, [reply, vocabulary]: the logprobs that its tokens were chosen from."""
+    family = getattr(transformers, source.architecture)
+    model = family.from_pretrained(source.folder, dtype=dtype).to(device).eval()
+    rows = []
+    for answer in answers:
+        if max(answer.reply) >= source.vocab_size:
+            raise SetupError("The server answers with tokens that MODEL lacks: give its own model.")
+        tokens = torch.tensor([answer.prompt + answer.reply[:-1]], device=device)
+        logits = model(tokens, use_cache=False, logits_to_keep=len(answer.reply)).logits
+        rows.append(logits[0].float().log_softmax(-1).cpu())
+    return rows
+
+
+def _chosen(answer: Answer, rows: torch.Tensor) -> torch.Tensor:
+    return rows[range(len(answer.reply)), answer.reply]
+
+
+def _judge_float32(answers: list[Answer], exact: list[torch.Tensor]) -> Verdict:
+    """A token that is not the likeliest counts as an error of as much as it trails by."""
+    errors = []
+    for answer, rows in zip(answers, exact, strict=True):
+        expected = _chosen(answer, rows)
+        off = (torch.tensor(answer.logprobs) - expected).abs()
+        errors.append(float(torch.maximum(off, rows.max(-1).values - expected).max()))
+    rule = f"float32: the same tokens, and every logprob within {FLOAT32_TOLERANCE:g}"
+    matches = all(error <= FLOAT32_TOLERANCE for error in errors)
+    return Verdict(rule, errors, FLOAT32_TOLERANCE, matches)
+
+
+def _judge_half(
+    answers: list[Answer], exact: list[torch.Tensor], half: list[torch.Tensor], dtype: torch.dtype
+) -> Verdict:
+    """One reply is too short for a steady mean, so it is held to the worst of `transformers`."""
+    ours, theirs = [], []
+    for answer, exact_rows, half_rows in zip(answers, exact, half, strict=True):
+        expected = _chosen(answer, exact_rows)
+        ours.append(float((torch.tensor(answer.logprobs) - expected).abs().mean()))
+        theirs.append(float((_chosen(answer, half_rows) - expected).abs().mean()))
+    bound = HALF_PRECISION_FACTOR * max(theirs)
+    mean, their_mean = sum(ours) / len(ours), sum(theirs) / len(theirs)
+    rule = (
+        f"{str(dtype).removeprefix('torch.')}: a mean error ({mean:.2g}) at most "
+        f"{HALF_PRECISION_FACTOR:g} times that of transformers in this dtype ({their_mean:.2g})"
+    )
+    matches = mean <= HALF_PRECISION_FACTOR * their_mean and all(error <= bound for error in ours)
+    return Verdict(rule, ours, bound, matches)
+
+
+def _report(answers: list[Answer], verdict: Verdict) -> None:
+    print(f"\n{'Request':<15}{'Prompt':>7}{'Cached':>8}{'Error':>10}")
+    for answer, error in zip(answers, verdict.errors, strict=True):
+        mark = "ok" if error <= verdict.bound else "MISMATCH"
+        sizes = f"{len(answer.prompt):>7}{answer.cached_tokens:>8}"
+        print(f"{answer.name:<15}{sizes}{error:>10.1e}  {mark}")
+    print(f"\nThe rule for {verdict.rule}.")
+    if not any(answer.cached_tokens for answer in answers):
+        print("No request hit the prefix cache, so only cold answers were checked.")
+    print(f"The server {'matches' if verdict.matches else 'DOES NOT match'} transformers.")
