@@ -11,6 +11,7 @@ from types import FrameType
 
 import uvicorn
 import uvloop
+from msgspec.structs import replace
 
 from baton.errors import SetupError
 from baton.models.source import ModelSource, resolve
@@ -37,6 +38,7 @@ def run(
     listener: socket.socket | None = None,
 ) -> None:
     """Serve until SIGTERM or SIGINT, then drain. `listener` replaces the host and the port."""
+    api = replace(api, served_model_name=api.served_model_name or (model.model,))
     dispatcher = Dispatcher(router)
     membership = Membership(router, dispatcher)
     _raise_descriptor_limit()
@@ -63,6 +65,7 @@ async def _serve(
         access_log=False,
         # The admin guard trusts loopback, so no header may say who the client is.
         proxy_headers=False,
+        backlog=4096,
         timeout_keep_alive=KEEP_ALIVE_S,
         timeout_graceful_shutdown=int(dispatcher.options.drain_timeout) + 1 + FAREWELL_S,
     )

@@ -1,0 +1,52 @@
+"""The routes for operators. The API's guard decides who may call those under /admin."""
+
+from typing import Any
+
+from fastapi import APIRouter, HTTPException, Response
+from fastapi.responses import JSONResponse
+from msgspec.structs import asdict
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+
+from baton_router.dispatch import Dispatcher
+from baton_router.fleet import WorkerView
+from baton_router.metrics import state_of
+
+
+def routes(dispatcher: Dispatcher) -> APIRouter:
+    # Each is `async`, or FastAPI would run it on a thread while the loop changes the fleet.
+    router = APIRouter()
+
+    @router.get("/admin/workers")
+    async def list_workers() -> Response:
+        return JSONResponse([_describe(view) for view in dispatcher.fleet.workers.values()])
+
+    @router.post("/admin/workers/{worker_id}/drain")
+    async def drain_worker(worker_id: str) -> Response:
+        worker = dispatcher.workers.get(worker_id)
+        if worker is None:
+            raise HTTPException(404, f"There is no worker {worker_id!r}: see /admin/workers.")
+        dispatcher.drain_worker(worker)
+        return JSONResponse(_describe(worker.view))
+
+    @router.get("/metrics")
+    async def metrics() -> Response:
+        text = generate_latest(dispatcher.metrics.registry)
+        return Response(text, media_type=CONTENT_TYPE_LATEST)
+
+    return router
+
+
+def _describe(view: WorkerView) -> dict[str, Any]:
+    load = asdict(view.load)
+    return {
+        "id": view.id,
+        "role": view.info.role,
+        "pid": view.info.pid,
+        "address": view.info.address,
+        "state": state_of(view),
+        **load,
+        "draining": view.draining,
+        "pages": asdict(load["pages"]),
+        "slots": asdict(load["slots"]),
+        "fingerprint": view.info.fingerprint,
+    }

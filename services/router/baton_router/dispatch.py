@@ -1,0 +1,244 @@
+"""The Backend: it follows what the workers report, and turns that into replies and new attempts."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from time import monotonic
+
+from baton.protocol.messages import (
+    Adopted,
+    Cancel,
+    Command,
+    Drain,
+    Failed,
+    Load,
+    Notice,
+    Output,
+    PromptScored,
+    Pushed,
+    Returned,
+    Started,
+    Stayed,
+    Update,
+    WorkerInfo,
+)
+from baton_router.evacuation import RETRY_S, evacuate
+from baton_router.fleet import Fleet
+from baton_router.generation import Generation, GenerationError, Reply
+from baton_router.metrics import Metrics
+from baton_router.options import RouterOptions
+from baton_router.reply import ReplyQueue
+from baton_router.requests import Requests
+from baton_router.sequence import Sequence, Worker
+
+log = logging.getLogger(__name__)
+
+AVOID_S = 5.0  # how long placement avoids a pair of workers after a handoff between them fails
+
+
+class Dispatcher:
+    def __init__(self, options: RouterOptions) -> None:
+        self.options = options
+        self.fleet = Fleet()
+        self.workers: dict[str, Worker] = {}
+        self.metrics = Metrics(self.fleet)
+        self.requests = Requests(options, self.fleet, self.workers, self.metrics)
+        self.id = self.requests.router
+        self.metrics.live.set_function(self.requests.live.__len__)
+        self.metrics.queued.set_function(self.requests.queued.__len__)
+        self.max_model_len: int | None = None
+        self._draining = False
+
+    @property
+    def ready(self) -> bool:
+        return not self._draining and any(
+            view.available and view.info.role == "decode" for view in self.fleet.workers.values()
+        )
+
+    async def start(self, generation: Generation) -> Reply:
+        reply = self.requests.admit(generation)
+        try:
+            await reply.first_token()
+        except BaseException:
+            reply.close()
+            raise
+        return reply
+
+    def drain(self) -> None:
+        """The router is stopping. What still runs after the drain's timeout gets an error."""
+        log.info("stopping once %d sequences have finished", len(self.requests.live))
+        self._draining = True
+        asyncio.get_running_loop().call_later(self.options.drain_timeout, self._fail_all)
+
+    def drain_worker(self, worker: Worker) -> None:
+        worker.view.drain()
+        worker.send(Drain())
+
+    def join(self, info: WorkerInfo, load: Load, send: Callable[[Command], None]) -> Worker:
+        worker = self.workers[info.id] = Worker(self.fleet.join(info, load), send)
+        log.info("%s worker %s joined from %s", info.role, info.id, info.address)
+        for mismatch in self.fleet.mismatches(worker.view):
+            log.warning("%s, so they will not be paired", mismatch)
+        self._find_max_model_len()
+        # Later, so that the snapshot of its cache is in the index by then.
+        asyncio.get_running_loop().call_soon(self.requests.unpark)
+        return worker
+
+    def lose(self, worker: Worker, reason: str) -> None:
+        view = worker.view
+        worker.lost = True
+        del self.workers[view.id]
+        self.fleet.leave(view)
+        self._find_max_model_len()
+        if view.draining or self._draining:
+            log.info("%s worker %s left", view.info.role, view.id)
+        else:
+            log.warning("lost %s worker %s: %s", view.info.role, view.id, reason)
+            self.metrics.lost_workers.inc()
+        for sequence in list(worker.sequences):
+            # The other end of a move may yet report that it has the sequence: a draining sender
+            # exits as soon as it is acknowledged, and a migration whose target died goes on in
+            # place. Starting anew at once would throw that work away.
+            leaving = view.draining and worker is sequence.source and sequence.decoding
+            staying = sequence.migrating and worker is sequence.target
+            if sequence.target and sequence.adopted_at is None and (leaving or staying):
+                asyncio.get_running_loop().call_later(
+                    self.options.worker_timeout, self._recover, sequence, worker
+                )
+            else:
+                self._recover(sequence, worker)
+        self.requests.pushes.abandon(worker)
+
+    def update(self, worker: Worker, update: Update) -> None:
+        now, view, live = monotonic(), worker.view, self.requests.live
+        before = view.load
+        self.metrics.count_load(view.info.role, before, update.load)
+        view.report(update.load)
+        self.fleet.apply(view, update.cache)
+        for notice in update.notices:
+            self._notice(worker, notice, now)
+        for output in update.outputs:
+            entry = live.get(output.request)
+            if entry and entry[0].is_held_by(worker, output.attempt):
+                self._output(*entry, output, now)
+            elif not output.finish:
+                worker.send(Cancel(output.request, output.attempt))
+        if update.load.stalled:
+            if not before.stalled:
+                log.warning("the engine of worker %s has stalled", view.id)
+            for sequence in list(worker.sequences):
+                self._recover(sequence, worker)
+        elif view.draining:
+            evacuate(worker, self.fleet, self.workers, now)
+        elif before.stalled:
+            self.requests.unpark()
+
+    def _output(self, sequence: Sequence, reply: ReplyQueue, output: Output, now: float) -> None:
+        source, had = sequence.source, len(sequence.generated)
+        assert source
+        due = sequence.order(output)
+        if not due:
+            return
+        if had:
+            self.metrics.count_tokens(len(sequence.generated) - had, now - sequence.last_token_at)
+        else:
+            sequence.first_token_at = now
+            self.metrics.count_first_token(sequence, now)
+        sequence.last_token_at = now
+        if not sequence.decoding:
+            sequence.decoding, sequence.moving_since = True, now
+            sequence.fingerprint = source.view.fingerprint
+            sequence.scores_prompt = False
+            self.fleet.promised.remove(source.view.id, sequence.number)
+            if not sequence.target:
+                self.requests.queued.pop(sequence, None)
+        for output in due:
+            reply.put(sequence, output)
+        if output.finish:
+            self.requests.end(sequence, cancel=False)
+        elif reply.overflows:
+            self.requests.release(sequence)
+            self.requests.queued.pop(sequence, None)
+            reply.pause(sequence)
+            self.metrics.resumes.labels("slow_client").inc()
+
+    def _notice(self, worker: Worker, notice: Notice, now: float) -> None:
+        if isinstance(notice, Pushed):
+            self.requests.pushes.finish(notice.id, notice.ok)
+            return
+        entry = self.requests.live.get(notice.request)
+        if not entry or not entry[0].is_held_by(worker, notice.attempt):
+            if isinstance(notice, Started | Adopted | Stayed):
+                worker.send(Cancel(notice.request, notice.attempt))
+            return
+        sequence, reply = entry
+        match notice:
+            case Started():
+                worker.view.release(sequence.number)
+                sequence.started_at = now
+                if sequence.choice == 0 and not reply.started:
+                    reply.started, reply.cached_tokens = True, notice.cached_tokens
+                    self.metrics.count_prompt(sequence, notice.cached_tokens)
+            case PromptScored():
+                reply.prompt_logprobs = notice.logprobs
+            case Adopted() if worker is sequence.target:
+                self.metrics.count_move(sequence, now)
+                self.requests.queued.pop(sequence, None)
+                sequence.adopt(notice.position)
+                if sequence.source and sequence.source.lost:
+                    self._recover(sequence, sequence.source)
+            case Stayed() if sequence.migrating:
+                log.info("request %s stays on %s: %s", sequence.id, worker.view.id, notice.reason)
+                self.metrics.migrations.labels("failed").inc()
+                self._cut_off(sequence)
+                if sequence.adopted_at is None:
+                    sequence.stay()
+                    sequence.migrate_after = now + RETRY_S
+                else:  # the acknowledgement was lost, and both workers run it
+                    self._resume(sequence, "handoff", notice.reason)
+            case Returned() if notice.cause == "draining" or _target_drains(sequence):
+                self._resume(sequence, "draining", notice.reason)
+            case Returned():
+                self.metrics.handoffs.labels("failed").inc()
+                self._cut_off(sequence)
+                # A link that failed once may fail each time, and a local prefill needs none.
+                sequence.may_hand_off = False
+                self._resume(sequence, "handoff", notice.reason)
+            case Failed():
+                error = GenerationError(400 if notice.bad_request else 500, notice.reason)
+                self.requests.fail(sequence, error)
+
+    def _recover(self, sequence: Sequence, worker: Worker) -> None:
+        """Resume a sequence elsewhere if it still depends on a worker that is lost or stalled."""
+        if sequence not in worker.sequences:
+            return
+        sequence.losses += not worker.view.draining
+        if sequence.losses > self.options.max_retries:
+            message = f"{sequence.losses} workers were lost while they served this request."
+            self.requests.fail(sequence, GenerationError(500, message))
+        else:
+            self._resume(sequence, "lost_worker", f"worker {worker.view.id} is gone")
+
+    def _resume(self, sequence: Sequence, cause: str, reason: str) -> None:
+        log.info("request %s resumes at token %d: %s", sequence.id, sequence.position, reason)
+        self.metrics.resumes.labels(cause).inc()
+        self.requests.restart(sequence)
+
+    def _cut_off(self, sequence: Sequence) -> None:
+        if sequence.source and sequence.target:
+            cut_off, peer = sequence.source.view.cut_off, sequence.target.view.id
+            if peer not in cut_off:
+                cut_off.add(peer)
+                asyncio.get_running_loop().call_later(AVOID_S, cut_off.discard, peer)
+
+    def _find_max_model_len(self) -> None:
+        limits = [view.info.max_model_len for view in self.fleet.workers.values()]
+        self.max_model_len = min(limits, default=self.max_model_len)
+
+    def _fail_all(self) -> None:
+        for sequence, _ in list(self.requests.live.values()):
+            self.requests.fail(sequence, GenerationError(503, "The server is shutting down.", 1))
+
+
+def _target_drains(sequence: Sequence) -> bool:
+    return sequence.target is not None and sequence.target.view.draining

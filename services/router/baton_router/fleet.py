@@ -1,0 +1,129 @@
+"""What a router knows of its workers. Plain values only: no sockets and no clock."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from itertools import islice
+
+from baton.protocol.messages import Cached, CacheEvent, Load, Peer, WorkerInfo
+from baton_router.index import PrefixIndex
+
+Fingerprint = frozenset[tuple[str, str]]
+
+
+class WorkerView:
+    """A worker's last Load, plus the claims of sequences that the Load does not show yet."""
+
+    def __init__(self, info: WorkerInfo, load: Load) -> None:
+        self.info = info
+        self.id = info.id
+        self.peer = Peer(info.id, info.address)
+        self.fingerprint: Fingerprint = frozenset(info.fingerprint.items())
+        self.load = load
+        self.draining = False
+        self.cut_off: set[str] = set()  # workers that it lately failed to hand off to
+        self._claims: dict[int, tuple[int, int]] = {}
+        self._sent: dict[int, None] = {}
+        self._claimed_prefill = 0
+        self._claimed_tokens = 0
+        self.report(load)
+
+    def report(self, load: Load) -> None:
+        accepted = load.accepted_jobs - self.load.accepted_jobs
+        self.load = load
+        self.draining |= load.draining
+        # Other routers' jobs count as well. That drops a claim early, by one round trip at most.
+        for sequence in list(islice(self._sent, max(accepted, 0))):
+            self.release(sequence)
+        self._derive()
+
+    def drain(self) -> None:
+        self.draining = True
+        self._derive()
+
+    def claim(self, sequence: int, *, prefill: int, tokens: int) -> None:
+        """Count a sequence of `tokens` that is on its way, with `prefill` of them to compute."""
+        self.release(sequence)
+        self._claims[sequence] = (prefill, tokens)
+        self._claimed_prefill += prefill
+        self._claimed_tokens += tokens
+        self._derive()
+
+    def sent(self, sequence: int) -> None:
+        """The sequence's job has left, so its claim ends when `accepted_jobs` counts it."""
+        self._sent[sequence] = None
+
+    def release(self, sequence: int) -> None:
+        self._sent.pop(sequence, None)
+        if claim := self._claims.pop(sequence, None):
+            self._claimed_prefill -= claim[0]
+            self._claimed_tokens -= claim[1]
+            self._derive()
+
+    def _derive(self) -> None:
+        # Stored, not computed on demand, because each placement reads them for every worker.
+        load, info = self.load, self.info
+        unserved = load.waiting + len(self._claims)
+        self.available = not (self.draining or load.stalled)
+        self.sequences = load.running + unserved
+        self.queued_tokens = load.queued_tokens + self._claimed_prefill
+        self.spare_sequences = info.max_num_seqs - self.sequences
+        if info.slot_bytes:
+            slots = load.slots.free + load.slots.cached - unserved
+            self.spare_sequences = min(self.spare_sequences, slots)
+        pages = load.pages.free + load.pages.cached - len(self._claims)
+        self.spare_tokens = pages * info.page_tokens - self._claimed_tokens
+        self.free_share = load.pages.free / (load.pages.total or 1)
+
+
+@dataclass(slots=True)
+class Group:
+    """Workers with one fingerprint. State moves only inside a group."""
+
+    prefill: dict[str, WorkerView] = field(default_factory=dict)
+    decode: dict[str, WorkerView] = field(default_factory=dict)
+
+
+class Fleet:
+    def __init__(self) -> None:
+        self.workers: dict[str, WorkerView] = {}
+        self.groups: dict[Fingerprint, Group] = {}
+        self.cached = PrefixIndex()
+        # Prompts that are placed and not yet prefilled, each filed under its sequence's number.
+        self.promised = PrefixIndex()
+
+    def join(self, info: WorkerInfo, load: Load) -> WorkerView:
+        view = self.workers[info.id] = WorkerView(info, load)
+        group = self.groups.setdefault(view.fingerprint, Group())
+        (group.decode if info.role == "decode" else group.prefill)[info.id] = view
+        return view
+
+    def leave(self, view: WorkerView) -> None:
+        del self.workers[view.id]
+        group = self.groups[view.fingerprint]
+        del (group.decode if view.info.role == "decode" else group.prefill)[view.id]
+        if not group.decode and not group.prefill:
+            del self.groups[view.fingerprint]
+        self.cached.forget(view.id)
+        self.promised.forget(view.id)
+
+    def apply(self, view: WorkerView, events: Iterable[CacheEvent]) -> None:
+        for event in events:
+            if isinstance(event, Cached):
+                self.cached.add(view.id, event.id, event.salt, event.tokens, event.base)
+            else:
+                self.cached.remove(view.id, event.id)
+
+    def mismatches(self, view: WorkerView) -> list[str]:
+        """For each other group, a line that names the fields in which this worker differs."""
+        lines = []
+        for fingerprint, group in self.groups.items():
+            if fingerprint != view.fingerprint:
+                ours, theirs = view.info.fingerprint, dict(fingerprint)
+                fields = ", ".join(
+                    f"{name} ({ours.get(name)} against {theirs.get(name)})"
+                    for name in sorted(ours | theirs)
+                    if ours.get(name) != theirs.get(name)
+                )
+                other = next(iter(group.decode or group.prefill))
+                lines.append(f"workers {view.id} and {other} differ in {fields}")
+        return lines

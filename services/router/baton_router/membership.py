@@ -1,0 +1,49 @@
+"""Keeps one link for each address that the options or Redis list."""
+
+import asyncio
+from contextlib import aclosing
+
+from baton.errors import SetupError
+from baton.fleet import redis
+from baton_router.dispatch import Dispatcher
+from baton_router.link import Link
+from baton_router.options import RouterOptions
+
+
+class Membership:
+    def __init__(self, options: RouterOptions, dispatcher: Dispatcher) -> None:
+        if options.redis:
+            redis.connect(options.redis)
+        elif not options.workers:
+            raise SetupError("a router needs --redis or --workers to find its workers")
+        for address in options.workers:
+            host, _, port = address.rpartition(":")
+            if not (host and port.isdecimal() and 0 < int(port) < 65536):
+                raise SetupError(f"--workers takes host:port, not {address!r}")
+        self._options = options
+        self._dispatcher = dispatcher
+
+    async def run(self) -> None:
+        """Runs until cancelled."""
+        fixed = set(self._options.workers)
+        async with asyncio.TaskGroup() as tasks:
+            for address in fixed:
+                tasks.create_task(Link(address, self._dispatcher).run())
+            if self._options.redis:
+                await self._follow(self._options.redis, fixed, tasks)
+
+    async def _follow(self, url: str, fixed: set[str], tasks: asyncio.TaskGroup) -> None:
+        links: dict[Link, asyncio.Task[None]] = {}
+        async with aclosing(redis.watch(url)) as listings:
+            async for listed in listings:
+                self._dispatcher.metrics.redis_up = listed is not None
+                if listed is None:
+                    continue
+                # A live connection outranks the list, which is empty after Redis restarts.
+                for link in [link for link in links if link.address not in listed]:
+                    if not link.connected:
+                        links.pop(link).cancel()
+                known = {worker.info.address for worker in self._dispatcher.fleet.workers.values()}
+                for address in listed - fixed - known - {link.address for link in links}:
+                    link = Link(address, self._dispatcher)
+                    links[link] = tasks.create_task(link.run())

@@ -1,0 +1,169 @@
+"""What a router exports. No label holds a worker's id or anything else without a bound."""
+
+from bisect import bisect_left
+from collections.abc import Iterator
+from itertools import accumulate
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
+
+from baton.protocol.messages import Load, Role
+from baton_router.fleet import Fleet, WorkerView
+from baton_router.sequence import Sequence
+
+ROLES: tuple[Role, ...] = ("prefill", "decode")
+# From 1 ms to 75 s, six to a decade.
+BUCKETS = [
+    round(step * 10.0**power, 4) for power in range(-3, 2) for step in (1, 1.5, 2, 3, 5, 7.5)
+]
+
+
+class Metrics:
+    def __init__(self, fleet: Fleet) -> None:
+        self.registry = CollectorRegistry()
+        self.redis_up: bool | None = None
+        self._fleet = fleet
+        # Counted for each token, so in plain numbers: the library's metrics take a lock.
+        self._tokens = 0
+        self._gaps = [0] * (len(BUCKETS) + 1)
+        self._gap_sum = 0.0
+
+        self._ttft = self._seconds("ttft", "From a tokenized request to its first token.")
+        self._queue = self._seconds(
+            "queue", "From a tokenized request to the start of its prefill."
+        )
+        self._prefill = self._seconds("prefill", "From the start of a prefill to its first token.")
+        self._handoff = self._seconds("handoff", "From the first token to the handoff's commit.")
+        self._migration = self._seconds("migration", "From ordering a migration to its commit.")
+        self.tpot = self._seconds("tpot", "A reply's mean time for each token after the first.")
+
+        outcomes = ("completed", "cancelled", "shed", "invalid", "unavailable", "failed")
+        causes = ("lost_worker", "handoff", "draining", "slow_client")
+        ends = ("ok", "failed")
+        self._requests = self._count("requests", "Requests that ended.", outcome=outcomes)
+        self.placements = self._count("placements", "Plans made.", kind=("local", "handoff"))
+        self.handoffs = self._count("handoffs", "From prefill to decode.", outcome=ends)
+        self.migrations = self._count("migrations", "Off a draining worker.", outcome=ends)
+        self.pushes = self._count("pushes", "Cached prefixes sent ahead of a job.", outcome=ends)
+        self.resumes = self._count("resumes", "Sequences that were started anew.", cause=causes)
+        self.lost_workers = self._count("lost_workers", "Workers that died or fell silent.")
+        self._prompt = self._count("prompt_tokens", "Tokens of prompts.")
+        self._cached = self._count("cached_tokens", "Prompt tokens that the cache had.")
+        self._missed = self._count(
+            "missed_checkpoint_tokens", "Prompt tokens with cached pages, but no checkpoint."
+        )
+        self._prefilled = self._count("fleet_prefilled_tokens", "Tokens prefilled.", role=ROLES)
+        self._received = self._count("fleet_received_bytes", "Bytes handed off to.", role=ROLES)
+        self._preempted = self._count("fleet_preemptions", "Sequences preempted.", role=ROLES)
+
+        self.live = Gauge("baton_sequences", "This router's sequences.", registry=self.registry)
+        self.queued = Gauge(
+            "baton_queued_sequences", "Those that are not decoding yet.", registry=self.registry
+        )
+        ProcessCollector(namespace="baton", registry=self.registry)
+        self.registry.register(self)
+
+    def count_request(self, outcome: str) -> None:
+        self._requests.labels(outcome).inc()
+
+    def count_prompt(self, sequence: Sequence, cached_tokens: int) -> None:
+        self._prompt.inc(sequence.prompt_len)
+        self._cached.inc(cached_tokens)
+        self._missed.inc(max(sequence.page_depth - cached_tokens, 0))
+
+    def count_first_token(self, sequence: Sequence, now: float) -> None:
+        self._tokens += len(sequence.generated)
+        if sequence.choice == 0:
+            started_at = sequence.started_at or now
+            self._ttft.observe(now - sequence.queued_at)
+            self._queue.observe(started_at - sequence.queued_at)
+            self._prefill.observe(now - started_at)
+
+    def count_tokens(self, tokens: int, gap_s: float) -> None:
+        self._tokens += tokens
+        self._gaps[bisect_left(BUCKETS, gap_s)] += 1
+        self._gap_sum += gap_s
+
+    def count_move(self, sequence: Sequence, now: float) -> None:
+        (self.migrations if sequence.migrating else self.handoffs).labels("ok").inc()
+        seconds = now - sequence.moving_since if sequence.decoding else 0.0
+        (self._migration if sequence.migrating else self._handoff).observe(seconds)
+
+    def count_load(self, role: Role, before: Load, after: Load) -> None:
+        if after.prefilled_tokens > before.prefilled_tokens:
+            self._prefilled.labels(role).inc(after.prefilled_tokens - before.prefilled_tokens)
+        if after.received_bytes > before.received_bytes:
+            self._received.labels(role).inc(after.received_bytes - before.received_bytes)
+        if after.preemptions > before.preemptions:
+            self._preempted.labels(role).inc(after.preemptions - before.preemptions)
+
+    def collect(self) -> Iterator[Metric]:
+        yield CounterMetricFamily("baton_generated_tokens", "Tokens of replies.", self._tokens)
+        bounds = [*map(str, BUCKETS), "+Inf"]
+        yield HistogramMetricFamily(
+            "baton_token_gap_seconds",
+            "Between two tokens of a stream, as they reach the router.",
+            buckets=list(zip(bounds, accumulate(self._gaps), strict=True)),
+            sum_value=self._gap_sum,
+        )
+        if self.redis_up is not None:
+            yield GaugeMetricFamily("baton_redis_up", "Whether Redis answers.", self.redis_up)
+        yield GaugeMetricFamily(
+            "baton_fleet_checkpoints", "Checkpoints in the index.", len(self._fleet.cached)
+        )
+        yield GaugeMetricFamily(
+            "baton_fleet_fingerprints", "Groups that cannot be paired.", len(self._fleet.groups)
+        )
+        yield from self._collect_pools()
+
+    def _collect_pools(self) -> Iterator[Metric]:
+        by_state, by_role = ["role", "state"], ["role"]
+        workers = GaugeMetricFamily("baton_fleet_workers", "Connected workers.", labels=by_state)
+        sequences = GaugeMetricFamily("baton_fleet_sequences", "On workers.", labels=by_state)
+        pages = GaugeMetricFamily("baton_fleet_pages", "Pages.", labels=by_state)
+        slots = GaugeMetricFamily("baton_fleet_slots", "Slots.", labels=by_state)
+        queued = GaugeMetricFamily("baton_fleet_queued_tokens", "To prefill.", labels=by_role)
+        link = GaugeMetricFamily(
+            "baton_fleet_link_bytes_per_second", "The slowest sender's bandwidth.", labels=by_role
+        )
+        for role in ROLES:
+            views = [view for view in self._fleet.workers.values() if view.info.role == role]
+            loads, states = [view.load for view in views], [state_of(view) for view in views]
+            for state in ("ready", "draining", "stalled"):
+                workers.add_metric([role, state], states.count(state))
+            sequences.add_metric([role, "running"], sum(load.running for load in loads))
+            sequences.add_metric([role, "waiting"], sum(load.waiting for load in loads))
+            queued.add_metric([role], sum(load.queued_tokens for load in loads))
+            if rates := [load.link_bytes_per_s for load in loads if load.link_bytes_per_s]:
+                link.add_metric([role], min(rates))
+            for family, name in ((pages, "pages"), (slots, "slots")):
+                pools = [getattr(load, name) for load in loads]
+                used = sum(pool.total for pool in pools)
+                for state in ("free", "cached", "quarantined"):
+                    amount = sum(getattr(pool, state) for pool in pools)
+                    family.add_metric([role, state], amount)
+                    used -= amount
+                family.add_metric([role, "used"], used)
+        yield from (workers, sequences, pages, slots, queued, link)
+
+    def _seconds(self, name: str, description: str) -> Histogram:
+        return Histogram(
+            f"baton_{name}_seconds", description, buckets=BUCKETS, registry=self.registry
+        )
+
+    def _count(self, name: str, description: str, **label: tuple[str, ...]) -> Counter:
+        counter = Counter(f"baton_{name}", description, list(label), registry=self.registry)
+        # A series that first appears at 1 shows no increase, so an alert would miss that event.
+        for values in label.values():
+            for value in values:
+                counter.labels(value)
+        return counter
+
+
+def state_of(view: WorkerView) -> str:
+    return "stalled" if view.load.stalled else "draining" if view.draining else "ready"

@@ -1,0 +1,120 @@
+"""The queue between the workers' tokens and one client."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable
+from typing import Self
+
+from baton.protocol.messages import Logprobs, Output
+from baton_router.generation import Delta, GenerationError
+from baton_router.sequence import Sequence
+
+# Beyond what the client's socket buffers. Over it, the sequence gives up its worker for a while.
+MAX_UNREAD_TOKENS = 4096
+
+
+class ReplyQueue:
+    """A `Reply`. It calls `end` for an unwanted sequence, and `resume` for a paused one."""
+
+    def __init__(
+        self,
+        sequences: list[Sequence],
+        end: Callable[[Sequence], None],
+        resume: Callable[[Sequence], None],
+        closed: Callable[[str], None],
+    ) -> None:
+        self.decode_id = ""
+        self.prefill_id: str | None = None
+        self.cached_tokens = 0
+        self.prompt_logprobs: list[Logprobs] | None = None
+        self.started = False  # `cached_tokens` is known
+        self._first = sequences[0]
+        self._running = {sequence.choice: sequence for sequence in sequences}
+        self._paused: list[Sequence] = []
+        self._end, self._resume = end, resume
+        self._closed: Callable[[str], None] | None = closed
+        self._deltas: deque[Delta] = deque()
+        self._unread = 0
+        self._error: GenerationError | None = None
+        self._waiter: asyncio.Future[None] | None = None
+
+    def put(self, sequence: Sequence, output: Output) -> None:
+        last = self._deltas[-1] if self._deltas else None
+        if last and last.choice == sequence.choice:
+            # A reader that lags gets fewer, longer deltas, which is how it catches up.
+            last.tokens += output.tokens
+            last.finish = output.finish
+            if output.logprobs:
+                last.logprobs = (last.logprobs or []) + output.logprobs
+        else:
+            delta = Delta(sequence.choice, output.tokens, output.logprobs, output.finish)
+            self._deltas.append(delta)
+        self._unread += len(output.tokens)
+        if output.finish:
+            del self._running[sequence.choice]
+        self._wake()
+
+    @property
+    def overflows(self) -> bool:
+        return self._unread > MAX_UNREAD_TOKENS
+
+    def pause(self, sequence: Sequence) -> None:
+        self._paused.append(sequence)
+
+    def fail(self, error: GenerationError) -> None:
+        """End every choice. The reader gets the error after the tokens that came before it."""
+        self._error = error
+        self._end_all()
+
+    async def first_token(self) -> None:
+        """Wait for choice 0, which alone reports the cached tokens and scores the prompt."""
+        while 0 in self._running and not self._first.generated:
+            await self._wait()
+        if self._error:
+            raise self._error
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Delta:
+        while not self._deltas:
+            while self._paused:
+                if (sequence := self._paused.pop()).choice in self._running:
+                    self._resume(sequence)
+            if not self._running:
+                raise self._error or StopAsyncIteration
+            await self._wait()
+        delta = self._deltas.popleft()
+        self._unread -= len(delta.tokens)
+        return delta
+
+    def stop(self, choice: int) -> None:
+        if sequence := self._running.pop(choice, None):
+            self._end(sequence)
+        self._deltas = deque(delta for delta in self._deltas if delta.choice != choice)
+        self._unread = sum(len(delta.tokens) for delta in self._deltas)
+        self._wake()
+
+    def close(self) -> None:
+        if closed := self._closed:
+            self._closed = None
+            if self._error:
+                closed({400: "invalid", 503: "unavailable"}.get(self._error.status, "failed"))
+            else:
+                closed("cancelled" if self._running else "completed")
+            self._end_all()
+            self._deltas.clear()
+            self._error = None  # its traceback refers back to this queue
+
+    def _end_all(self) -> None:
+        while self._running:
+            self._end(self._running.popitem()[1])
+        self._wake()
+
+    def _wait(self) -> asyncio.Future[None]:
+        self._waiter = asyncio.get_running_loop().create_future()
+        return self._waiter
+
+    def _wake(self) -> None:
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)

@@ -1,0 +1,159 @@
+"""The life of a request in the router: admitted, placed, placed again after a fault, and ended.
+
+It gives the workers their commands. What they answer is for `dispatch`.
+"""
+
+import asyncio
+import logging
+import math
+import secrets
+from functools import partial
+from itertools import count
+from time import monotonic
+
+from baton.protocol.messages import Generate
+from baton.protocol.tokens import cut
+from baton_router.fleet import Fleet
+from baton_router.generation import Generation, GenerationError
+from baton_router.metrics import Metrics
+from baton_router.options import RouterOptions
+from baton_router.placement import Demand, Placer, Plan
+from baton_router.pushes import Pushes
+from baton_router.reply import ReplyQueue
+from baton_router.sequence import Sequence, Worker
+
+log = logging.getLogger(__name__)
+
+MAX_RETRY_AFTER_S = 30
+
+
+class Requests:
+    def __init__(
+        self, options: RouterOptions, fleet: Fleet, workers: dict[str, Worker], metrics: Metrics
+    ) -> None:
+        self.router = secrets.token_hex(4)
+        self.live: dict[str, tuple[Sequence, ReplyQueue]] = {}
+        self.queued: dict[Sequence, None] = {}  # not yet decoding on a decode worker; oldest first
+        self.pushes = Pushes(metrics)
+        self._options = options
+        self._fleet = fleet
+        self._workers = workers
+        self._metrics = metrics
+        self._placer = Placer(fleet, options.routing_policy, options.local_prefill_tokens)
+        self._parked: dict[Sequence, asyncio.TimerHandle] = {}  # for want of a decode worker
+        self._numbers = count(1)
+
+    def admit(self, generation: Generation) -> ReplyQueue:
+        now = monotonic()
+        if len(self.queued) >= self._options.max_queued_requests:
+            self._metrics.count_request("shed")
+            waited_s = math.ceil(now - next(iter(self.queued)).queued_at)
+            message = f"The server is overloaded: {len(self.queued)} requests are waiting."
+            raise GenerationError(429, message, min(max(waited_s, 1), MAX_RETRY_AFTER_S))
+        sequences = [
+            Sequence(self.router, next(self._numbers), generation, choice)
+            for choice in range(generation.n)
+        ]
+        reply = ReplyQueue(sequences, self.end, self.restart, self._metrics.count_request)
+        for sequence in sequences:
+            sequence.queued_at = now
+            self.live[sequence.id] = (sequence, reply)
+            self.queued[sequence] = None
+        try:
+            self._place(sequences)
+        except BaseException:
+            reply.close()
+            raise
+        return reply
+
+    def restart(self, sequence: Sequence) -> None:
+        """Start another attempt from the tokens so far. It is never shed."""
+        self.release(sequence)
+        self._place([sequence])
+
+    def release(self, sequence: Sequence, *, cancel: bool = True) -> None:
+        """Take the sequence off its workers."""
+        if sequence.source:
+            self._fleet.promised.remove(sequence.source.view.id, sequence.number)
+            sequence.release(cancel=cancel)
+
+    def end(self, sequence: Sequence, *, cancel: bool = True) -> None:
+        self.release(sequence, cancel=cancel)
+        del self.live[sequence.id]
+        self.queued.pop(sequence, None)
+        if deadline := self._parked.pop(sequence, None):
+            deadline.cancel()
+        if len(sequence.generated) > 1:
+            decoding_s = sequence.last_token_at - sequence.first_token_at
+            self._metrics.tpot.observe(decoding_s / (len(sequence.generated) - 1))
+
+    def fail(self, sequence: Sequence, error: GenerationError) -> None:
+        """End the sequence and the other choices of its reply."""
+        if sequence.id in self.live:
+            log.warning("request %s fails with %d: %s", sequence.id, error.status, error)
+            self.live[sequence.id][1].fail(error)
+
+    def unpark(self) -> None:
+        """A worker has become available."""
+        for sequence in list(self._parked):
+            self._place([sequence])
+
+    def _place(self, sequences: list[Sequence]) -> None:
+        first = sequences[0]
+        demand = Demand(
+            first.tokens,
+            first.generation.sampling.max_tokens - len(first.generated),
+            n=len(sequences),
+            salt=first.generation.salt,
+            use_cache=not first.scores_prompt,
+            may_hand_off=first.may_hand_off,
+            fingerprint=first.fingerprint,
+        )
+        if plan := self._placer.place(demand):
+            self._carry_out(plan, demand, sequences)
+            return
+        for sequence in sequences:
+            if sequence not in self._parked:
+                self._parked[sequence] = asyncio.get_running_loop().call_later(
+                    self._options.no_worker_timeout, self._give_up, sequence
+                )
+
+    def _carry_out(self, plan: Plan, demand: Demand, sequences: list[Sequence]) -> None:
+        first = sequences[0]
+        source = self._workers[plan.prefill.id]
+        target = None if plan.decode is plan.prefill else self._workers[plan.decode.id]
+        self._metrics.placements.labels("handoff" if target else "local").inc()
+        if first.choice == 0 and not first.generated:
+            reply = self.live[first.id][1]
+            reply.decode_id, reply.prefill_id = plan.decode.id, plan.prefill.id if target else None
+        for sequence in sequences:
+            if deadline := self._parked.pop(sequence, None):
+                deadline.cancel()
+            sequence.page_depth = plan.page_depth
+            sequence.assign(source, target, first.position - plan.depth if sequence is first else 1)
+        if demand.use_cache and plan.prefill.info.prefix_caching:
+            self._fleet.promised.add(plan.prefill.id, first.number, demand.salt, demand.tokens)
+
+        peer = plan.decode.peer if target else None
+        commands = [(sequence, Generate(sequence.job(plan.branch), peer)) for sequence in sequences]
+        prefix = cut(demand.tokens, 0, plan.depth)
+        if plan.push_from:
+            donor = self._workers[plan.push_from.id]
+            self.pushes.start(donor, source, prefix, demand.salt, plan.push_s)
+        if plan.push_from or plan.follows:
+            self.pushes.after(source, prefix, demand.salt, partial(_send, source, commands))
+        else:
+            _send(source, commands)
+
+    def _give_up(self, sequence: Sequence) -> None:
+        kind = " with the weights that this reply began on" if sequence.fingerprint else ""
+        waited_s = self._options.no_worker_timeout
+        message = f"No decode worker{kind} became available within {waited_s:g} s."
+        self.fail(sequence, GenerationError(503, message, retry_after_s=5))
+
+
+def _send(worker: Worker, commands: list[tuple[Sequence, Generate]]) -> None:
+    for sequence, command in commands:
+        if sequence.attempt == command.job.attempt:  # it may have ended while it waited for a push
+            worker.send(command)
+            worker.view.sent(sequence.number)

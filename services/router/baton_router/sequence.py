@@ -1,0 +1,149 @@
+"""One choice of a reply: its tokens so far, and the workers that hold its current attempt.
+
+    unplaced --assign--> on `source` [--> `target` adopts --> on the target, as the new source]
+        ^                     |                  |
+        +------ release ------+------------------+
+
+`release` is the only way out, and it ends the attempt, so whatever a worker still says is stale.
+"""
+
+from array import array
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from baton.protocol.messages import Cancel, Command, Job, Migrate, Output
+from baton.protocol.tokens import count
+from baton_router.fleet import Fingerprint, WorkerView
+from baton_router.generation import Generation
+
+
+@dataclass(eq=False, slots=True)
+class Worker:
+    """One connection to a worker. If it connects again, that is a new Worker."""
+
+    view: WorkerView
+    send: Callable[[Command], None]
+    sequences: dict["Sequence", None] = field(default_factory=dict)  # in order of arrival
+    lost: bool = False
+    bequeathed: bool = False
+
+
+class Sequence:
+    def __init__(self, router: str, number: int, generation: Generation, choice: int) -> None:
+        self.number = number
+        # It starts with the client's id so that one search finds the request in every log.
+        self.id = f"{generation.request_id[:64]}/{router}-{number}"
+        self.generation = generation
+        self.choice = choice
+        self.prompt_len = self.position = count(generation.prompt)
+        self.generated = array("i")
+        self.scores_prompt = choice == 0 and generation.sampling.prompt_logprobs is not None
+        self.fingerprint: Fingerprint | None = None
+        self.may_hand_off = True
+        self.losses = 0
+
+        self.attempt = 0
+        self.source: Worker | None = None
+        self.target: Worker | None = None
+        self.decoding = False  # this attempt has given a token
+        self.migrating = False  # the move to `target` is a Migrate, not a prefill's handoff
+        self.adopted_at: int | None = None
+        self._early: dict[int, Output] = {}
+
+        self.page_depth = 0
+        self.queued_at = self.started_at = self.first_token_at = self.last_token_at = 0.0
+        self.moving_since = self.migrate_after = 0.0
+
+    @property
+    def tokens(self) -> bytes:
+        return self.generation.prompt + self.generated.tobytes()
+
+    def job(self, branch: int | None) -> Job:
+        generation = self.generation
+        hints = {*generation.hints, branch or 0, self.prompt_len - 1 if generation.n > 1 else 0}
+        scores = generation.sampling.prompt_logprobs if self.scores_prompt else None
+        return Job(
+            request=self.id,
+            attempt=self.attempt,
+            tokens=self.tokens,
+            prompt_len=self.prompt_len,
+            sampling=replace(generation.sampling, choice=self.choice, prompt_logprobs=scores),
+            salt=generation.salt,
+            hints=tuple(sorted(hints - {0})),
+        )
+
+    def assign(self, source: Worker, target: Worker | None, prefill_tokens: int) -> None:
+        self.source = source
+        source.sequences[self] = None
+        source.view.claim(self.number, prefill=prefill_tokens, tokens=self.position)
+        if target:
+            self._aim_at(target)
+
+    def migrate(self, target: Worker) -> None:
+        assert self.source and not self.target
+        self._aim_at(target)
+        self.migrating = True
+        self.source.send(Migrate(self.id, self.attempt, target.view.peer))
+
+    def stay(self) -> None:
+        """The migration is off."""
+        self._leave(self.target)
+        self.target, self.migrating = None, False
+
+    def adopt(self, position: int) -> None:
+        assert self.target
+        self.target.view.release(self.number)
+        self.adopted_at = position
+        self._settle()
+
+    def is_held_by(self, worker: Worker, attempt: int) -> bool:
+        return attempt == self.attempt and (worker is self.source or worker is self.target)
+
+    def order(self, output: Output) -> list[Output]:
+        """Take an output of this attempt. Returns those that are now due, cut to their new part."""
+        if output.position > self.position:
+            self._early[output.position] = output
+            return []
+        due = [self._append(output)]
+        while self._early and not due[-1].finish and min(self._early) <= self.position:
+            due.append(self._append(self._early.pop(min(self._early))))
+        if self.adopted_at is not None:
+            self._settle()
+        return due
+
+    def release(self, *, cancel: bool = True) -> None:
+        for worker in (self.source, self.target):
+            if worker and cancel:
+                worker.send(Cancel(self.id, self.attempt))
+            self._leave(worker)
+        self.attempt += 1
+        self.source = self.target = self.adopted_at = None
+        self.decoding = self.migrating = False
+        self._early.clear()
+
+    def _append(self, output: Output) -> Output:
+        if seen := self.position - output.position:
+            output.tokens = output.tokens[seen:]
+            output.logprobs = output.logprobs and output.logprobs[seen:]
+        self.generated.extend(output.tokens)
+        self.position += len(output.tokens)
+        return output
+
+    def _aim_at(self, target: Worker) -> None:
+        self.target = target
+        target.sequences[self] = None
+        target.view.claim(self.number, prefill=0, tokens=self.position)
+
+    def _settle(self) -> None:
+        # The source matters until its last token is here: if it died first, that would be a gap.
+        if self.adopted_at is not None and self.position >= self.adopted_at:
+            self._leave(self.source)
+            self.source, self.target, self.adopted_at = self.target, None, None
+            self.migrating = False
+
+    def _leave(self, worker: Worker | None) -> None:
+        if worker:
+            del worker.sequences[self]
+            worker.view.release(self.number)
