@@ -6,6 +6,8 @@ with serve(folder, "--prefill", 1) as server:
 """
 
 import contextlib
+import http.client
+import json
 import os
 import re
 import shutil
@@ -177,6 +179,15 @@ class Client:
         with ThreadPoolExecutor(len(prompts)) as pool:
             return list(pool.map(lambda p: self.complete(p, max_tokens, **fields), prompts))
 
+    @contextlib.contextmanager
+    def abandoned(self, body):
+        """A completion whose client reads nothing, and hangs up at the end of the block."""
+        connection = http.client.HTTPConnection(self.url.removeprefix("http://"))
+        with contextlib.closing(connection):
+            headers = {"Content-Type": "application/json"}
+            connection.request("POST", "/v1/completions", json.dumps(body), headers)
+            yield
+
     def is_clean(self):
         return all(
             worker["running"] == 0
@@ -192,9 +203,9 @@ class Client:
 
 
 @contextlib.contextmanager
-def serve(model, *flags, env=None):
+def serve(model, *flags, env=None, command=BATON):
     """`baton serve`, once it is ready. Its children die with it."""
-    with Process([*BATON, "serve", model, "--port", 0, *SMALL_POOLS, *flags], env) as process:
+    with Process([*command, "serve", model, "--port", 0, *SMALL_POOLS, *flags], env) as process:
         client = Client(process.wait_for_output(r"is serving .* at (http://\S+)")[1])
         client.process = process
         with client.http:

@@ -1,0 +1,100 @@
+import re
+import subprocess
+import sys
+from typing import Annotated
+
+import pytest
+import typer
+
+from baton.errors import SetupError
+from baton.options import EngineOptions, ModelOptions
+from baton_launcher import cli
+from baton_launcher.flags import spread, with_flags
+from baton_launcher.options import ParallelOptions
+from baton_router.api.options import ApiOptions
+from baton_router.options import RouterOptions
+
+
+def parse(line):
+    app, parsed = typer.Typer(), []
+    app.callback()(lambda: None)
+
+    @app.command()
+    @with_flags
+    def run(
+        model: ModelOptions,
+        engine: EngineOptions,
+        api: ApiOptions,
+        router: Annotated[RouterOptions, "workers"],
+        parallelism: ParallelOptions,
+    ):
+        parsed.extend([model, engine, api, router])
+
+    app(spread(app, ["run", *line.split()]), standalone_mode=False)
+    return parsed
+
+
+def test_a_flag_that_is_not_given_keeps_the_structs_default():
+    assert parse("m") == [ModelOptions(model="m"), EngineOptions(), ApiOptions(), RouterOptions()]
+
+
+def test_flags_become_typed_fields():
+    model, engine, _, router = parse(
+        "m --revision 123 --gpu-memory-utilization 0.5 --no-enable-prefix-caching "
+        "--local-prefill-tokens 0 --port=0 --dtype bfloat16"
+    )
+    assert model.revision == "123"
+    assert engine == EngineOptions(
+        gpu_memory_utilization=0.5, enable_prefix_caching=False, dtype="bfloat16"
+    )
+    assert router == RouterOptions(local_prefill_tokens=0, port=0)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "m --served-model-name a b c --port 1",
+        "m --served-model-name a --served-model-name b c",
+        "--served-model-name a --served-model-name b --served-model-name c m",
+    ],
+)
+def test_a_list_is_given_by_repeating_the_flag_or_as_in_vllm(line):
+    model, _, api, _ = parse(line)
+    assert (model.model, api.served_model_name) == ("m", ("a", "b", "c"))
+
+
+@pytest.mark.parametrize(
+    ("flag", "message"),
+    [
+        ("--max-num-seqs 0", "--max-num-seqs 0: Expected int >= 1."),
+        ("--state-slots many", "--state-slots many: Expected int."),
+        ("--gpu-memory-utilization 90", "--gpu-memory-utilization 90: Expected float <= 1.0."),
+        ("--dtype int4", "--dtype int4: Not one of the choices"),
+        ("--tensor-parallel-size 2", "--tensor-parallel-size takes only 1"),
+    ],
+)
+def test_a_bad_value_is_refused_by_the_name_of_its_flag(flag, message):
+    with pytest.raises(SetupError, match=re.escape(message)):
+        parse(f"m {flag}")
+
+
+def test_only_secrets_come_from_the_environment(monkeypatch):
+    monkeypatch.setenv("BATON_API_KEY", "one two")
+    monkeypatch.setenv("BATON_FLEET_TOKEN", "secret")
+    monkeypatch.setenv("BATON_PORT", "tcp://127.0.0.1:80")
+    monkeypatch.setenv("BATON_REDIS_PORT", "tcp://127.0.0.1:6379")
+    *_, api, router = parse("m")
+    assert api.api_key == ("one", "two")
+    assert router == RouterOptions(fleet_token="secret")
+
+
+def test_the_command_starts_without_torch_or_transformers():
+    check = "import sys, baton_launcher.cli; print({'torch', 'transformers'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", check], text=True) == "set()\n"
+
+
+def test_the_manual_names_only_flags_that_exist(pytestconfig):
+    commands = typer.main.get_command(cli.app).commands.values()
+    flags = {name for c in commands for p in c.params for name in p.opts + p.secondary_opts}
+    manual = (pytestconfig.rootpath / "docs/cli.md").read_text()
+    assert set(re.findall(r"--[a-z][a-z-]+", manual)) - {"--help", "--version"} <= flags
