@@ -1,11 +1,114 @@
-"""The HTTP application."""
+"""The HTTP application: its routes, their guard, and their OpenAPI document."""
 
-from fastapi import FastAPI
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any, NamedTuple
 
+import msgspec
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.routing import Route
+
+from baton.errors import SetupError
 from baton.models.source import ModelSource
+from baton_router.api import status
+from baton_router.api.body import Body
+from baton_router.api.chat import chat
+from baton_router.api.chat_request import ChatRequest
+from baton_router.api.completions import CompletionRequest, complete
+from baton_router.api.errors import ApiError
+from baton_router.api.exchange import Endpoint, Exchange, encode
+from baton_router.api.guard import Guard
+from baton_router.api.messages import count_tokens, create_message
+from baton_router.api.messages_request import CountTokensRequest, MessagesRequest
 from baton_router.api.options import ApiOptions
+from baton_router.api.responses import respond
+from baton_router.api.responses_request import ResponsesRequest
+from baton_router.api.served import Served
+from baton_router.api.tokens import DetokenizeRequest, TokenizeRequest, detokenize, tokenize
 from baton_router.generation import Backend
 
 
+class _Route(NamedTuple):
+    path: str
+    handler: Callable[[Served, Exchange], Awaitable[None]]
+    body: type[Body] | None  # a route with a body takes POST, and the others GET
+    summary: str
+
+
+_ROUTES = [
+    _Route("/v1/completions", complete, CompletionRequest, "Continue a text"),
+    _Route("/v1/chat/completions", chat, ChatRequest, "Reply to a chat"),
+    _Route("/v1/responses", respond, ResponsesRequest, "Reply to a chat, as OpenAI's Responses"),
+    _Route("/v1/messages", create_message, MessagesRequest, "Reply to a chat, as Anthropic does"),
+    _Route("/v1/messages/count_tokens", count_tokens, CountTokensRequest, "Count a chat's tokens"),
+    _Route("/tokenize", tokenize, TokenizeRequest, "Turn a text or a chat into token ids"),
+    _Route("/detokenize", detokenize, DetokenizeRequest, "Turn token ids into text"),
+    _Route("/v1/models", status.list_models, None, "List the model's names"),
+    _Route("/v1/models/{model:path}", status.get_model, None, "Describe the model"),
+    _Route("/health", status.health, None, "Whether the router is alive"),
+    _Route("/ready", status.ready, None, "Whether a request could be served"),
+]
+
+
+class _App(FastAPI):
+    def openapi(self) -> dict[str, Any]:
+        """FastAPI describes only routes that use pydantic, so the others are added."""
+        document = super().openapi()
+        bodies = [route.body for route in _ROUTES if route.body]
+        references, schemas = msgspec.json.schema_components(
+            bodies, ref_template="#/components/schemas/{name}"
+        )
+        document.setdefault("components", {}).setdefault("schemas", {}).update(schemas)
+        for route in _ROUTES:
+            responses = {"200": {"description": "Done"}, "default": {"description": "An error"}}
+            operation: dict[str, Any] = {"summary": route.summary, "responses": responses}
+            if route.body:
+                content = {"application/json": {"schema": references[bodies.index(route.body)]}}
+                operation["requestBody"] = {"required": True, "content": content}
+            if "{model" in route.path:
+                name = {"name": "model", "in": "path", "required": True}
+                operation["parameters"] = [name | {"schema": {"type": "string"}}]
+            path = route.path.replace(":path", "")
+            document["paths"][path] = {"post" if route.body else "get": operation}
+        return document
+
+
 def create_app(source: ModelSource, options: ApiOptions, backend: Backend) -> FastAPI:
-    return FastAPI(title="Baton")
+    if "" in options.api_key or options.admin_key == "":
+        raise SetupError(
+            "A key is empty: give --api-key and --admin-key a value, or leave them out."
+        )
+    served = Served(source, options, backend)
+    # The pages that display the document would load scripts from elsewhere.
+    app = _App(title="Baton", docs_url=None, redoc_url=None)
+    for route in _ROUTES:
+        endpoint = Endpoint(partial(route.handler, served), options)
+        app.routes.append(Route(route.path, endpoint, methods=["POST" if route.body else "GET"]))
+    app.add_exception_handler(HTTPException, _refuse)
+    app.add_exception_handler(RequestValidationError, _refuse)
+    app.add_middleware(Guard, options=options)
+    if options.allowed_origins:
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=options.allowed_origins,
+            allow_methods=["*"],
+            allow_headers=["*"],
+            expose_headers=["*"],
+        )
+    return app
+
+
+async def _refuse(request: Request, cause: Exception) -> Response:
+    """Gives the framework's own refusals, such as that of an unknown path, the API's shape."""
+    headers = None
+    if isinstance(cause, HTTPException):
+        error, headers = ApiError(None, cause.detail, cause.status_code), cause.headers
+    else:
+        assert isinstance(cause, RequestValidationError)
+        first = cause.errors()[0]
+        error = ApiError(str(first["loc"][-1]), first["msg"])
+    body = encode(error.shaped_for(request.scope["path"]))
+    return Response(body, error.status, headers, "application/json")

@@ -19,6 +19,9 @@ class ApiOptions(Struct, frozen=True, kw_only=True):
         str | None,
         Meta(description="The key for /admin. Default: only this machine may call those routes."),
     ] = None
+    allowed_origins: Annotated[
+        tuple[str, ...], Meta(description="Web origins whose pages may call the API, or `*`.")
+    ] = ()
     chat_template: Annotated[
         str | None, Meta(description="A Jinja file, or the template itself. Default: the model's.")
     ] = None
@@ -38,7 +41,7 @@ class ApiOptions(Struct, frozen=True, kw_only=True):
     max_tools: Annotated[int, Meta(ge=1, description="Most tools in a request.")] = 1024
     max_choices: Annotated[
         int, Meta(ge=1, description="Most replies to one request: `n` times its prompts.")
-    ] = 256
+    ] = 1024
     max_logprobs: Annotated[
         int, Meta(ge=0, description="Most alternatives reported beside a token.")
     ] = 20
@@ -50,6 +53,6 @@ class ApiOptions(Struct, frozen=True, kw_only=True):
     max_schema_depth: Annotated[
         int, Meta(ge=1, le=200, description="Deepest nesting of objects and arrays in a schema.")
     ] = 64
-    send_timeout: Annotated[
-        float, Meta(gt=0, description="Seconds that a client may leave its stream unread.")
+    client_timeout: Annotated[
+        float, Meta(gt=0, description="Seconds that a client may stall in sending or reading.")
     ] = 60.0

@@ -1,0 +1,170 @@
+"""The one chat request that the three chat routes are translated to, and its checks."""
+
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, Literal
+
+from msgspec.structs import replace
+
+from baton.protocol.tokens import pack
+from baton_router.api.body import check_limit, load
+from baton_router.api.errors import ApiError
+from baton_router.api.exchange import Exchange
+from baton_router.api.formats import check_schema, tried
+from baton_router.api.run import Plan
+from baton_router.api.sampling import SamplingBody, sampling
+from baton_router.api.served import Served
+from baton_router.generation import Generation
+from baton_router.text.calls import Functions
+from baton_router.text.chat import Chat
+from baton_router.text.grammar import Answer, build
+from baton_router.text.parser import Syntax
+from baton_router.text.prompt import Prompt
+from baton_router.text.schema import depth
+from baton_router.text.template import TemplateRefusal
+from baton_router.text.tokenizer import TooManyTokens
+
+_DEEPEST_VALUE = 128  # of arguments and variables, which are walked by recursion
+
+
+@dataclass(frozen=True)
+class Params:
+    """What a route calls its fields, for errors."""
+
+    messages: str = "messages"
+    max_tokens: str = "max_tokens"
+    answer: str = "response_format"
+
+
+@dataclass
+class ToolChoice:
+    mode: Literal["auto", "none", "required"] = "auto"
+    only: list[str] | None = None  # the functions that may be called, if not all
+    parallel: bool = True
+
+
+@dataclass
+class Ask:
+    chat: Chat
+    body: SamplingBody
+    stops: list[str]
+    max_tokens: int | None
+    tool_choice: ToolChoice
+    answer: Answer | None
+    params: Params = field(default_factory=Params)
+    n: int = 1
+    logprobs: int | None = None
+    fit_reply: bool = False  # lower max_tokens to what the context leaves, and do not refuse it
+
+
+def function_tool(name: str, description: str | None, schema: Any, strict: bool | None) -> Any:
+    """A tool in the form that chat templates expect."""
+    fields = {"name": name, "description": description, "parameters": schema, "strict": strict}
+    function = {key: value for key, value in fields.items() if value is not None}
+    return {"type": "function", "function": function}
+
+
+def call_arguments(given: str | dict[str, Any] | None, param: str) -> dict[str, Any]:
+    arguments = (load(given, param) if given.strip() else None) if isinstance(given, str) else given
+    if not isinstance(arguments, dict | None):
+        raise ApiError(param, "expected a JSON object.")
+    _check_depth(param, arguments)
+    return arguments or {}
+
+
+def thinking_variables(effort: str | None, given: dict[str, Any]) -> dict[str, Any]:
+    if effort is None:
+        return given
+    return {"enable_thinking": effort != "none", "reasoning_effort": effort} | given
+
+
+def render(chat: Chat, served: Served, param: str, limit: int, with_hints: bool) -> Prompt:
+    options, prompter = served.options, served.prompter
+    if prompter is None:
+        problem = "the model has no chat template. Use /v1/completions, or set --chat-template."
+        raise ApiError(param, problem)
+    if not chat.turns:
+        raise ApiError(param, "there must be at least one message.")
+    check_limit(param, len(chat.turns), "messages", options.max_messages, "--max-messages")
+    check_limit("tools", len(chat.tools), "tools", options.max_tools, "--max-tools")
+    for index, tool in enumerate(chat.tools):
+        check_schema(f"tools[{index}]", tool["function"].get("parameters"), options)
+    _check_depth("chat_template_kwargs", chat.variables)
+    if taken := sorted(prompter.template.reserved & chat.variables.keys()):
+        raise ApiError(f"chat_template_kwargs.{taken[0]}", "this name is reserved.")
+    try:
+        return prompter.prompt(chat, limit, with_hints)
+    except TemplateRefusal as refusal:
+        raise ApiError(param, f"the model's chat template refuses this chat: {refusal}") from None
+    except TooManyTokens:
+        raise served.too_long(param) from None
+
+
+async def plan(ask: Ask, served: Served, exchange: Exchange) -> Plan:
+    options, choice = served.options, ask.tool_choice
+    check_limit("n", ask.n, "choices", options.max_choices, "--max-choices")
+    logprobs = ask.logprobs or 0
+    check_limit("top_logprobs", logprobs, "alternatives", options.max_logprobs, "--max-logprobs")
+    check_limit("tools", len(ask.chat.tools), "tools", options.max_tools, "--max-tools")
+    functions = _callable(ask, served)
+    declared = (tool["function"] for tool in ask.chat.tools)
+    strict = frozenset(f["name"] for f in declared if f.get("strict") and f["name"] in functions)
+    enforced = bool(ask.answer or strict or choice.only or choice.mode == "required")
+    if enforced and ask.chat.continue_last:
+        problem = "a format or a call cannot be enforced on a message that is continued."
+        raise ApiError(ask.params.messages, problem)
+    work = partial(_plan, ask, served, exchange.id, functions, strict if enforced else None)
+    return await served.prepare(exchange, work, slow=enforced)
+
+
+def _plan(
+    ask: Ask, served: Served, request_id: str, functions: Functions, strict: frozenset[str] | None
+) -> Plan:
+    """`strict` is None where the reply needs no grammar."""
+    body, params, choice = ask.body, ask.params, ask.tool_choice
+    if ask.answer:
+        check_schema(params.answer, ask.answer.value, served.options)
+    prompt = render(ask.chat, served, params.messages, served.max_model_len, with_hints=True)
+    assert served.prompter
+    length, asked = len(prompt.tokens), ask.max_tokens
+    if asked and ask.fit_reply:
+        asked = min(asked, served.max_model_len - length)
+    max_tokens = served.reply_length(length, asked, params.messages, params.max_tokens)
+
+    added = served.tokenizer.added
+    syntax = Syntax(prompt.reasoning, served.prompter.template.calls, functions, choice.parallel)
+    grammar = None
+    if strict is not None:
+        if ask.answer and functions:  # tried alone first, so that a fault names the right field
+            tried(params.answer, build(added, None, ask.answer))
+        grammar = build(added, syntax, ask.answer, choice.mode == "required", strict)
+        tried("tools" if functions else params.answer, grammar)
+    if ask.chat.tools and choice.mode == "none" and syntax.calls.opener in added:
+        # The tools stay in the prompt, for the cache's sake, so the model may still try one.
+        body = replace(body, logit_bias={added[syntax.calls.opener]: -100.0} | body.logit_bias)
+
+    chosen = sampling(body, served.source, max_tokens, grammar, ask.logprobs)
+    tokens = pack(prompt.tokens)
+    generation = Generation(request_id, tokens, chosen, ask.n, body.cache_salt, prompt.hints)
+    plain = syntax.reasoning == "closed" and not functions
+    return Plan([generation], body, ask.stops, None if plain else syntax)
+
+
+def _callable(ask: Ask, served: Served) -> Functions:
+    choice = ask.tool_choice
+    declared = [tool["function"] for tool in ask.chat.tools]
+    functions = {function["name"]: function.get("parameters", {}) for function in declared}
+    if choice.only is not None:
+        if missing := [name for name in choice.only if name not in functions]:
+            raise ApiError("tool_choice", f"`{missing[0]}` is not among the tools.")
+        functions = {name: functions[name] for name in choice.only}
+    if choice.mode == "required" and not functions:
+        raise ApiError("tool_choice", "a call is required, but there are no tools.")
+    if choice.mode == "auto" and functions and not served.options.enable_auto_tool_choice:
+        raise ApiError("tool_choice", "`auto` is turned off (--no-enable-auto-tool-choice).")
+    return {} if choice.mode == "none" else functions
+
+
+def _check_depth(param: str, value: Any) -> None:
+    if depth(value) > _DEEPEST_VALUE:
+        raise ApiError(param, f"it is nested more than {_DEEPEST_VALUE} levels deep.")

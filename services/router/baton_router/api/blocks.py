@@ -1,0 +1,68 @@
+"""A reply as a row of blocks, each begun, extended and ended: /v1/responses and /v1/messages."""
+
+import secrets
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol
+
+from baton_router.api.errors import ApiError
+from baton_router.api.exchange import Exchange, named_event
+from baton_router.api.run import Run, Step
+
+Event = dict[str, Any]
+
+
+@dataclass
+class Block:
+    index: int
+    kind: Literal["reasoning", "content", "call"]
+    name: str = ""  # of the function that is called
+    id: str = field(default_factory=lambda: secrets.token_hex(12))
+    parts: list[str] = field(default_factory=list)  # of the text, or of the call's arguments
+
+    @property
+    def text(self) -> str:
+        return "".join(self.parts)
+
+
+class Dialect(Protocol):
+    """The events of one API. It keeps what it needs to give the `whole` reply at the end."""
+
+    def opened(self) -> list[Event]: ...
+    def begun(self, block: Block) -> list[Event]: ...
+    def extended(self, block: Block, text: str) -> list[Event]: ...
+    def ended(self, block: Block, cut_off: bool) -> list[Event]: ...
+    def closed(self, last: Step) -> list[Event]: ...
+    def failed(self, error: ApiError) -> list[Event]: ...
+    def whole(self) -> Event: ...
+
+
+async def send_blocks(run: Run, dialect: Dialect, exchange: Exchange, stream: bool) -> None:
+    def encoded(events: list[Event]) -> bytes:
+        return b"".join(map(named_event, events))
+
+    if stream:
+        await exchange.open_stream(lambda error: encoded(dialect.failed(error)))
+    events = dialect.opened()
+    block = None
+    async for step in run.steps:
+        for kind, text in step.pieces:
+            if kind != "arguments" and (block is None or kind == "call" or kind != block.kind):
+                events += dialect.ended(block, False) if block else []
+                block = Block(block.index + 1 if block else 0, kind, text if kind == "call" else "")
+                events += dialect.begun(block)
+            if kind != "call":
+                assert block
+                block.parts.append(text)
+                events += dialect.extended(block, text)
+        if step.finish:
+            if block is None:  # clients expect at least one
+                block = Block(0, "content")
+                events += dialect.begun(block)
+            events += dialect.ended(block, step.finish == "length") + dialect.closed(step)
+        if stream and events:
+            await exchange.write(encoded(events))
+        events = []
+    if stream:
+        await exchange.write(b"", last=True)
+    else:
+        await exchange.reply(dialect.whole())

@@ -1,0 +1,101 @@
+"""What OpenAI's two completion routes share: a reply made of choices, whole or in chunks."""
+
+import secrets
+import time
+from typing import Any, ClassVar
+
+from msgspec import Struct
+
+from baton_router.api.body import Positive
+from baton_router.api.exchange import Exchange, data_event, encode
+from baton_router.api.formats import ResponseFormat, StructuredOutputs
+from baton_router.api.run import Run
+from baton_router.api.sampling import SamplingBody
+from baton_router.text.tokenizer import Tokenizer
+
+_LOWEST_LOGPROB = -9999.0  # JSON has no infinity
+
+
+class StreamOptions(Struct, kw_only=True, forbid_unknown_fields=True):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+    include_obfuscation: bool | None = None
+
+
+class ChoicesBody(SamplingBody, kw_only=True):
+    NEUTRAL: ClassVar[dict[str, list[Any]]] = {
+        "best_of": [1],
+        "use_beam_search": [False],
+        "length_penalty": [1],
+        "priority": [0],
+        "spaces_between_special_tokens": [True, False],
+    }
+
+    n: Positive = 1
+    stream_options: StreamOptions | None = None
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+
+
+class Envelope:
+    """Everything around the choices. In a stream it is encoded once, not once per token."""
+
+    def __init__(self, body: ChoicesBody, run: Run, exchange: Exchange, prefix: str, kind: str):
+        self._run = run
+        self._exchange = exchange
+        self._fields = {
+            "id": f"{prefix}-{secrets.token_hex(16)}",
+            "object": kind,
+            "created": int(time.time()),
+            "model": body.model,
+        }
+        options = body.stream_options or StreamOptions()
+        self._last_usage = bool(options.include_usage)
+        self._running_usage = self._last_usage and options.continuous_usage_stats
+        self._head = b"data: " + encode(self._fields)[:-1] + b',"choices":['
+        self._tail = b'],"usage":null}\n\n' if self._last_usage else b"]}\n\n"
+        self.completion_tokens: int | None = None  # in place of the run's own count
+
+    async def open_stream(self) -> None:
+        await self._exchange.open_stream(
+            lambda error: data_event(error.openai()) + b"data: [DONE]\n\n"
+        )
+
+    def chunk(self, choice: dict[str, Any], **extra: Any) -> bytes:
+        if self._running_usage:
+            extra["usage"] = self._usage()
+        if extra:
+            return data_event(self._fields | {"choices": [choice]} | extra)
+        return self._head + encode(choice) + self._tail
+
+    async def end_stream(self) -> None:
+        last = data_event(self._fields | {"choices": [], "usage": self._usage()})
+        await self._exchange.write(self._last_usage * last + b"data: [DONE]\n\n", last=True)
+
+    async def reply(self, choices: list[dict[str, Any]], **extra: Any) -> None:
+        await self._exchange.reply(
+            self._fields | {"choices": choices, "usage": self._usage()} | extra
+        )
+
+    def _usage(self) -> dict[str, Any]:
+        run = self._run
+        made = run.completion_tokens if self.completion_tokens is None else self.completion_tokens
+        return {
+            "prompt_tokens": run.prompt_tokens,
+            "completion_tokens": made,
+            "total_tokens": run.prompt_tokens + made,
+            "prompt_tokens_details": {"cached_tokens": run.cached_tokens},
+            "completion_tokens_details": {"reasoning_tokens": run.reasoning_tokens},
+        }
+
+
+def token_label(token: int, tokenizer: Tokenizer, body: ChoicesBody) -> str:
+    if body.return_tokens_as_token_ids:
+        return f"token_id:{token}"
+    return tokenizer.spell(token).decode(errors="replace")
+
+
+def finite(logprob: float) -> float:
+    return max(_LOWEST_LOGPROB, logprob)

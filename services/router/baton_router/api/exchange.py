@@ -1,0 +1,145 @@
+"""One HTTP request and its response, on bare ASGI so that a token costs one write and no more.
+
+A handler is cancelled when its client leaves or stalls, which is what frees the client's sequences.
+"""
+
+import asyncio
+import re
+import secrets
+from collections.abc import Awaitable, Callable
+from time import monotonic
+from typing import Any
+
+import msgspec
+from starlette.types import Receive, Scope, Send
+
+from baton_router.api.errors import ApiError, explain
+from baton_router.api.options import ApiOptions
+
+_REQUEST_ID = re.compile(rb"[\w.:=+/-]{1,128}")
+encode = msgspec.json.Encoder().encode
+
+
+def data_event(value: Any) -> bytes:
+    return b"data: %b\n\n" % encode(value)
+
+
+def named_event(value: dict[str, Any]) -> bytes:
+    return b"event: %b\ndata: %b\n\n" % (value["type"].encode(), encode(value))
+
+
+class Exchange:
+    def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self.scope = scope
+        self._receive = receive
+        self._send = send
+        given = self._header(b"x-request-id")
+        self.id = given.decode() if _REQUEST_ID.fullmatch(given) else secrets.token_hex(16)
+        self.headers = {"x-request-id": self.id}
+        self.body = b""
+        self._failure_event: Callable[[ApiError], bytes] | None = None
+        self._waiting_since: float | None = None  # for the client to send or to read
+
+    async def reply(self, value: Any, status: int = 200) -> None:
+        body = encode(value)
+        self.headers |= {"content-type": "application/json", "content-length": str(len(body))}
+        await self._start(status)
+        await self.write(body, last=True)
+
+    async def refuse(self, error: ApiError) -> None:
+        if self._failure_event:
+            await self.write(self._failure_event(error), last=True)
+        else:
+            self.headers |= error.headers
+            await self.reply(error.shaped_for(self.scope["path"]), error.status)
+
+    async def open_stream(self, failure_event: Callable[[ApiError], bytes]) -> None:
+        """From now on the status is 200, and a failure can only be told as an event."""
+        self._failure_event = failure_event
+        self.headers |= {
+            "content-type": "text/event-stream; charset=utf-8",
+            "cache-control": "no-cache",
+            "x-accel-buffering": "no",
+        }
+        await self._start(200)
+
+    async def write(self, data: bytes, last: bool = False) -> None:
+        self._waiting_since = monotonic()
+        await self._send({"type": "http.response.body", "body": data, "more_body": not last})
+        self._waiting_since = None
+
+    async def serve(self, handler: "Handler", options: ApiOptions) -> None:
+        loop = asyncio.get_running_loop()
+        listener = None
+        timer: asyncio.TimerHandle
+
+        def abandon() -> None:
+            if not patience.expired():
+                patience.reschedule(0)
+
+        def check() -> None:
+            nonlocal timer
+            timer = loop.call_later(options.client_timeout / 4, check)
+            if self._waiting_since and monotonic() - self._waiting_since > options.client_timeout:
+                abandon()
+
+        async def listen() -> None:
+            await self._receive()  # after the body, only a disconnect can come
+            abandon()
+
+        timer = loop.call_later(options.client_timeout / 4, check)
+        try:
+            async with asyncio.timeout(None) as patience:
+                try:
+                    if await self._read(options.max_body_bytes):
+                        listener = loop.create_task(listen())
+                        await handler(self)
+                except Exception as error:
+                    await self.refuse(explain(error, self.id))
+        except TimeoutError:
+            pass
+        finally:
+            timer.cancel()
+            if listener:
+                listener.cancel()
+
+    async def _read(self, limit: int) -> bool:
+        """False if the client left."""
+        declared = int(self._header(b"content-length") or 0)
+        chunks: list[bytes] = []
+        size, more = 0, True
+        while max(size, declared) <= limit:
+            if not more:
+                self.body = b"".join(chunks)
+                return True
+            self._waiting_since = monotonic()
+            message = await self._receive()
+            self._waiting_since = None
+            if message["type"] == "http.disconnect":
+                return False
+            chunks.append(message.get("body", b""))
+            size, more = size + len(chunks[-1]), message.get("more_body", False)
+        raise ApiError(
+            None, f"The body is over the limit of {limit} bytes (--max-body-bytes).", 413
+        )
+
+    async def _start(self, status: int) -> None:
+        headers = [(name.encode(), value.encode()) for name, value in self.headers.items()]
+        await self._send({"type": "http.response.start", "status": status, "headers": headers})
+
+    def _header(self, name: bytes) -> bytes:
+        return next((value for key, value in self.scope["headers"] if key == name), b"")
+
+
+Handler = Callable[[Exchange], Awaitable[None]]
+
+
+class Endpoint:
+    """Starlette hands a request straight to an endpoint that is not a function."""
+
+    def __init__(self, handler: Handler, options: ApiOptions) -> None:
+        self._handler = handler
+        self._options = options
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await Exchange(scope, receive, send).serve(self._handler, self._options)

@@ -1,0 +1,166 @@
+"""The request of Anthropic's /v1/messages."""
+
+# msgspec copies an empty default for each instance.
+# ruff: noqa: RUF012
+
+from typing import Annotated, Any, ClassVar, Literal
+
+from msgspec import Meta, Struct
+
+from baton_router.api.ask import Ask, Params, ToolChoice, call_arguments, function_tool
+from baton_router.api.body import Name, Positive
+from baton_router.api.errors import ApiError
+from baton_router.api.options import ApiOptions
+from baton_router.api.sampling import SamplingBody, stop_strings
+from baton_router.text.chat import Call, Chat, Turn
+from baton_router.text.grammar import Answer
+
+
+class Text(Struct, tag="text"):
+    text: str
+
+
+class Thinking(Struct, tag="thinking"):
+    thinking: str
+
+
+class RedactedThinking(Struct, tag="redacted_thinking"):
+    """Another model's reasoning, which only Anthropic can read."""
+
+
+class ToolUse(Struct, tag="tool_use"):
+    id: str
+    name: str
+    input: dict[str, Any] | None = None
+
+
+class ToolResult(Struct, tag="tool_result"):
+    tool_use_id: str
+    content: str | list[Text] | None = None
+    is_error: bool | None = None
+
+
+class InputMessage(Struct):
+    role: Literal["user", "assistant", "system"]
+    content: str | list[Text | Thinking | RedactedThinking | ToolUse | ToolResult]
+
+
+class CustomTool(Struct, kw_only=True):
+    type: Literal["custom"] | None = None
+    name: Name
+    description: str | None = None
+    input_schema: dict[str, Any]
+    strict: bool | None = None
+
+
+class ToolUseChoice(Struct, kw_only=True):
+    type: Literal["auto", "any", "tool", "none"]
+    name: Name | None = None
+    disable_parallel_tool_use: bool | None = None
+
+
+class ThinkingOptions(Struct, kw_only=True):
+    type: Literal["enabled", "adaptive", "disabled"]
+    budget_tokens: Positive | None = None  # a target in Anthropic's API, not a limit
+
+
+class OutputFormat(Struct, kw_only=True):
+    type: Literal["json_schema"]
+    schema: dict[str, Any]
+
+
+class OutputConfig(Struct, kw_only=True, forbid_unknown_fields=True):
+    effort: Literal["low", "medium", "high", "xhigh", "max"] | None = None
+    format: OutputFormat | None = None
+
+
+class CountTokensRequest(SamplingBody, kw_only=True):
+    HARMLESS: ClassVar[frozenset[str]] = SamplingBody.HARMLESS | {
+        "cache_control",
+        "context_management",
+        "inference_geo",
+        "speed",
+        "user_profile_id",
+        "workspace_id",
+    }
+
+    messages: Annotated[list[InputMessage], Meta(min_length=1)]
+    system: str | list[Text] = ""
+    max_tokens: Positive | None = None
+    tools: list[CustomTool] = []
+    tool_choice: ToolUseChoice | None = None
+    thinking: ThinkingOptions | None = None
+    output_config: OutputConfig | None = None
+    chat_template_kwargs: dict[str, Any] = {}
+
+    def chat(self) -> Chat:
+        turns = [Turn("system", _texts(self.system))] if self.system else []
+        for index, message in enumerate(self.messages):
+            turns += _turns(message, f"messages[{index}]")
+        tools = [function_tool(t.name, t.description, t.input_schema, t.strict) for t in self.tools]
+        # Unless they ask for thinking, clients take the first block of a reply for its text.
+        variables: dict[str, Any] = {
+            "enable_thinking": bool(self.thinking and self.thinking.type != "disabled")
+        }
+        if self.output_config and self.output_config.effort:
+            variables["reasoning_effort"] = self.output_config.effort
+        last = turns[-1]
+        if last.role == "assistant" and not any(last.parts) and not last.calls:
+            turns.pop()
+        prefilled = last.role == "assistant" and any(last.parts) and not last.calls
+        return Chat(turns, tools, variables | self.chat_template_kwargs, not prefilled, prefilled)
+
+
+class MessagesRequest(CountTokensRequest, kw_only=True):
+    max_tokens: Positive
+    stop_sequences: list[str] = []
+
+    def ask(self, options: ApiOptions) -> Ask:
+        format = self.output_config.format if self.output_config else None
+        return Ask(
+            chat=self.chat(),
+            body=self,
+            stops=stop_strings(self.stop_sequences or self.stop, options, "stop_sequences"),
+            max_tokens=self.max_tokens,
+            tool_choice=self._tool_choice(),
+            answer=Answer("json", format.schema) if format else None,
+            params=Params(answer="output_config.format"),
+            fit_reply=True,
+        )
+
+    def _tool_choice(self) -> ToolChoice:
+        choice = self.tool_choice or ToolUseChoice(type="auto")
+        if choice.type != "tool":
+            parallel = not choice.disable_parallel_tool_use
+            return ToolChoice("required" if choice.type == "any" else choice.type, None, parallel)
+        if choice.name is None:
+            raise ApiError("tool_choice.name", "this field is required.")
+        return ToolChoice("required", [choice.name], parallel=False)
+
+
+def _turns(message: InputMessage, at: str) -> list[Turn]:
+    """The results of tools come inside a user's message, but each is a turn of its own."""
+    if isinstance(message.content, str):
+        return [Turn(message.role, [message.content])]
+    own = Turn(message.role)
+    results = []
+    for index, block in enumerate(message.content):
+        param = f"{at}.content[{index}]"
+        if isinstance(block, Text):
+            own.parts.append(block.text)
+        elif isinstance(block, ToolResult) != (message.role != "assistant"):
+            raise ApiError(f"{param}.type", f"a message of the {message.role} cannot hold this.")
+        elif isinstance(block, ToolResult):
+            texts = _texts(block.content or "")
+            texts[0] = "Error: " * bool(block.is_error) + texts[0]
+            results.append(Turn("tool", texts, call_id=block.tool_use_id))
+        elif isinstance(block, ToolUse):
+            arguments = call_arguments(block.input, f"{param}.input")
+            own.calls.append(Call(block.id, block.name, arguments))
+        elif isinstance(block, Thinking):
+            own.reasoning = (own.reasoning or "") + block.thinking
+    return results if results and not own.parts else [*results, own]
+
+
+def _texts(content: str | list[Text]) -> list[str]:
+    return [content] if isinstance(content, str) else [block.text for block in content]

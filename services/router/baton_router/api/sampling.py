@@ -1,0 +1,112 @@
+"""The fields that every generating route takes, and the worker's `Sampling` that they ask for."""
+
+# msgspec copies an empty default for each instance.
+# ruff: noqa: RUF012
+
+import random
+from typing import Annotated, Any, ClassVar
+
+from msgspec import Meta
+
+from baton.models.source import ModelSource
+from baton.protocol.messages import Sampling
+from baton_router.api.body import Body, Count, Token, check_limit
+from baton_router.api.errors import ApiError
+from baton_router.api.options import ApiOptions
+from baton_router.text.grammar import Grammar
+
+Share = Annotated[float, Meta(ge=0, le=1)]
+Penalty = Annotated[float, Meta(ge=-2, le=2)]
+
+_MODEL_MAY_SET = (
+    "temperature",
+    "top_k",
+    "top_p",
+    "min_p",
+    "presence_penalty",
+    "repetition_penalty",
+)
+# Below this a temperature or a top_p leaves one token, and dividing by it may overflow.
+_NEXT_TO_ZERO = 1e-5
+
+
+class SamplingBody(Body, kw_only=True):
+    HARMLESS: ClassVar[frozenset[str]] = frozenset(
+        {"user", "metadata", "store", "service_tier", "safety_identifier", "request_id"}
+        | {"prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"}
+    )
+
+    stream: bool = False
+    temperature: Annotated[float, Meta(ge=0, le=100)] | None = None
+    top_p: Share | None = None
+    top_k: Annotated[int, Meta(ge=-1)] | None = None
+    min_p: Share | None = None
+    seed: int | None = None
+    presence_penalty: Penalty | None = None
+    frequency_penalty: Penalty = 0.0
+    repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
+    logit_bias: dict[Token, Annotated[float, Meta(ge=-100, le=100)]] = {}
+    min_tokens: Count = 0
+    ignore_eos: bool = False
+    stop: str | list[str] = []
+    stop_token_ids: Annotated[list[Token], Meta(max_length=1024)] = []
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    cache_salt: Annotated[str, Meta(max_length=1024)] = ""
+
+
+def stop_strings(stop: str | list[str], options: ApiOptions, param: str = "stop") -> list[str]:
+    stops = [text for text in ([stop] if isinstance(stop, str) else stop) if text]
+    check_limit(param, len(stops), "strings", options.max_stop_strings, "--max-stop-strings")
+    longest = max(map(len, stops), default=0)
+    check_limit(param, longest, "characters", options.max_stop_chars, "--max-stop-chars")
+    return stops
+
+
+def check_tokens(param: str, highest: int, source: ModelSource) -> None:
+    if highest >= source.vocab_size:
+        raise ApiError(param, f"token {highest} is outside the vocabulary of {source.vocab_size}.")
+
+
+def sampling(
+    body: SamplingBody,
+    source: ModelSource,
+    max_tokens: int,
+    grammar: Grammar | None = None,
+    logprobs: int | None = None,
+    prompt_logprobs: int | None = None,
+) -> Sampling:
+    check_tokens("logit_bias", max(body.logit_bias, default=0), source)
+    check_tokens("stop_token_ids", max(body.stop_token_ids, default=0), source)
+    if body.min_tokens > max_tokens:
+        raise ApiError("min_tokens", f"the reply may have only {max_tokens} tokens.")
+    if body.min_tokens and grammar:
+        raise ApiError("min_tokens", "it cannot be kept while a format or a call is enforced.")
+
+    chosen: dict[str, Any] = {}
+    for name in _MODEL_MAY_SET:
+        value = getattr(body, name)
+        value = source.sampling_defaults.get(name) if value is None else value
+        if value is not None:
+            chosen[name] = value
+    if min(chosen.get("temperature", 1), chosen.get("top_p", 1)) < _NEXT_TO_ZERO:
+        chosen |= {"temperature": 0.0, "top_p": 1.0}
+    if not 0 < chosen.get("top_k", 0) < source.vocab_size:
+        chosen["top_k"] = 0
+
+    # Once a grammar is complete it allows nothing but an end token.
+    ends = () if body.ignore_eos and not grammar else source.eos_tokens
+    seed = random.getrandbits(64) if body.seed in (None, -1) else body.seed or 0
+    return Sampling(
+        max_tokens=max_tokens,
+        seed=(seed + 2**63) % 2**64 - 2**63,
+        min_tokens=body.min_tokens,
+        stop_tokens=tuple(dict.fromkeys([*ends, *body.stop_token_ids])),
+        frequency_penalty=body.frequency_penalty,
+        logit_bias=body.logit_bias,
+        logprobs=logprobs if logprobs is None else min(logprobs, source.vocab_size),
+        prompt_logprobs=prompt_logprobs,
+        grammar=grammar.lark if grammar else None,
+        grammar_after=grammar.after if grammar else None,
+        **chosen,
+    )

@@ -1,0 +1,78 @@
+"""POST /tokenize and /detokenize, as vLLM has them."""
+
+# msgspec copies an empty default for each instance.
+# ruff: noqa: RUF012
+
+from functools import partial
+from typing import Annotated, Any
+
+from msgspec import Meta
+
+from baton_router.api.ask import render
+from baton_router.api.body import Body, Token
+from baton_router.api.chat_request import ChatMessage, Tool, to_chat
+from baton_router.api.errors import ApiError
+from baton_router.api.exchange import Exchange
+from baton_router.api.sampling import check_tokens
+from baton_router.api.served import Served
+from baton_router.text.tokenizer import TooManyTokens
+
+# Clients count tokens to learn by how much a text is too long, so the model's limit won't do.
+MOST_TOKENS = 2**21
+
+
+class TokenizeRequest(Body, kw_only=True):
+    prompt: str | None = None
+    messages: list[ChatMessage] | None = None
+    tools: list[Tool] = []
+    chat_template_kwargs: dict[str, Any] = {}
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    add_special_tokens: bool | None = None
+    return_token_strs: bool = False
+
+
+class DetokenizeRequest(Body, kw_only=True):
+    tokens: Annotated[list[Token], Meta(max_length=MOST_TOKENS)]
+
+
+async def tokenize(served: Served, exchange: Exchange) -> None:
+    body = served.read(exchange, TokenizeRequest)
+    await exchange.reply(await served.prepare(exchange, partial(_tokenize, body, served)))
+
+
+def _tokenize(body: TokenizeRequest, served: Served) -> dict[str, Any]:
+    tokenizer = served.tokenizer
+    if body.prompt is not None and body.messages is None:
+        try:
+            tokens = tokenizer.encode(
+                body.prompt, body.add_special_tokens is not False, MOST_TOKENS
+            )
+        except TooManyTokens:
+            raise served.too_long("prompt") from None
+    elif body.messages is not None and body.prompt is None:
+        if body.add_special_tokens:
+            raise ApiError("add_special_tokens", "in a chat, the template adds them.")
+        chat = to_chat(
+            body.messages,
+            body.tools,
+            body.chat_template_kwargs,
+            body.add_generation_prompt,
+            body.continue_final_message,
+        )
+        tokens = render(chat, served, "messages", MOST_TOKENS, with_hints=False).tokens
+    else:
+        raise ApiError("prompt", "give either `prompt` or `messages`.")
+    return {
+        "count": len(tokens),
+        "max_model_len": served.max_model_len,
+        "tokens": tokens,
+        "token_strs": list(map(tokenizer.piece, tokens)) if body.return_token_strs else None,
+    }
+
+
+async def detokenize(served: Served, exchange: Exchange) -> None:
+    tokens = served.read(exchange, DetokenizeRequest).tokens
+    check_tokens("tokens", max(tokens, default=0), served.source)
+    text = await served.prepare(exchange, partial(served.tokenizer.decode, tokens))
+    await exchange.reply({"prompt": text})

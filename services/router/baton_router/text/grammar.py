@@ -1,0 +1,191 @@
+"""Writes the llguidance grammar that holds a reply to a format or to tool calls.
+
+The syntax is llguidance's dialect of Lark: rules in lower case, lexemes in capitals.
+"""
+
+import json
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from llguidance import regex_to_lark
+
+from baton_router.text.parser import END_THINK, THINK, Syntax
+from baton_router.text.schema import Schema, branches, constants, properties
+
+_ANY = "/(?s:.*)/"
+# Generators write 2**31 - 1 for "no limit", which llguidance would try to unroll.
+_UNREACHABLE = 2**20
+_UPPER_BOUNDS = ("maxLength", "maxItems", "maxProperties")
+
+
+@dataclass(frozen=True)
+class Answer:
+    """What the content must be."""
+
+    kind: Literal["json", "regex", "choice"]
+    value: Any  # a schema, a pattern, or a list of strings
+    lenient: bool = False  # skip the keywords of a schema that cannot be enforced
+
+
+@dataclass(frozen=True)
+class Grammar:
+    lark: str
+    after: int | None  # the token from which on it holds
+
+
+def build(
+    added: dict[str, int],
+    syntax: Syntax | None,
+    answer: Answer | None,
+    must_call: bool = False,
+    strict: frozenset[str] = frozenset(),
+) -> Grammar:
+    """`added` has the tokenizer's added tokens, and `strict` names the strict functions."""
+    writer = _Writer(added)
+    options = []
+    if answer and not must_call:
+        options.append(writer.answer(answer))
+    if syntax and syntax.functions:
+        calls = writer.calls(syntax, strict, after_prose=not answer and not must_call)
+        options.append(calls)
+    start = writer.rule(" | ".join(options))
+
+    reasoning = syntax.reasoning if syntax else "closed"
+    after = added.get(END_THINK) if reasoning == "open" else None
+    gap = writer.lexeme(r"/\n{1,2}/") + "?"
+    if after is not None:
+        start = f"{gap} {start}"
+    elif reasoning == "open":
+        start = f"{writer.through(END_THINK)} {gap} {start}"
+    elif reasoning == "optional":
+        start = f"({writer.marker(THINK)} {writer.through(END_THINK)} {gap})? {start}"
+    return Grammar("\n".join([f"start: {start}", *writer.lines]), after)
+
+
+class _Writer:
+    def __init__(self, added: dict[str, int]) -> None:
+        self._added = added
+        self.lines: list[str] = []
+
+    def rule(self, body: str, options: str = "") -> str:
+        name = f"r{len(self.lines)}"
+        self.lines.append(f"{name}{options}: {body}")
+        return name
+
+    def lexeme(self, body: str) -> str:
+        name = f"L{len(self.lines)}"
+        self.lines.append(f"{name}: {body}")
+        return name
+
+    def marker(self, text: str) -> str:
+        """llguidance never lets an added token stand for its characters."""
+        return f"<[{self._added[text]}]>" if text in self._added else _quote(text)
+
+    def without(self, text: str) -> str:
+        return f"~({_ANY} {_quote(text)} {_ANY})"
+
+    def through(self, marker: str) -> str:
+        """Any text, up to and with the marker."""
+        if marker in self._added:
+            return f"{self.lexeme(f'{_ANY} & {self.without(marker)}')} {self.marker(marker)}"
+        return self.rule(self.lexeme(f"{_ANY} {_quote(marker)}"), "[lazy]")
+
+    def json(self, schema: Schema, lenient: bool) -> str:
+        # Free white space would let a weak model pad a reply until the length limit.
+        options = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}
+        options |= {"lenient": lenient, "coerce_one_of": lenient}
+        return self.rule("%json " + json.dumps(_bounded(schema) | {"x-guidance": options}))
+
+    def answer(self, answer: Answer) -> str:
+        if answer.kind == "json":
+            return self.json(answer.value, answer.lenient)
+        if answer.kind == "regex":
+            return self.lexeme(f"/{regex_to_lark(answer.value, 'dw')}/")
+        return self.lexeme(" | ".join(map(_quote, answer.value)))
+
+    def calls(self, syntax: Syntax, strict: frozenset[str], after_prose: bool) -> str:
+        calls = syntax.calls
+        bodies = []
+        for name, schema in syntax.functions.items():
+            lenient = name not in strict
+            if calls.arguments_key is None:
+                bodies.append(self._xml_call(name, schema, lenient))
+            else:
+                head = f'{{"name": {_quote(name)}, "{calls.arguments_key}": '
+                arguments = self.json(_as_arguments(schema), lenient)
+                bodies.append(f'{_quote(head)} {arguments} "}}"')
+        body = self.rule(" | ".join(bodies))
+
+        if calls.bare:
+            first = f"{self.marker(calls.opener)}? {body}"
+            more = f' ("; " {body})*' if syntax.parallel else ""
+            prose = f" | {self.lexeme('/[^{](?s:.*)/')}" if after_prose else ""
+            return self.rule(first + more + prose)
+        opener = self.marker(calls.opener)
+        body = f'"\\n" {body} "\\n" {self.marker(calls.closer)}'
+        more = f' ("\\n" {opener} {body})*' if syntax.parallel else ""
+        if not after_prose:
+            return self.rule(f"{opener} {body}{more}")
+        prose = self.lexeme(f"{_ANY} & {self.without(calls.opener)}")
+        return self.rule(f"{prose} | {self.through(calls.opener)} {body}{more}")
+
+    def _xml_call(self, name: str, root: Schema, lenient: bool) -> str:
+        schemas, required = properties(root)
+        parts = [_quote(f"<function={name}>\n")]
+        for key, schema in schemas.items():
+            values = [self._xml_value(option, root, lenient) for option in branches(schema, root)]
+            head = _quote(f"<parameter={key}>\n")
+            parts.append(f"({head} ({' | '.join(values)})){'' if key in required else '?'}")
+        return " ".join([*parts, '"</function>"'])
+
+    def _xml_value(self, schema: Schema, root: Schema, lenient: bool) -> str:
+        """A value with its closing tag. The lexer does not back up, so a string includes it."""
+        end = _quote("\n</parameter>\n")
+        if schema.get("type") == "boolean" and not constants(schema):
+            return f"{self.lexeme('/[Tt]rue|[Ff]alse/')} {end}"
+        if schema.get("type", "string") != "string":
+            definitions = {key: root[key] for key in ("$defs", "definitions") if key in root}
+            return f"{self.json(schema | definitions, lenient)} {end}"
+        if words := [_quote(word) for word in constants(schema) if isinstance(word, str)]:
+            return self.lexeme(f"({' | '.join(words)}) {end}")
+        schema = _bounded(schema)
+        least, most = schema.get("minLength"), schema.get("maxLength")
+        bounds = f"{least if type(least) is int else 0},{most if type(most) is int else ''}"
+        limits = [f"/(?s:.{{{bounds}}})/", self.without("</parameter>")]
+        limits.append(self.without("\n</function>"))
+        if isinstance(pattern := schema.get("pattern"), str):
+            limits.append(_search(pattern))
+        return self.lexeme(f"({' & '.join(limits)}) {end}")
+
+
+def _quote(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
+
+
+def _search(pattern: str) -> str:
+    """A schema's pattern may match anywhere in the string, unless it is anchored."""
+    before = "" if pattern.startswith("^") else _ANY
+    after = "" if pattern.endswith("$") and not pattern.endswith("\\$") else _ANY
+    inner = pattern[0 if before else 1 : None if after else -1]
+    return f"({before} /(?:{regex_to_lark(inner, 'dw')})/ {after})"
+
+
+def _as_arguments(schema: Schema) -> Schema:
+    """Arguments are an object, and a function takes no more than it names unless it says so."""
+    closed = {} if schema.keys() & {"$ref", "anyOf", "oneOf", "allOf"} else _CLOSED
+    return closed | schema | {"type": "object"}
+
+
+_CLOSED: Schema = {"additionalProperties": False}
+
+
+def _bounded(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_bounded(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    return {
+        key: _bounded(item)
+        for key, item in value.items()
+        if not (key in _UPPER_BOUNDS and isinstance(item, int | float) and item > _UNREACHABLE)
+    }

@@ -1,0 +1,123 @@
+"""A model's chat template, and what it can and cannot render.
+
+Templates do not declare what they support, so it is found out by rendering small chats.
+"""
+
+import inspect
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from baton.errors import SetupError
+from baton_router.text.calls import FORMATS, HERMES, LLAMA, XML
+from baton_router.text.parser import END_THINK, THINK, Reasoning
+from baton_router.text.tokenizer import Disguise, Tokenizer
+
+Message = dict[str, Any]
+
+_SYSTEM = {"role": "system", "content": "Sx"}
+_USER = {"role": "user", "content": "Ux"}
+_ASSISTANT = {"role": "assistant", "content": "Ax"}
+_CALL = {"id": "call0000x", "type": "function", "function": {"name": "Fx", "arguments": {}}}
+_TOOL = {"type": "function", "function": {"name": "Tx", "description": "", "parameters": {}}}
+
+
+class TemplateRefusal(Exception):
+    """The template does not take this chat."""
+
+
+class ChatTemplate:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        source: str,
+        call_format: str = "auto",
+        reasoning_format: str = "auto",
+    ) -> None:
+        self._apply = tokenizer.pretrained.apply_chat_template
+        self._source = source
+        # As variables, these would change how `transformers` renders, or which template it runs.
+        self.reserved = {*inspect.signature(self._apply).parameters, "messages", "conversations"}
+        self.reserved |= {"self", "sanitize_control_tokens", "return_assistant_tokens_mask"}
+        markup = {text for text in tokenizer.added if text.strip() and text in source}
+        self.disguise_special = Disguise(tokenizer.special)
+        self.disguise_markup = Disguise(tokenizer.special | markup)
+
+        try:
+            shown = "Ux" in self.render([_USER])
+        except TemplateRefusal as error:
+            raise SetupError(f"The chat template fails ({error}): mend it.") from None
+        if not shown:
+            raise SetupError("The chat template leaves out the user's message: mend it.")
+        self.takes_system = "Sx" in self._try([_SYSTEM, _USER])
+        self.takes_late_system = "Sx" in self._try([_USER, _ASSISTANT, _SYSTEM, _USER])
+        self.needs_user = not self._try([_SYSTEM])
+        self.takes_tools = "Tx" in self._try([_USER], [_TOOL])
+        calls = {"role": "assistant", "content": "", "tool_calls": [_CALL, _CALL]}
+        self.takes_parallel_calls = self._try([_USER, calls], [_TOOL]).count("Fx") > 1
+        parts = [{"type": "text", "text": "Px"}] * 2
+        joined = "PxPx" in self._try([{"role": "user", "content": parts}])
+        self.part_separator = "" if joined else "\n"
+
+        if call_format != "auto":
+            self.calls = FORMATS[call_format]
+        elif "<function=" in source and "<parameter=" in source:
+            self.calls = XML
+        elif self.takes_tools and "<tool_call>" not in source and '"parameters"' in source:
+            self.calls = LLAMA
+        else:
+            self.calls = HERMES
+        marked = THINK in source or END_THINK in source
+        self._thinks = marked if reasoning_format == "auto" else reasoning_format != "none"
+
+    def render(
+        self,
+        messages: list[Message],
+        tools: list[Any] | None = None,
+        variables: dict[str, Any] | None = None,
+        add_header: bool = True,
+        continue_last: bool = False,
+    ) -> str:
+        try:
+            return self._apply(
+                messages,
+                tools=tools or None,
+                chat_template=self._source,
+                tokenize=False,
+                add_generation_prompt=add_header,
+                continue_final_message=continue_last,
+                **(variables or {}),
+            )
+        except jinja2.TemplateSyntaxError as error:
+            raise TemplateRefusal(f"line {error.lineno}: {error.message}") from None
+        except Exception as error:  # a template is a program, and may fail in any way
+            raise TemplateRefusal(str(error).partition("\n")[0][:200]) from None
+
+    def reasoning(self, prompt: str) -> Reasoning:
+        """Where a reply to this rendered prompt stands."""
+        end = prompt[-64:].rstrip()
+        if not self._thinks or end.endswith(END_THINK):
+            return "closed"
+        return "open" if end.endswith(THINK) else "optional"
+
+    def _try(self, messages: list[Any], tools: list[Any] | None = None) -> str:
+        try:
+            return self.render(messages, tools)
+        except TemplateRefusal:
+            return ""
+
+
+def find_source(tokenizer: Tokenizer, option: str | None) -> str | None:
+    """The template that --chat-template gives, or else the model's own, if it has one."""
+    if option is None:
+        own = tokenizer.pretrained.chat_template
+        return own.get("tool_use", own.get("default")) if isinstance(own, dict) else own
+    if "{{" in option or "{%" in option:
+        return option
+    try:
+        return Path(option).expanduser().read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise SetupError(f"Cannot read --chat-template {option}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise SetupError(f"--chat-template {option} is not UTF-8: save it as that.") from None
