@@ -5,7 +5,7 @@ ARGS ?=
 BIN := .venv/bin
 SETUP := pyproject.toml constraints.txt scripts/install
 
-.PHONY: serve test test-clients lint install redis
+.PHONY: serve test test-clients chaos lint install redis
 
 serve: .venv/.serve
 	@exec $(BIN)/baton serve $(MODEL) --prefill 1 --decode 1 $(ARGS)
@@ -15,6 +15,9 @@ test: install
 
 test-clients: install
 	tests/clients/run
+
+chaos: install
+	CHAOS_SCALE=10 $(BIN)/pytest -s --timeout 3600 tests/chaos
 
 lint: .venv/.dev
 	$(BIN)/ruff check
