@@ -29,39 +29,46 @@ def tokens(length: int) -> bytes:
     return random.randbytes(length * TOKEN_BYTES)
 
 
+def worker_info(number: int) -> WorkerInfo:
+    """Qwen3.5-4B's sizes. Every fourth worker is a prefill worker."""
+    return WorkerInfo(
+        id=f"worker-{number}",
+        role="prefill" if number % 4 == 3 else "decode",
+        pid=number,
+        address=f"worker-{number}:1",
+        fingerprint={"revision": "a"},
+        max_model_len=262_144,
+        max_num_seqs=256,
+        page_tokens=64,
+        page_bytes=2 << 20,
+        slot_bytes=49 << 20,
+        prefix_caching=True,
+        can_hand_off=True,
+    )
+
+
+def worker_load() -> Load:
+    """A busy worker with about an H100's rates."""
+    return Load(
+        running=random.randrange(100),
+        waiting=0,
+        queued_tokens=random.randrange(8000),
+        pages=PoolCount(16000, 4000, 8000, 0),
+        slots=PoolCount(512, 200, 64, 0),
+        prefilled_tokens=0,
+        received_bytes=0,
+        accepted_jobs=0,
+        preemptions=0,
+        prefill_tokens_per_s=random.uniform(60e3, 80e3),
+        decode_step_s=random.uniform(0.004, 0.008),
+        link_bytes_per_s=40e9,
+    )
+
+
 def build_fleet(workers: int) -> Fleet:
-    """A quarter prefill and the rest decode, with Qwen3.5-4B's sizes and an H100's rates."""
     fleet = Fleet()
     for number in range(workers):
-        info = WorkerInfo(
-            id=f"worker-{number}",
-            role="prefill" if number % 4 == 3 else "decode",
-            pid=number,
-            address=f"worker-{number}:1",
-            fingerprint={"revision": "a"},
-            max_model_len=262_144,
-            max_num_seqs=256,
-            page_tokens=64,
-            page_bytes=2 << 20,
-            slot_bytes=49 << 20,
-            prefix_caching=True,
-            can_hand_off=True,
-        )
-        load = Load(
-            running=random.randrange(100),
-            waiting=0,
-            queued_tokens=random.randrange(8000),
-            pages=PoolCount(16000, 4000, 8000, 0),
-            slots=PoolCount(512, 200, 64, 0),
-            prefilled_tokens=0,
-            received_bytes=0,
-            accepted_jobs=0,
-            preemptions=0,
-            prefill_tokens_per_s=random.uniform(60e3, 80e3),
-            decode_step_s=random.uniform(0.004, 0.008),
-            link_bytes_per_s=40e9,
-        )
-        fleet.join(info, load)
+        fleet.join(worker_info(number), worker_load())
     return fleet
 
 

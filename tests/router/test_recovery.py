@@ -268,7 +268,7 @@ async def test_a_sequence_is_not_sent_to_a_peer_without_room():
         d1.say(draining=True)
         assert await d1.hears_nothing(0.3)
         d2.say(running=255)
-        await d1.expect(Migrate)
+        assert {type(await d1.expect(Migrate | Bequeath)) for _ in range(2)} == {Migrate, Bequeath}
         reply.close()
         await d2.expect(Cancel)
 
