@@ -60,7 +60,7 @@ class RadixNode:
         assert self.parent and not self.children
         del self.parent.children[cut(self.tokens, 0, 1)]
 
-    def merge_into_child(self) -> None:
+    def merge_into_child(self: Self) -> None:
         """Take out a node with one child, which inherits its tokens."""
         assert self.parent
         (child,) = self.children.values()

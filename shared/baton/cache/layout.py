@@ -1,0 +1,95 @@
+"""What a model keeps per token and per sequence, as data. Nothing that reads it knows the model."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+DTYPE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "uint8": 1}
+MIN_PAGE_TOKENS = 64
+ALIGNMENT = 256
+
+
+@dataclass(frozen=True)
+class CacheTensor:
+    """`shape` is that of one layer's share: of one entry if paged, of the whole if in the slot."""
+
+    name: str
+    dtype: str
+    layers: int
+    shape: tuple[int, ...]
+    tokens_per_entry: int = 1
+
+
+@dataclass(frozen=True)
+class Placed:
+    """A tensor's place inside one page or one slot."""
+
+    tensor: CacheTensor
+    shape: tuple[int, ...]
+    offset: int
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * DTYPE_BYTES[self.tensor.dtype]
+
+    @property
+    def end(self) -> int:
+        return -(-(self.offset + self.nbytes) // ALIGNMENT) * ALIGNMENT
+
+
+@dataclass(frozen=True)
+class CacheLayout:
+    paged: tuple[CacheTensor, ...]
+    slot: tuple[CacheTensor, ...] = ()
+    # Per running sequence: updates that are not folded into its slot yet. Never cached or sent.
+    journal: tuple[CacheTensor, ...] = ()
+
+    @cached_property
+    def page_tokens(self) -> int:
+        return math.lcm(MIN_PAGE_TOKENS, *(tensor.tokens_per_entry for tensor in self.paged))
+
+    @cached_property
+    def in_page(self) -> list[Placed]:
+        return _place(self.paged, self.page_tokens)
+
+    @cached_property
+    def in_slot(self) -> list[Placed]:
+        return _place(self.slot)
+
+    @cached_property
+    def in_journal(self) -> list[Placed]:
+        return _place(self.journal)
+
+    @property
+    def page_bytes(self) -> int:
+        return span(self.in_page)
+
+    @property
+    def slot_bytes(self) -> int:
+        return span(self.in_slot)
+
+    @property
+    def journal_bytes(self) -> int:
+        return span(self.in_journal)
+
+    def pages_for(self, tokens: int) -> int:
+        return -(-tokens // self.page_tokens)
+
+    def describe(self) -> str:
+        """Equal for two layouts exactly when their pages and slots can be exchanged."""
+        return " ".join(
+            f"{placed.tensor.name}:{placed.tensor.dtype}{list(placed.shape)}"
+            for placed in self.in_page + self.in_slot
+        )
+
+
+def span(placed: list[Placed]) -> int:
+    return placed[-1].end if placed else 0
+
+
+def _place(tensors: tuple[CacheTensor, ...], page_tokens: int | None = None) -> list[Placed]:
+    placed: list[Placed] = []
+    for tensor in tensors:
+        entries = (page_tokens // tensor.tokens_per_entry,) if page_tokens else ()
+        placed.append(Placed(tensor, (tensor.layers, *entries, *tensor.shape), span(placed)))
+    return placed

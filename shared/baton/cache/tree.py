@@ -1,0 +1,219 @@
+"""A worker's prefix tree: which prefixes it holds, and which checkpoint to give up first.
+
+Every leaf is a checkpoint, so no page is kept that none can reach. A model with attention only
+has checkpoints too, without a slot: there they are just the units of eviction.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from operator import attrgetter
+from typing import Self
+
+from baton.cache.layout import CacheLayout
+from baton.cache.ledger import Ledger
+from baton.cache.radix import RadixNode
+from baton.protocol.messages import Cached, CacheEvent, Evicted
+from baton.protocol.tokens import count, cut
+
+# A checkpoint's claim to stay halves this many times while the whole cache turns over once.
+HALVINGS_PER_TURNOVER = 8
+MAX_CREDITED_HITS = 15
+
+
+class Node(RadixNode):
+    """Holds the pages that its tokens touch. It may share its first with its parent."""
+
+    __slots__ = ("checkpoint", "pages", "tree")
+
+    def __init__(self, parent: Self | None = None, tokens: bytes = b"") -> None:
+        super().__init__(parent, tokens)
+        self.pages: list[int] = []
+        self.checkpoint: Checkpoint | None = None
+        if parent:
+            self.tree: PrefixTree = parent.tree
+
+    def share_with(self, head: Self) -> None:
+        size = self.tree.layout.page_tokens
+        whole = head.end // size - head.start // size
+        straddling = self.pages[whole : whole + 1] if head.end % size else []
+        head.pages, self.pages = self.pages[:whole] + straddling, self.pages[whole:]
+        self.tree.pages.hold(straddling)
+
+    def absorb(self, head: Self) -> None:
+        if head.end % self.tree.layout.page_tokens:
+            self.tree.pages.drop([head.pages.pop()])
+        self.pages = head.pages + self.pages
+
+
+@dataclass(eq=False, slots=True)
+class Checkpoint:
+    id: int
+    node: Node
+    salt: str
+    slot: int  # 0 for a model with attention only
+    used_at: float
+    hits: int = 0
+    claim: float = 0.0  # the lowest is evicted first
+
+    def tokens(self) -> bytes:
+        return b"".join(node.tokens for node in reversed(list(self.node.lineage())))
+
+
+@dataclass(slots=True)
+class Match:
+    shared: int = 0  # how far the tokens follow the tree
+    resume: int = 0  # how far of that needs no computing
+    pages: Sequence[int] = ()  # of the shared tokens
+    passed: Sequence[Checkpoint] = ()  # on the way; the last makes `resume` possible
+
+    @property
+    def checkpoint(self) -> Checkpoint | None:
+        return self.passed[-1] if self.passed else None
+
+    @property
+    def slot(self) -> int:
+        return self.checkpoint.slot if self.checkpoint else 0
+
+
+class PrefixTree:
+    def __init__(self, layout: CacheLayout, pages: Ledger, slots: Ledger) -> None:
+        self.layout = layout
+        self.pages = pages
+        self.slots = slots
+        self.events: list[CacheEvent] = []
+        self.checkpoints: dict[int, Checkpoint] = {}
+        self._roots: dict[str, Node] = {}
+        self._last_id = 0
+        self._clock = 0.0  # in halvings
+        self._slot_tokens = layout.slot_bytes * layout.page_tokens / layout.page_bytes
+
+    def match(self, salt: str, tokens: bytes) -> Match:
+        root = self._roots.get(salt)
+        path, shared = root.walk(tokens) if root else ([], 0)
+        pages: list[int] = []
+        for node in path:
+            pages[node.start // self.layout.page_tokens :] = node.pages
+        del pages[self.layout.pages_for(shared) :]
+        if path and not self.layout.slot:
+            keeper = path[-1].checkpoint or next(_nearest_below(path[-1]))
+            return Match(shared, shared, pages, [keeper])
+        passed = [node.checkpoint for node in path if node.checkpoint and node.end <= shared]
+        return Match(shared, passed[-1].node.end if passed else 0, pages, passed)
+
+    def credit(self, match: Match, hints: Sequence[int]) -> None:
+        """Count a use of the checkpoint resumed from, and of any that a later prompt will want."""
+        for checkpoint in match.passed:
+            wanted = checkpoint is match.checkpoint or checkpoint.node.end in hints
+            if wanted and checkpoint.id in self.checkpoints:
+                self._touch(checkpoint)
+
+    def file(self, salt: str, tokens: bytes, pages: Sequence[int], slot: int) -> None:
+        """Keep `slot` as the state after exactly `tokens`, unless the tree has that state."""
+        if salt not in self._roots:
+            self._roots[salt] = Node()
+            self._roots[salt].tree = self
+        node, is_new = self._roots[salt].insert(tokens)
+        if is_new:
+            first = node.start // self.layout.page_tokens
+            node.pages = list(pages[first : self.layout.pages_for(node.end)])
+            self.pages.hold(node.pages)
+        if node.checkpoint:
+            self._touch(node.checkpoint)
+            return
+        self._last_id += 1
+        self._clock += HALVINGS_PER_TURNOVER / max(len(self.checkpoints), HALVINGS_PER_TURNOVER)
+        node.checkpoint = Checkpoint(self._last_id, node, salt, slot, self._clock)
+        self.checkpoints[self._last_id] = node.checkpoint
+        if slot:
+            self.slots.hold([slot])
+        for checkpoint in (node.checkpoint, *_nearest_below(node)):
+            self._appraise(checkpoint)
+        self.events.append(_announce(node.checkpoint, tokens))
+
+    def evict(self, checkpoint: Checkpoint) -> None:
+        node = checkpoint.node
+        node.checkpoint = None
+        del self.checkpoints[checkpoint.id]
+        self.events.append(Evicted(checkpoint.id))
+        if checkpoint.slot:
+            self.slots.drop([checkpoint.slot])
+        for heir in _nearest_below(node):
+            self._appraise(heir)
+        while node.parent and not node.children and not node.checkpoint:
+            self.pages.drop(node.pages)
+            node.detach()
+            node = node.parent
+        if not node.parent:
+            if not node.children:
+                del self._roots[checkpoint.salt]
+        elif len(node.children) == 1 and not node.checkpoint:
+            node.merge_into_child()
+
+    def evict_for_pages(self, count: int) -> None:
+        """Evict until `count` pages are free. The caller knows that enough are available."""
+        users = self.pages.users
+        while self.pages.free < count:
+            leaves = [each for each in self.checkpoints.values() if not each.node.children]
+            # A leaf whose last page is in use frees nothing, though it may hide one that would.
+            idle = [each for each in leaves if not users[each.node.pages[-1]]]
+            self.evict(min(idle or leaves, key=attrgetter("claim")))
+
+    def evict_for_slot(self, saving: int | None = None) -> bool:
+        """Free one slot. For a checkpoint that saves `saving` tokens, evict only a lesser one."""
+        if self.slots.free:
+            return True
+        users = self.slots.users
+        idle = [each for each in self.checkpoints.values() if not users[each.slot]]
+        if not idle:
+            return False
+        victim = min(idle, key=attrgetter("claim"))
+        if saving is not None and victim.claim > self._clock + self._worth(saving):
+            # Time passes for a refused checkpoint too, or a stale cache would keep out all others.
+            self._clock += HALVINGS_PER_TURNOVER / max(len(idle), HALVINGS_PER_TURNOVER)
+            return False
+        self.evict(victim)
+        return True
+
+    def snapshot(self) -> list[CacheEvent]:
+        """The events that build this tree from nothing."""
+        shallow_first = sorted(self.checkpoints.values(), key=attrgetter("node.end"))
+        return [_announce(checkpoint, checkpoint.tokens()) for checkpoint in shallow_first]
+
+    def _touch(self, checkpoint: Checkpoint) -> None:
+        checkpoint.used_at = self._clock
+        checkpoint.hits += 1
+        self._appraise(checkpoint)
+
+    def _worth(self, saving: int) -> float:
+        """log2 of the tokens saved per token's weight of memory, the slot included."""
+        return math.log2(saving / (saving + self._slot_tokens))
+
+    def _appraise(self, checkpoint: Checkpoint) -> None:
+        base = _base_of(checkpoint.node)
+        saving = checkpoint.node.end - (base.node.end if base else 0)
+        proven = math.log2(1 + min(checkpoint.hits, MAX_CREDITED_HITS))
+        checkpoint.claim = checkpoint.used_at + self._worth(saving) + proven
+
+
+def _base_of(node: Node) -> Checkpoint | None:
+    assert node.parent
+    return next((above.checkpoint for above in node.parent.lineage() if above.checkpoint), None)
+
+
+def _nearest_below(node: Node) -> Iterator[Checkpoint]:
+    stack = list(node.children.values())
+    while stack:
+        below = stack.pop()
+        if below.checkpoint:
+            yield below.checkpoint
+        else:
+            stack.extend(below.children.values())
+
+
+def _announce(checkpoint: Checkpoint, tokens: bytes) -> Cached:
+    assert count(tokens) == checkpoint.node.end
+    base = _base_of(checkpoint.node)
+    if base is None:
+        return Cached(checkpoint.id, 0, checkpoint.salt, tokens)
+    return Cached(checkpoint.id, base.id, checkpoint.salt, cut(tokens, base.node.end))

@@ -1,0 +1,257 @@
+"""Continuous batching: admit, plan a step, confirm its results. It has no clock and no device.
+
+Memory goes back only when no step in flight touches it. That one rule is what lets the receiver
+of a handoff give free memory to NIXL, which knows nothing of CUDA streams.
+"""
+
+from baton.cache.memory import Holding, Memory
+from baton.cache.tree import Match
+from baton.protocol.messages import Failed, Notice, Output, Started
+from baton.scheduler.marks import choose_marks
+from baton.scheduler.prefill import cut_chunk, find_leader, follow
+from baton.scheduler.sequence import Phase, Sequence
+from baton.scheduler.step import Decode, Sampled, Settle, Step
+
+
+class Scheduler:
+    def __init__(self, memory: Memory, max_sequences: int, max_prefill_tokens: int) -> None:
+        self.memory = memory
+        self.max_prefill_tokens = max_prefill_tokens
+        self.sequences: dict[tuple[str, int], Sequence] = {}  # all that have not ended
+        self.waiting: list[Sequence] = []
+        self.seated: list[Sequence] = []  # all that hold memory, oldest first
+        self.outbox: list[tuple[str, Output | Notice]] = []  # with the router that each is for
+        self.prefilled_tokens = 0
+        self.preemptions = 0
+        self._seats = list(range(max_sequences, 0, -1))
+        self._next = Step()
+        self._settling: set[int] = set()
+
+    # What the worker asks of it.
+
+    def add(self, sequence: Sequence) -> None:
+        self.sequences[sequence.key] = sequence
+        self.waiting.append(sequence)
+
+    def end(self, sequence: Sequence) -> None:
+        """Stop a sequence in any phase. The cache keeps what it has computed."""
+        if sequence.phase is Phase.ENDED:
+            return
+        if sequence.phase is Phase.WAITING:
+            self.waiting.remove(sequence)
+        del self.sequences[sequence.key]
+        sequence.phase = Phase.ENDED
+        self._vacate_if_idle(sequence)
+
+    def fail(self, sequence: Sequence, reason: str, bad_request: bool = False) -> None:
+        if sequence.phase is not Phase.ENDED:
+            self.outbox.append((sequence.router, Failed(*sequence.key, reason, bad_request)))
+        self.end(sequence)
+
+    def reserve(self, sequence: Sequence, tokens: int, shared: list[int]) -> bool:
+        """Seat a sequence that a peer will fill. `activate` or `unseat` must follow."""
+        if not self._seats or any(other.started for other in self.waiting[:1]):
+            return False  # a preempted sequence comes first
+        holding = self.memory.claim(tokens, shared, self._spare_pages())
+        if holding is None:
+            return False
+        self.sequences[sequence.key] = sequence
+        self._seat(sequence, holding, Phase.ARRIVING)
+        return True
+
+    def activate(self, sequence: Sequence) -> None:
+        """Run an arrived sequence. All its tokens but the newest are in its pages and slot."""
+        sequence.launched = sequence.computed = sequence.prefill_end = len(sequence.tokens) - 1
+        sequence.phase, sequence.started = Phase.RUNNING, True
+
+    def unseat(self, sequence: Sequence) -> Holding:
+        """Take back a sequence's seat, and make the caller the owner of its memory."""
+        holding, sequence.holding = sequence.holding, None
+        assert holding
+        self.seated.remove(sequence)
+        self._seats.append(sequence.seat)
+        return holding
+
+    def settle(self, sequence: Sequence) -> None:
+        """Have the next step bring the slot of a sequence that is not running up to date."""
+        assert sequence.holding
+        if sequence.unsettled and (slot := sequence.holding.slot):
+            self._next.settles.append(Settle(sequence.seat, slot, sequence.unsettled))
+            self._next.pins.append(self.memory.pin(slot=slot))
+            self._settling.add(slot)
+        sequence.unsettled = 0
+
+    def is_settled(self, slot: int) -> bool:
+        return slot not in self._settling
+
+    def queued_tokens(self) -> int:
+        queued = sum(len(sequence.tokens) for sequence in self.waiting)
+        return queued + sum(s.prefill_end - s.computed for s in self.seated if s.prefilling)
+
+    # Planning.
+
+    def plan(self) -> Step | None:
+        """The next step, or None if there is nothing to run. Steps are confirmed in order."""
+        decodes = self._plan_decodes()
+        self._admit()
+        step, self._next = self._next, Step()
+        step.decodes = decodes
+        budget = self.max_prefill_tokens
+        for sequence in self.seated:
+            if budget and sequence.launched < sequence.prefill_end and sequence.prefilling:
+                chunk = cut_chunk(sequence, budget, self.memory, step)
+                budget -= chunk.end - chunk.start
+        return step if step.decodes or step.chunks or step.settles else None
+
+    def _plan_decodes(self) -> list[Decode]:
+        decodes = []
+        page_tokens = self.memory.layout.page_tokens
+        for sequence in list(self.seated):
+            position, job = sequence.launched, sequence.job
+            if sequence.phase is not Phase.RUNNING or position < sequence.prefill_end:
+                continue
+            if sequence.leaves or position + 1 - job.prompt_len >= job.sampling.max_tokens:
+                continue  # its last token here is in flight
+            assert sequence.holding
+            if position == len(sequence.holding.pages) * page_tokens and not self._grow(sequence):
+                continue
+            decodes.append(Decode(sequence, position, sequence.unsettled))
+            sequence.launched += 1
+            sequence.unsettled += 1
+        return decodes
+
+    def _grow(self, sequence: Sequence) -> bool:
+        """Find one more page, preempting the youngest sequence for it if need be."""
+        while sequence.phase is Phase.RUNNING:
+            assert sequence.holding
+            if self.memory.grow(sequence.holding):
+                return True
+            if any(other.phase in (Phase.WAITING, Phase.ENDED) for other in self.seated):
+                break  # memory comes back with the step in flight
+            victim = next(s for s in reversed(self.seated) if s.phase is Phase.RUNNING)
+            victim.phase = Phase.WAITING
+            self.waiting.insert(0, victim)
+            self.preemptions += 1
+            self._vacate_if_idle(victim)
+        return False
+
+    def _admit(self) -> None:
+        if not self.waiting:
+            return
+        prefilling = [sequence for sequence in self.seated if sequence.prefilling]
+        budget = self.max_prefill_tokens - sum(s.prefill_end - s.launched for s in prefilling)
+        for sequence in list(self.waiting):
+            if budget <= 0 or not self._seats or sequence.holding:
+                break
+            if sequence.awaits:
+                leader, position = sequence.awaits
+                if leader.prefilling and leader.computed < position:
+                    continue
+            match = self._match(sequence, prefilling)
+            if sequence.awaits:
+                continue
+            if not self._start(sequence, match):
+                break
+            prefilling.append(sequence)
+            budget -= sequence.prefill_end - sequence.launched
+
+    def _match(self, sequence: Sequence, prefilling: list[Sequence]) -> Match:
+        """What the cache has of a sequence. Sets `awaits` if another is about to add to that."""
+        sequence.awaits = None
+        if not self.memory.caching or sequence.scores_prompt:
+            return Match()
+        prefix, has_slot = sequence.packed(-1), bool(self.memory.layout.slot)
+        match = self.memory.tree.match(sequence.job.salt, prefix)
+        if found := find_leader(sequence, prefix, match.resume, prefilling, has_slot):
+            leader, shared = found
+            match.shared = max(match.shared, shared)
+            if position := follow(leader, shared, match.resume, has_slot):
+                sequence.awaits = leader, position
+        return match
+
+    def _start(self, sequence: Sequence, match: Match) -> bool:
+        length = len(sequence.tokens)
+        claimed = self.memory.resume(match, length, self._spare_pages())
+        if claimed is None and not self.seated and not self._settling:
+            # It fits only in the room that the page it would copy takes up.
+            match = Match()
+            claimed = self.memory.resume(match, length)
+        if claimed is None:
+            return False
+        holding, sequence.source = claimed
+        self.memory.tree.credit(match, sequence.job.hints)
+        self.waiting.remove(sequence)
+        self._seat(sequence, holding, Phase.RUNNING)
+        sequence.prefill_end = length
+        sequence.launched = sequence.computed = sequence.marked = match.resume
+        if self.memory.caching and self.memory.layout.slot:
+            sequence.marks = choose_marks(length, match, sequence.job.hints)
+        if not sequence.started:
+            sequence.started = True
+            self.outbox.append((sequence.router, Started(*sequence.key, match.resume)))
+        return True
+
+    def _seat(self, sequence: Sequence, holding: Holding, phase: Phase) -> None:
+        sequence.holding, sequence.phase, sequence.seat = holding, phase, self._seats.pop()
+        self.seated.append(sequence)
+
+    def _spare_pages(self) -> int:
+        """A page for each sequence that will grow, so that admitting one preempts no other."""
+        return sum(not sequence.leaves for sequence in self.seated)
+
+    # Confirming.
+
+    def confirm(self, step: Step, results: list[Sampled]) -> None:
+        """Take in a finished step's results, one for each of `step.rows()`."""
+        self._settling.difference_update(settle.slot for settle in step.settles)
+        self.prefilled_tokens += step.prefill_tokens
+        for chunk, sampled in zip(step.chunks, results[len(step.decodes) :], strict=True):
+            if not sampled.error:
+                # Without a slot any position will do, so the end of every chunk is filed.
+                checkpoints = chunk.checkpoints if self.memory.layout.slot else [(chunk.end, 0)]
+                for position, slot in checkpoints:
+                    self._file(chunk.sequence, position, slot)
+        for pin in step.pins:
+            self.memory.release(pin)
+        for (sequence, length), sampled in zip(step.rows(), results, strict=True):
+            sequence.computed = length
+            if sampled.error:
+                sequence.spoiled = True
+                self.fail(sequence, sampled.error)
+            elif length == len(sequence.tokens):
+                self._extend(sequence, sampled)
+            if sequence.phase is not Phase.RUNNING:
+                self._vacate_if_idle(sequence)
+
+    def _extend(self, sequence: Sequence, sampled: Sampled) -> None:
+        position = len(sequence.tokens)
+        sequence.tokens.extend(sampled.tokens)
+        if sequence.phase is Phase.ENDED:
+            return  # recorded only because a step in flight may take it in
+        finish = sequence.finish()
+        output = Output(*sequence.key, position, sampled.tokens, sampled.logprobs, finish)
+        self.outbox.append((sequence.router, output))
+        if finish:
+            self.end(sequence)
+        elif sequence.leaves and sequence.phase is Phase.RUNNING:
+            sequence.phase = Phase.PARKED
+
+    def _vacate_if_idle(self, sequence: Sequence) -> None:
+        """The one path on which an ended or preempted sequence gives its memory back."""
+        leaving = sequence.phase in (Phase.WAITING, Phase.ENDED)
+        if not leaving or not sequence.holding or sequence.in_flight:
+            return
+        if sequence.source:
+            self.memory.release(sequence.source)
+        elif self._file(sequence, sequence.computed, sequence.holding.slot):
+            self.settle(sequence)
+        sequence.source, sequence.unsettled = None, 0
+        self.memory.release(self.unseat(sequence))
+
+    def _file(self, sequence: Sequence, position: int, slot: int) -> bool:
+        assert sequence.holding
+        if not self.memory.caching or sequence.spoiled or not position:
+            return False
+        tokens = sequence.packed(position)
+        self.memory.tree.file(sequence.job.salt, tokens, sequence.holding.pages, slot)
+        return True

@@ -1,0 +1,76 @@
+"""One request's tokens, memory and progress on one worker."""
+
+from array import array
+from enum import Enum, auto
+from typing import Any
+
+from baton.cache.memory import Holding
+from baton.protocol.messages import Finish, Job
+from baton.protocol.tokens import unpack
+
+
+class Phase(Enum):
+    WAITING = auto()  # for memory and a share of a step
+    RUNNING = auto()
+    PARKED = auto()  # holds its memory but runs no more, because it is being handed off
+    ARRIVING = auto()  # holds memory that a peer is filling
+    ENDED = auto()
+
+
+class Sequence:
+    """Progress is three lengths: `computed` <= `launched`, and the number of `tokens`.
+
+    The newest token has not entered the pages or the slot yet. While the step that samples it is
+    in flight it is not even known, and `launched` may pass the number of tokens by one.
+    """
+
+    def __init__(self, job: Job, router: str, *, leaves: bool = False) -> None:
+        self.job = job
+        self.router = router
+        self.leaves = leaves  # it parks after its first token
+        self.phase = Phase.WAITING
+        self.tokens: array[int] = unpack(job.tokens)
+        self.launched = 0
+        self.computed = 0
+        self.prefill_end = len(self.tokens)  # later tokens go through the decode kernels
+        self.started = False  # the router has been told where its prefill began
+        self.spoiled = False  # its state may hold NaN, and must not be cached
+
+        self.holding: Holding | None = None
+        self.seat = 0  # its row in the device's per-sequence buffers
+        self.source: Holding | None = None  # where its state is, while not in its own memory
+        self.unsettled = 0  # decode steps since its slot was last exact
+        self.marks: list[int] = []  # positions still to checkpoint, ascending
+        self.marked = 0  # the deepest checkpoint that it resumed from or has launched
+        self.awaits: tuple[Sequence, int] | None = None  # who is computing its prefix, to where
+        self.rules: Any = None  # the sampler's own notes, which it can rebuild from the tokens
+
+    @property
+    def key(self) -> tuple[str, int]:
+        return self.job.request, self.job.attempt
+
+    @property
+    def in_flight(self) -> bool:
+        return self.launched > self.computed
+
+    @property
+    def prefilling(self) -> bool:
+        return self.phase is Phase.RUNNING and self.computed < self.prefill_end
+
+    @property
+    def generated(self) -> int:
+        return len(self.tokens) - self.job.prompt_len
+
+    @property
+    def scores_prompt(self) -> bool:
+        return self.job.sampling.prompt_logprobs is not None and not self.generated
+
+    def packed(self, end: int | None = None) -> bytes:
+        return self.tokens[:end].tobytes()
+
+    def finish(self) -> Finish | None:
+        """Why the newest token ends the reply, if it does."""
+        sampling = self.job.sampling
+        if self.tokens[-1] in sampling.stop_tokens and self.generated > sampling.min_tokens:
+            return "stop"
+        return "length" if self.generated >= sampling.max_tokens else None
