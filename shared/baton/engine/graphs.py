@@ -1,0 +1,67 @@
+"""CUDA graphs, and the sizes that they are captured at."""
+
+from collections.abc import Callable, Hashable
+
+import torch
+
+from baton.engine.packer import shape_for
+from baton.kernels.batch import Shape
+from baton.scheduler.step import MAX_SEGMENTS
+
+# A larger step keeps the GPU busy for longer than the host takes to launch it.
+MAX_GRAPH_TOKENS = 2304
+MAX_GRAPH_CHUNKS = 4
+
+
+class Graphs:
+    """Replays the work that was captured under a key, and runs any other work as it is."""
+
+    def __init__(self) -> None:
+        self._graphs: dict[Hashable, torch.cuda.CUDAGraph] = {}
+        self._pool: torch.cuda._POOL_HANDLE | None = None
+        self.replays = 0
+
+    def __contains__(self, key: Hashable) -> bool:
+        return key in self._graphs
+
+    def capture(self, key: Hashable, work: Callable[[], None]) -> None:
+        """Call this on a side stream, after `work` has run once. It must keep no new tensor."""
+        self._pool = self._pool or torch.cuda.graph_pool_handle()
+        graph = torch.cuda.CUDAGraph()
+        # Not torch.cuda.graph, which empties the allocator's cache each time. And thread-local,
+        # since NIXL's threads make CUDA calls of their own.
+        graph.capture_begin(self._pool, capture_error_mode="thread_local")
+        work()
+        graph.capture_end()
+        self._graphs[key] = graph
+
+    def run(self, key: Hashable, work: Callable[[], None]) -> None:
+        if graph := self._graphs.get(key):
+            self.replays += 1
+            graph.replay()
+        else:
+            work()
+
+
+def row_buckets(seats: int) -> list[int]:
+    sizes = [1, 2, 4, 8, 16, 32, 48, *range(64, seats, 32)]
+    return [size for size in sizes if size < seats] + [seats]
+
+
+def graph_shapes(seats: int, max_tokens: int, rounds: bool) -> list[Shape]:
+    """Decode steps, then steps with chunks, each from the smallest up."""
+    most = min(max_tokens, MAX_GRAPH_TOKENS)
+    sizes = [16, *range(32, 256, 32), *range(256, 1280, 64), *range(1280, most, 128)]
+    chunks = min(seats, MAX_GRAPH_CHUNKS)
+    return [shape_for(rows, rows, 0, 0) for rows in row_buckets(seats)] + [
+        shape_for(tokens, min(tokens, seats), chunks, MAX_SEGMENTS if rounds else 1)
+        for tokens in [*(size for size in sizes if size < most), most]
+    ]
+
+
+def fit(exact: Shape, shapes: list[Shape]) -> Shape:
+    """The first of `shapes` that holds a step of the shape `exact`, or else that one."""
+    for shape in shapes:
+        if exact.tokens <= shape.tokens and exact.chunks <= shape.chunks:
+            return shape
+    return exact

@@ -1,0 +1,132 @@
+"""Queues a step's work on the device. Nothing here waits for it."""
+
+from dataclasses import dataclass, field
+from functools import partial
+
+import numpy as np
+import torch
+
+from baton.engine.grammar import Grammars
+from baton.engine.graphs import Graphs, fit, graph_shapes, row_buckets
+from baton.engine.logprobs import Scores
+from baton.engine.packer import Packer, measure
+from baton.engine.pools import Pools
+from baton.engine.sampler import Draw, Sampler
+from baton.engine.sizing import Sizes
+from baton.engine.staging import upload
+from baton.kernels.batch import JOURNAL_STEPS, Shape
+from baton.kernels.interface import Kernels
+from baton.models.decoder import Decoder
+from baton.scheduler.step import Chunk, Step
+
+SCORED_AT_ONCE = 128  # rows of a prompt's logits, which would not fit all together
+
+
+@dataclass(slots=True)
+class Launch:
+    """A step in flight."""
+
+    step: Step
+    rows: int = 0  # of logits, with padding
+    prompt_scores: list[tuple[Chunk, list[Scores]]] = field(default_factory=list)
+    draw: Draw | None = None
+    ended: torch.cuda.Event | None = None
+
+    def done(self) -> bool:
+        return self.ended is None or self.ended.query()
+
+
+class Runner:
+    def __init__(self, model: Decoder, ops: Kernels, sizes: Sizes, grammars: Grammars) -> None:
+        self.model = model
+        self.ops = ops
+        self.sizes = sizes
+        self.grammars = grammars
+        self.device = device = model.embedding.device
+        layout, (vocab, hidden) = model.layout, model.embedding.shape
+        self.pools = Pools(layout, sizes.pages, sizes.slots, sizes.seats, device)
+        self.graphs = Graphs()
+        self._shapes: list[Shape] = []
+        self._row_buckets: list[int] = []
+        tokens, pages = sizes.step_tokens, layout.pages_for(sizes.max_model_len)
+        self._packer = Packer(layout.page_tokens, tokens, sizes.seats, pages, device)
+        self._residual = model.embedding.new_zeros((tokens, hidden))
+        self._logits = torch.zeros((sizes.seats, vocab), device=device)
+        self._newest = torch.zeros(sizes.seats + 1, dtype=torch.int32, device=device)
+        self._sampler = Sampler(self._logits, self._newest, ops, self.graphs, grammars)
+
+    def forward(self, step: Step) -> Launch:
+        """Everything up to the logits. The step before may still be unconfirmed."""
+        for seat, slot, unsettled in step.settles:
+            if steps := unsettled % JOURNAL_STEPS:
+                self.model.settle(seat, slot, steps, self.pools.views, self.ops)
+        for source, target in step.page_copies:
+            self.pools.pages[target].copy_(self.pools.pages[source])
+        launch = Launch(step)
+        if rows := len(step.decodes) + len(step.chunks):
+            shape = fit(measure(step), self._shapes)
+            self._packer.pack(step, shape)
+            self.graphs.run(shape, partial(self._forward, shape))
+            launch.rows = next((size for size in self._row_buckets if size >= rows), rows)
+            self.graphs.run(("head", launch.rows), partial(self._head, launch.rows))
+            start = len(step.decodes)
+            for chunk in step.chunks:
+                if chunk.sequence.scores_prompt:
+                    launch.prompt_scores.append((chunk, self._score(chunk, start)))
+                start += chunk.end - chunk.start
+        return launch
+
+    def sample(self, launch: Launch) -> None:
+        if launch.rows:
+            launch.draw = self._sampler.draw(launch.step.rows(), launch.rows)
+        if self.device.type == "cuda":
+            launch.ended = torch.cuda.Event()
+            launch.ended.record()
+
+    def prepare(self, capture: bool) -> None:
+        """Run every kernel that a step can need, so that none compiles later; capture graphs."""
+        sizes = self.sizes
+        shapes = graph_shapes(sizes.seats, sizes.step_tokens, bool(self.model.layout.slot))
+        buckets = row_buckets(sizes.seats)
+        works = {shape: partial(self._forward, shape) for shape in reversed(shapes)}
+        others = {("head", rows): partial(self._head, rows) for rows in buckets} | {
+            ("sample", rows, greedy): partial(self._sampler.sample, rows, greedy)
+            for rows in buckets
+            for greedy in (True, False)
+        }
+        stream = torch.cuda.Stream()
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            for key, work in (*works.items(), *others.items()):
+                if isinstance(key, Shape):
+                    self._packer.pack(Step(), key)
+                work()
+                stream.synchronize()
+                if capture:
+                    self.graphs.capture(key, work)
+        if self.model.layout.journal:
+            self.model.settle(0, 0, 1, self.pools.views, self.ops)
+        if capture:
+            self._shapes, self._row_buckets = shapes, buckets
+
+    def _forward(self, shape: Shape) -> None:
+        batch, residual = self._packer.batch(shape), self._residual[: shape.tokens]
+        self.model.forward(batch, self._newest, residual, self.pools.views, self.ops)
+
+    def _head(self, rows: int) -> None:
+        wanted = self._packer.result_tokens[:rows]
+        self.model.logits(self._residual, wanted, self._logits[:rows], self.ops)
+
+    def _score(self, chunk: Chunk, start: int) -> list[Scores]:
+        """Of the prompt's tokens that the chunk's logits predict."""
+        sequence = chunk.sequence
+        targets = upload(np.array(sequence.tokens[chunk.start + 1 : chunk.end + 1]), self.device)
+        scores = []
+        for first in range(0, len(targets), SCORED_AT_ONCE):
+            chosen = targets[first : first + SCORED_AT_ONCE]
+            rows = torch.arange(len(chosen), dtype=torch.int32, device=self.device) + start + first
+            logits = self._logits.new_empty((len(chosen), self._logits.shape[1]))
+            self.model.logits(self._residual, rows, logits, self.ops)
+            alternatives = sequence.job.sampling.prompt_logprobs or 0
+            scores.append(Scores(logits.log_softmax(-1), chosen, alternatives))
+        return scores

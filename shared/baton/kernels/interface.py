@@ -1,0 +1,96 @@
+"""The operations that models are made of. `reference` and `cuda` each provide all of them."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Tensor
+
+from baton.kernels.batch import Batch, SampleBatch
+
+NOT_FINITE = -1  # sampled in place of a token from a row with NaN, +inf or nothing but -inf
+
+
+@dataclass(slots=True)
+class AttentionSpec:
+    """One layer. Its input holds, side by side, q, k, v and perhaps an output gate."""
+
+    heads: int
+    kv_heads: int
+    head_dim: int
+    gated: bool
+    rotation: Tensor  # [positions, rotary_dim] float32: the cosines, then the sines
+    q_norm: Tensor | None  # [head_dim] float32
+    k_norm: Tensor | None
+    eps: float
+
+
+@dataclass(slots=True)
+class DeltaNetSpec:
+    """One layer. Its input holds, side by side, q, k, v, z, b and a."""
+
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    conv: Tensor  # [width, channels] float32, over q, k and v
+    decay_rate: Tensor  # [value_heads] float32: exp(A_log)
+    dt_bias: Tensor  # [value_heads] float32
+    norm: Tensor  # [value_dim] float32
+    eps: float
+
+    @property
+    def channels(self) -> int:
+        return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
+
+
+@dataclass(slots=True)
+class DeltaNetMemory:
+    """Views of the pools. For `settle_delta_net`, each has layers as its second dimension."""
+
+    state: Tensor  # [slots, value_heads, value_dim, key_dim] float32
+    window: Tensor  # [slots, width - 1, channels] the convolution's last inputs
+    # The journal, by seat. The reference writes the slot on every step and leaves it empty.
+    inputs: Tensor  # [seats, steps, channels] of the convolution
+    keys: Tensor  # [seats, key_heads, steps, key_dim] float32
+    updates: Tensor  # [seats, value_heads, steps, value_dim] float32
+    decays: Tensor  # [seats, value_heads, steps] float32: the running sum of log decay
+
+
+class Kernels(Protocol):
+    """`norm_` operations RMS-normalise their input first; the norm's weight is in the matrix."""
+
+    def embed(self, table: Tensor, newest: Tensor, batch: Batch, out: Tensor) -> None:
+        """`newest` has each seat's last sampled token."""
+
+    def norm_linear(self, x: Tensor, weight: Tensor, eps: float) -> Tensor: ...
+
+    def norm_swiglu(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        """`weight` has the gate's rows, then those of the up projection."""
+
+    def add_linear(self, residual: Tensor, x: Tensor, weight: Tensor) -> None:
+        """Add the product to `residual` in place."""
+
+    def logits(
+        self, x: Tensor, rows: Tensor, norm: Tensor, weight: Tensor, eps: float, out: Tensor
+    ) -> None:
+        """Write float32 logits of the given rows. The head may be tied, so its norm is apart."""
+
+    def attention(
+        self, x: Tensor, spec: AttentionSpec, keys: Tensor, values: Tensor, batch: Batch
+    ) -> Tensor:
+        """Store the step's keys and values in [pages, page_tokens, kv_heads, head_dim]; attend."""
+
+    def delta_net(
+        self, x: Tensor, spec: DeltaNetSpec, memory: DeltaNetMemory, batch: Batch
+    ) -> Tensor:
+        """The convolution, the gated delta rule and the gated norm."""
+
+    def settle_delta_net(self, memory: DeltaNetMemory, seat: int, slot: int, steps: int) -> None:
+        """Fold a journal of `steps` entries into the slot, in every layer."""
+
+    def sample(self, logits: Tensor, batch: SampleBatch, newest: Tensor, out: Tensor) -> None:
+        """Write each row's token to `out` and to its seat in `newest`.
+
+        Top-k is applied first, then top-p to what is left, then min-p; ties stay or go together.
+        The token is the allowed one with the greatest sum of scaled logit and Gumbel noise.
+        """

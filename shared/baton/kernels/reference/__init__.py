@@ -1,0 +1,18 @@
+"""Plain torch: the CPU path, and the reference for every CUDA kernel."""
+
+from baton.kernels.reference.attention import attention
+from baton.kernels.reference.delta_net import delta_net, settle_delta_net
+from baton.kernels.reference.linear import add_linear, embed, logits, norm_linear, norm_swiglu
+from baton.kernels.reference.sample import sample
+
+__all__ = [
+    "add_linear",
+    "attention",
+    "delta_net",
+    "embed",
+    "logits",
+    "norm_linear",
+    "norm_swiglu",
+    "sample",
+    "settle_delta_net",
+]

@@ -1,0 +1,111 @@
+"""Gated DeltaNet (Yang, Kautz and Hatamizadeh, 2024), with its convolution and gated norm.
+
+For each head: S <- a S + u k^T with u = beta (v - a S k), and the output is S q.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from baton.kernels.batch import Batch
+from baton.kernels.interface import DeltaNetMemory, DeltaNetSpec
+from baton.kernels.reference.linear import rms
+
+BLOCK_TOKENS = 64
+L2_EPS = 1e-6
+
+
+def delta_net(x: Tensor, spec: DeltaNetSpec, memory: DeltaNetMemory, batch: Batch) -> Tensor:
+    heads = spec.value_heads
+    qkv, z, b, a = x.split([spec.channels, heads * spec.value_dim, heads, heads], dim=-1)
+    beta = b.float().sigmoid()
+    log_decay = -spec.decay_rate * F.softplus(a.float() + spec.dt_bias)
+    out = x.new_zeros((len(x), heads, spec.value_dim), dtype=torch.float32)
+
+    if rows := int(batch.counts[0]):
+        slots = batch.row_slot[:rows]
+        history = torch.cat([memory.window[slots], qkv[:rows, None]], dim=1)
+        memory.window[slots] = history[:, 1:]
+        q, k, v = _heads((history * spec.conv).sum(1), spec)
+        state = memory.state[slots].mul_(log_decay[:rows, :, None, None].exp())
+        update = beta[:rows, :, None, None] * (v[..., None] - state @ k[..., None])
+        memory.state[slots] = state.addcmul_(update, k[..., None, :])
+        out[:rows] = (state @ q[..., None])[..., 0]
+
+    starts = batch.chunk_start.tolist()
+    for round in range(batch.shape.rounds):
+        lengths = batch.segment_bounds[round].diff().tolist()
+        reads, writes = batch.segment_read[round].tolist(), batch.segment_write[round].tolist()
+        for chunk, (length, read, write) in enumerate(zip(lengths, reads, writes, strict=True)):
+            if length:
+                at = slice(starts[chunk], starts[chunk] + length)
+                out[at] = _segment(qkv[at], log_decay[at], beta[at], spec, memory, read, write)
+                starts[chunk] += length
+
+    gate = F.silu(z.float()).view_as(out)
+    return (rms(out, spec.eps) * spec.norm * gate).flatten(1).to(x.dtype)
+
+
+def settle_delta_net(memory: DeltaNetMemory, seat: int, slot: int, steps: int) -> None:
+    """`delta_net` above defers nothing, so its slots are always exact."""
+
+
+def _heads(convolved: Tensor, spec: DeltaNetSpec) -> tuple[Tensor, Tensor, Tensor]:
+    """q, k and v as [tokens, value_heads, dim], from the convolution's sums."""
+    mixed = F.silu(convolved)
+    qk = mixed[:, : 2 * spec.key_heads * spec.key_dim].unflatten(1, (-1, spec.key_dim))
+    qk = qk * (qk.square().sum(-1, keepdim=True) + L2_EPS).rsqrt()
+    q, k = qk.repeat_interleave(spec.value_heads // spec.key_heads, dim=1).chunk(2, dim=1)
+    v = mixed[:, 2 * spec.key_heads * spec.key_dim :].unflatten(1, (-1, spec.value_dim))
+    return q * spec.key_dim**-0.5, k, v
+
+
+def _segment(
+    qkv: Tensor,
+    log_decay: Tensor,
+    beta: Tensor,
+    spec: DeltaNetSpec,
+    memory: DeltaNetMemory,
+    read: int,
+    write: int,
+) -> Tensor:
+    fresh = read < 0
+    window = torch.zeros_like(memory.window[0]) if fresh else memory.window[read]
+    state = torch.zeros_like(memory.state[0]) if fresh else memory.state[read]
+    history = torch.cat([window, qkv])
+    convolved = history[: len(qkv)] * spec.conv[0]
+    for tap in range(1, len(spec.conv)):
+        convolved.addcmul_(history[tap : tap + len(qkv)], spec.conv[tap])
+    out, state = scan(*_heads(convolved, spec), log_decay, beta, state)
+    memory.window[write], memory.state[write] = history[len(qkv) :], state
+    return out
+
+
+def scan(
+    q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, state: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The rule over [tokens, heads, ...], a block at a time: the outputs and the final state.
+
+    Within a block the updates U satisfy one unit lower triangular system,
+    (I + beta D * K K^T) U = beta (V - decay K S^T), where D holds the decay between two tokens.
+    """
+    outputs = []
+    blocks = (
+        tensor.transpose(0, 1).split(BLOCK_TOKENS, 1) for tensor in (q, k, v, log_decay, beta)
+    )
+    for q, k, v, log_decay, beta in zip(*blocks, strict=True):
+        total = log_decay.cumsum(-1)
+        causal = torch.ones(
+            total.shape[1], total.shape[1], dtype=torch.bool, device=q.device
+        ).tril()
+        between = torch.where(causal, total[:, :, None] - total[:, None, :], -torch.inf).exp()
+        decay, beta = total.exp()[..., None], beta[..., None]
+        updates = torch.linalg.solve_triangular(
+            beta * between * (k @ k.mT),
+            beta * (v - decay * (k @ state.mT)),
+            upper=False,
+            unitriangular=True,
+        )
+        outputs.append(decay * (q @ state.mT) + (between * (q @ k.mT)) @ updates)
+        state = decay[:, -1:] * state + (updates * between[:, -1, :, None]).mT @ k
+    return torch.cat(outputs, dim=1).transpose(0, 1), state

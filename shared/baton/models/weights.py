@@ -1,0 +1,55 @@
+"""Reads tensors by name from a checkpoint's safetensors files, straight to the device."""
+
+import torch
+import xxhash
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from baton.errors import SetupError
+from baton.models.source import ModelSource
+
+DUMMY_STD = 0.02
+
+
+class Weights:
+    def __init__(self, source: ModelSource, device: torch.device, dtype: torch.dtype) -> None:
+        self.device = device
+        self.dtype = dtype
+        self._dummy = source.dummy
+        self._file_of = {}
+        for path in source.weight_files:
+            try:
+                file = safe_open(path, framework="pt", device=str(device))
+            except (SafetensorError, OSError) as error:
+                raise SetupError(f"Cannot read {path} ({error}): download it again.") from error
+            self._file_of.update(dict.fromkeys(file.keys(), file))
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._file_of
+
+    def exact(self, name: str, *shape: int) -> Tensor:
+        """In float32, for small tensors and for those that are changed before use."""
+        return self._read(name, shape, torch.float32)
+
+    def matrix(self, name: str, *shape: int) -> Tensor:
+        return self._read(name, shape, self.dtype)
+
+    def fuse(self, norm: Tensor, *matrices: Tensor) -> Tensor:
+        """One matrix for several projections of the same input, with that input's norm weight."""
+        return torch.cat([(matrix * norm).to(self.dtype) for matrix in matrices])
+
+    def _read(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        if self._dummy:
+            # Seeded by name, so that every worker makes the same weights.
+            seed = torch.Generator(self.device).manual_seed(xxhash.xxh32_intdigest(name.encode()))
+            tensor = torch.empty(shape, device=self.device, dtype=dtype)
+            return tensor.normal_(std=DUMMY_STD, generator=seed)
+        if name not in self._file_of:
+            raise SetupError(f"The checkpoint has no tensor {name}: check that it is complete.")
+        tensor = self._file_of[name].get_tensor(name)
+        if tensor.shape != shape:
+            raise SetupError(
+                f"{name} has shape {list(tensor.shape)} where config.json implies {list(shape)}: "
+                "use the config that came with these weights."
+            )
+        return tensor.to(dtype)

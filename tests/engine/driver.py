@@ -1,0 +1,92 @@
+"""Runs an engine in this process, for tests that look inside it."""
+
+import itertools
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+import torch
+
+from baton.engine.build import build_engine
+from baton.models.source import resolve
+from baton.options import EngineOptions, ModelOptions
+from baton.protocol.messages import Failed, Job, Output, PromptScored, Sampling, Started
+from baton.protocol.tokens import pack
+from baton.scheduler.sequence import Sequence
+
+
+@dataclass
+class Reply:
+    tokens: list = field(default_factory=list)
+    logprobs: list = field(default_factory=list)
+    prompt_logprobs: list | None = None
+    cached: int | None = None
+    finish: str | None = None
+    error: str | None = None
+
+
+class Driver:
+    def __init__(self, folder, *, overlap=True, ops=None, max_model_len=None, **options):
+        model = ModelOptions(model=str(folder), max_model_len=max_model_len)
+        options = {"device": "cpu", "kv_cache_tokens": 8192, "state_slots": 32} | options
+        source = resolve(model, weights=True)
+        self.engine = build_engine(source, model, EngineOptions(**options), ops)
+        self.engine.overlap = overlap
+        self.scheduler = self.engine.scheduler
+        self.pools = self.engine.runner.pools
+        self.replies = defaultdict(Reply)
+        self._names = map(str, itertools.count())
+
+    def poison(self):
+        """Fill all memory that no one holds with NaN."""
+        memory = self.scheduler.memory
+        for ledger, pool in ((memory.pages, self.pools.pages), (memory.slots, self.pools.slots)):
+            free = ledger.take(ledger.free)
+            pool[torch.tensor(free, dtype=torch.long)] = 0xFF
+            ledger.release(free)
+        if not self.scheduler.seated:
+            self.pools.journals[1:] = 0xFF
+
+    def submit(self, prompt, max_tokens, *, reply=(), hints=(), salt="", **sampling):
+        sampling = Sampling(max_tokens=max_tokens, **{"temperature": 0, "logprobs": 0} | sampling)
+        job = Job(
+            request=next(self._names),
+            attempt=0,
+            tokens=pack([*prompt, *reply]),
+            prompt_len=len(prompt),
+            sampling=sampling,
+            hints=hints,
+            salt=salt,
+        )
+        self.scheduler.add(Sequence(job, "router"))
+        return self.replies[job.request]
+
+    def step(self):
+        busy = self.engine.step()
+        for _, item in self.scheduler.outbox:
+            reply = self.replies[item.request]
+            match item:
+                case Output():
+                    assert reply.finish is None, "a token followed the end"
+                    reply.tokens += item.tokens
+                    reply.logprobs += [each.logprob for each in item.logprobs or ()]
+                    reply.finish = item.finish
+                case Started():
+                    reply.cached = item.cached_tokens
+                case PromptScored():
+                    reply.prompt_logprobs = item.logprobs
+                case Failed():
+                    reply.error = item.reason
+        self.scheduler.outbox.clear()
+        return busy
+
+    def finish(self):
+        while self.step():
+            pass
+        assert not self.scheduler.sequences
+        for ledger in (self.scheduler.memory.pages, self.scheduler.memory.slots):
+            assert ledger.available == ledger.total
+
+    def generate(self, prompt, max_tokens, **options):
+        reply = self.submit(prompt, max_tokens, **options)
+        self.finish()
+        return reply
