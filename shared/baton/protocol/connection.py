@@ -6,6 +6,7 @@ queue may outlive a peer and deliver its commands to whoever takes the port next
 
 import asyncio
 import struct
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -54,9 +55,11 @@ class Connection:
         except (OSError, msgspec.DecodeError) as error:
             raise ConnectionError(str(error)) from error
 
-    def close(self) -> None:
+    async def close(self) -> None:
         """Close after what was sent has left."""
         self._writer.close()
+        with suppress(OSError):
+            await self._writer.wait_closed()
 
     def abort(self) -> None:
         self._writer.transport.abort()

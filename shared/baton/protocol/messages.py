@@ -95,7 +95,7 @@ class Refusal(Struct, tag=True):
 
 
 class Generate(Struct, tag=True):
-    """Run a job. With `decode`, the worker samples one token and hands the sequence to that peer."""
+    """Run a job. With `decode`, sample one token and then hand the sequence to that peer."""
 
     job: Job
     decode: Peer | None = None

@@ -32,6 +32,8 @@ def shared_length(run: bytes, tokens: bytes, start: int = 0) -> int:
     length = min(count(run), count(tokens) - start)
     if length == 0 or not tokens.startswith(run[:TOKEN_BYTES], offset):
         return 0
-    differs = np.frombuffer(run, np.int32, length) != np.frombuffer(tokens, np.int32, length, offset)
+    differs = np.frombuffer(run, np.int32, length) != np.frombuffer(
+        tokens, np.int32, length, offset
+    )
     first = int(differs.argmax())
     return first if differs[first] else length

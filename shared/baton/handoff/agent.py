@@ -1,0 +1,102 @@
+"""A NIXL agent with a worker's pools registered. One thread at a time may use it."""
+
+import importlib.util
+import uuid
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from baton.engine.pools import Pools
+from baton.protocol.peers import Target
+
+# NIXL's Python wrapper sets this to 0, which makes its progress thread spin when idle.
+PROGRESS_DELAY_US = 100_000
+
+
+class TransferError(Exception):
+    """NIXL refused, or lost the peer."""
+
+
+def nixl_available() -> bool:
+    return importlib.util.find_spec("nixl") is not None
+
+
+class Agent:
+    def __init__(self, pools: Pools) -> None:
+        import nixl._bindings as nixl
+
+        self._nixl = nixl
+        self._pools = pools
+        self._errors = tuple(error for name, error in vars(nixl).items() if name.endswith("Error"))
+        config = nixl.nixlAgentConfig()
+        config.useProgThread = True
+        config.pthrDelay = PROGRESS_DELAY_US
+        # Never the same name twice: removing and re-adding a peer under one name leaks.
+        name = uuid.uuid4().hex
+        self._agent = nixl.nixlAgent(name, config)
+        self._agent.createBackend("UCX", {})
+        self._gpu = gpu = pools.pages.device.index
+        regions = [
+            (pool.data_ptr(), pool.numel(), gpu or 0, "")
+            for pool in (pools.pages, pools.slots)
+            if pool.numel()
+        ]
+        self._agent.registerMem(nixl.nixlRegDList(self._segment(gpu), regions), [])
+        addresses = pools.pages.data_ptr(), pools.slots.data_ptr()
+        self.target = Target(name, self._agent.getLocalMD(), gpu, *addresses)
+
+    def meet(self, target: Target) -> None:
+        self._call(self._agent.loadRemoteMD, target.metadata)
+
+    def forget(self, target: Target) -> None:
+        self._call(self._agent.invalidateRemoteMD, target.agent)
+
+    def prepare(
+        self, target: Target, pages: list[tuple[int, int]], slots: list[tuple[int, int]]
+    ) -> int:
+        """A handle for writing each (own, peer's) page and slot. It has to be released."""
+        local, remote = (
+            self._nixl.nixlXferDList(self._segment(side.gpu), self._pieces(side, end, pages, slots))
+            for end, side in enumerate((self.target, target))
+        )
+        write = self._nixl.NIXL_WRITE
+        return int(self._call(self._agent.createXferReq, write, local, remote, target.agent))
+
+    def post(self, handle: int) -> bool:
+        """Start the write, and say whether it has landed already."""
+        return self._landed(self._call(self._agent.postXferReq, handle))
+
+    def poll(self, handle: int) -> bool:
+        return self._landed(self._call(self._agent.getXferStatus, handle))
+
+    def release(self, handle: int) -> None:
+        self._call(self._agent.releaseXferReq, handle)
+
+    def _pieces(
+        self, side: Target, end: int, pages: list[tuple[int, int]], slots: list[tuple[int, int]]
+    ) -> NDArray[np.uint64]:
+        pools = (
+            (side.pages_address, self._pools.pages.shape[1], pages),
+            (side.slots_address, self._pools.slots.shape[1], slots),
+        )
+        pieces = [
+            (address + pair[end] * size, size, side.gpu or 0)
+            for address, size, pairs in pools
+            for pair in pairs
+        ]
+        return np.array(pieces, np.uint64)
+
+    def _segment(self, gpu: int | None) -> Any:
+        return self._nixl.DRAM_SEG if gpu is None else self._nixl.VRAM_SEG
+
+    def _landed(self, status: Any) -> bool:
+        if status not in (self._nixl.NIXL_SUCCESS, self._nixl.NIXL_IN_PROG):
+            raise TransferError(str(status))
+        return bool(status == self._nixl.NIXL_SUCCESS)
+
+    def _call(self, function: Any, *arguments: Any) -> Any:
+        try:
+            return function(*arguments)
+        except (*self._errors, RuntimeError) as error:
+            raise TransferError(f"{type(error).__name__}: {error}") from error

@@ -1,0 +1,159 @@
+"""The one thread that owns a worker's NIXL agents. It sleeps when no write is under way."""
+
+import logging
+import queue
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+
+from baton.engine.pools import Pools
+from baton.engine.rates import Rate
+from baton.handoff.agent import Agent, TransferError
+from baton.protocol.peers import Target
+
+log = logging.getLogger(__name__)
+
+MIN_POLL_S = 5e-5
+MAX_POLL_S = 0.05
+TIMED_BYTES = 4 << 20  # a smaller write shows the link's latency, not its bandwidth
+SLOW_BYTES_PER_S = {"cpu": 0.2e9, "cuda": 5e9}
+
+
+@dataclass(slots=True)
+class Write:
+    target: Target
+    pages: list[tuple[int, int]]  # (own, peer's)
+    slots: list[tuple[int, int]]
+    ended: Callable[[str | None], None]  # called on the mover's thread, with the error if any
+    started: float = 0.0
+
+
+class Mover:
+    """Writes go out through one agent and come in through others.
+
+    Destroying an agent is the one fence against a dead sender's bytes that are still in a socket.
+    With the two apart, that disturbs none of this worker's own writes.
+    """
+
+    def __init__(self, pools: Pools) -> None:
+        self.rate = Rate()  # bytes
+        self._pools = pools
+        self._calls: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._writes: dict[int, Write] = {}
+        self._met: dict[str, Target] = {}
+        self._contacted: set[str] = set()
+        self._unwanted: set[str] = set()
+        self._inbound: dict[str, Agent] = {}
+        self._warned = False
+        self._thread = threading.Thread(target=self._run, name="nixl", daemon=True)
+        self._thread.start()
+
+    def write(self, write: Write) -> None:
+        self._calls.put(partial(self._start, write))
+
+    def forget(self, target: Target) -> None:
+        """Drop the connection to a peer's agent, once no write needs it."""
+        self._calls.put(partial(self._unwanted.add, target.agent))
+
+    def open_inbound(self) -> Future[Target]:
+        def create() -> None:
+            try:
+                agent = Agent(self._pools)
+            except Exception as error:
+                future.set_exception(error)
+            else:
+                self._inbound[agent.target.agent] = agent
+                future.set_result(agent.target)
+
+        future: Future[Target] = Future()
+        self._calls.put(create)
+        return future
+
+    def close_inbound(self, target: Target, closed: Callable[[], None]) -> None:
+        def destroy() -> None:
+            del self._inbound[target.agent]
+            closed()
+
+        self._calls.put(destroy)
+
+    def alive(self) -> bool:
+        return self._thread.is_alive()
+
+    def _run(self) -> None:
+        if self._pools.pages.is_cuda:
+            torch.cuda.set_device(self._pools.pages.device)
+        self._outbound = Agent(self._pools)
+        while True:
+            with suppress(queue.Empty):
+                if call := self._calls.get(timeout=self._patience()):
+                    call()
+            for handle in list(self._writes):
+                self._check(handle, self._outbound.poll)
+            self._drop_unwanted()
+
+    def _patience(self) -> float | None:
+        """Poll a new write often, and one that is stuck on a frozen peer seldom."""
+        if not self._writes:
+            return None
+        age = time.monotonic() - max(write.started for write in self._writes.values())
+        return min(max(age / 20, MIN_POLL_S), MAX_POLL_S)
+
+    def _start(self, write: Write) -> None:
+        self._unwanted.discard(write.target.agent)
+        try:
+            if write.target.agent not in self._met:
+                self._outbound.meet(write.target)
+                self._met[write.target.agent] = write.target
+            handle = self._outbound.prepare(write.target, write.pages, write.slots)
+        except TransferError as error:
+            self._unwanted.add(write.target.agent)
+            write.ended(str(error))
+            return
+        write.started = time.monotonic()
+        self._writes[handle] = write
+        self._check(handle, self._outbound.post)
+
+    def _check(self, handle: int, landed: Callable[[int], bool]) -> None:
+        write, failure = self._writes[handle], None
+        try:
+            if not landed(handle):
+                return
+            self._time(write)
+        except TransferError as error:
+            failure = str(error)
+            self._unwanted.add(write.target.agent)
+        del self._writes[handle]
+        with suppress(TransferError):
+            self._outbound.release(handle)
+        write.ended(failure)
+
+    def _time(self, write: Write) -> None:
+        size = len(write.pages) * self._pools.pages.shape[1]
+        size += len(write.slots) * self._pools.slots.shape[1]
+        if write.target.agent not in self._contacted:
+            self._contacted.add(write.target.agent)  # the first write also sets up the connection
+            return
+        seconds = time.monotonic() - write.started
+        self.rate.add(size, seconds)
+        slow = SLOW_BYTES_PER_S[self._pools.pages.device.type]
+        if size >= TIMED_BYTES and self.rate.per_second < slow and not self._warned:
+            self._warned = True
+            log.warning(
+                "Handoffs move only %.2f GB/s. UCX has likely fallen back to TCP: check UCX_TLS "
+                "and the RDMA devices, and set UCX_PROTO_INFO=y to see the transport.",
+                self.rate.per_second / 1e9,
+            )
+
+    def _drop_unwanted(self) -> None:
+        for name in self._unwanted - {write.target.agent for write in self._writes.values()}:
+            self._unwanted.remove(name)
+            self._contacted.discard(name)
+            if target := self._met.pop(name, None):
+                with suppress(TransferError):
+                    self._outbound.forget(target)

@@ -1,0 +1,86 @@
+"""A sender's links to its peers, and the word that it owes them about handoffs given up."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from functools import partial
+
+from baton.handoff.link import Link
+from baton.handoff.mover import Mover
+from baton.protocol.messages import Hello, Peer
+from baton.protocol.peers import Closed, Ended, FromReceiver, Target
+
+REDIAL_S = 1.0
+GIVE_UP_S = 600.0
+
+
+class Peers:
+    """Used on the engine's thread. `post` runs a call there."""
+
+    def __init__(
+        self,
+        hello: Hello,
+        loop: asyncio.AbstractEventLoop,
+        mover: Mover,
+        post: Callable[[Callable[[], None]], None],
+    ) -> None:
+        self._hello = hello
+        self._loop = loop
+        self._mover = mover
+        self._post = post
+        self._links: dict[Peer, Link] = {}
+        self._targets: dict[Peer, Target] = {}
+        # A peer keeps memory in quarantine until it hears Ended, so that is repeated on every
+        # new link until it answers. By handoff, the time when it was first due.
+        self._owed: dict[Peer, dict[int, float]] = {}
+
+    def listen(
+        self, received: Callable[[Peer, FromReceiver], None], lost: Callable[[Peer, str], None]
+    ) -> None:
+        self._received, self._lost = received, lost
+
+    def link(self, peer: Peer) -> Link:
+        if peer not in self._links:
+            link = self._links[peer] = Link(
+                peer,
+                self._hello,
+                self._loop,
+                lambda *event: self._post(partial(self._on_message, *event)),
+                lambda *event: self._post(partial(self._on_lost, *event)),
+            )
+            for id in self._owed.get(peer, ()):
+                link.send(Ended(id))
+        return self._links[peer]
+
+    def announce_end(self, peer: Peer, id: int) -> None:
+        self.link(peer).send(Ended(id))
+        self._owed.setdefault(peer, {})[id] = time.monotonic()
+
+    def note_target(self, peer: Peer, target: Target) -> None:
+        known = self._targets.get(peer)
+        if known and known.agent != target.agent:
+            self._mover.forget(known)
+        self._targets[peer] = target
+
+    def _on_message(self, link: Link, message: FromReceiver) -> None:
+        if isinstance(message, Closed) and (owed := self._owed.get(link.peer)):
+            owed.pop(message.id, None)
+            if not owed:
+                del self._owed[link.peer]
+        self._received(link.peer, message)
+
+    def _on_lost(self, link: Link, reason: str, gone: bool) -> None:
+        peer = link.peer
+        self._lost(peer, reason)  # first, so that what it abandons does not dial again at once
+        del self._links[peer]
+        if target := self._targets.pop(peer, None):
+            self._mover.forget(target)
+        owed = self._owed.pop(peer, None)
+        if owed and not gone and time.monotonic() - max(owed.values()) < GIVE_UP_S:
+            self._owed[peer] = owed
+            redial = partial(self._post, partial(self._redial, peer))
+            self._loop.call_soon_threadsafe(self._loop.call_later, REDIAL_S, redial)
+
+    def _redial(self, peer: Peer) -> None:
+        if peer in self._owed:
+            self.link(peer)

@@ -1,0 +1,139 @@
+"""Takes in sequences and prefixes that peers push. It runs on the engine's thread."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from msgspec import Struct
+
+from baton.handoff.quarantine import Key, Quarantine
+from baton.protocol.messages import Adopted, WorkerInfo
+from baton.protocol.peers import Accept, Closed, Commit, Decline, Ended, Offer
+from baton.scheduler.scheduler import Scheduler
+from baton.scheduler.sequence import Phase, Sequence
+
+log = logging.getLogger(__name__)
+
+Reply = Callable[[Struct], None]
+
+
+@dataclass(eq=False, slots=True)
+class Arrival:
+    offer: Offer
+    sequence: Sequence
+    reply: Reply  # one for each connection
+    held: int = 0  # leading pages that came from this worker's cache
+    agent: str | None = None  # the one that the sender was told to write to, once accepted
+
+    @property
+    def key(self) -> Key:
+        return self.offer.sender.id, self.offer.id
+
+
+class Receiver:
+    def __init__(self, info: WorkerInfo, scheduler: Scheduler, quarantine: Quarantine) -> None:
+        self.arrivals: dict[Key, Arrival] = {}  # in the order of their offers
+        self.quarantine = quarantine
+        self.received_bytes = 0
+        self._info = info
+        self._scheduler = scheduler
+        self._memory = scheduler.memory
+        self._connections: dict[Reply, str] = {}
+
+    def connected(self, sender: str, reply: Reply) -> None:
+        self._connections[reply] = sender
+
+    def disconnected(self, reply: Reply) -> None:
+        del self._connections[reply]
+        self.decline(lambda arrival: arrival.reply is reply, "the link was lost")
+
+    def on_offer(self, offer: Offer, reply: Reply, objection: str | None) -> None:
+        ours, theirs = self._info.fingerprint, offer.fingerprint
+        for field in sorted(ours.keys() | theirs.keys()):
+            if ours.get(field) != theirs.get(field):
+                objection = f"{field} differs: {theirs.get(field)} against {ours.get(field)}"
+                log.error("Refusing to pair with worker %s: %s", offer.sender.id, objection)
+                break
+        if offer.job.prompt_len + offer.job.sampling.max_tokens > self._info.max_model_len + 1:
+            objection = objection or "the sequence would outgrow the receiver's max_model_len"
+        if objection:
+            reply(Decline(offer.id, objection))
+            return
+        arrival = Arrival(offer, Sequence(offer.job, offer.router), reply)
+        self.arrivals[arrival.key] = arrival
+
+    def on_commit(self, sender: str, commit: Commit, reply: Reply) -> None:
+        arrival = self.arrivals.pop((sender, commit.id), None)
+        reply(Closed(commit.id, adopted=arrival is not None))
+        if arrival is None:
+            self.quarantine.lift((sender, commit.id))
+            return
+        sequence, layout = arrival.sequence, self._memory.layout
+        assert sequence.holding
+        if arrival.offer.cargo == "prefix":
+            sequence.launched = sequence.computed = len(sequence.tokens)
+            self._scheduler.end(sequence)  # which files it
+        else:
+            sequence.tokens.extend(commit.tokens)
+            self._scheduler.activate(sequence)
+            adopted = Adopted(*sequence.key, len(sequence.tokens))
+            self._scheduler.outbox.append((sequence.router, adopted))
+        written = layout.pages_for(sequence.computed) - arrival.held
+        self.received_bytes += written * layout.page_bytes + layout.slot_bytes
+
+    def on_ended(self, sender: str, ended: Ended, reply: Reply) -> None:
+        if arrival := self.arrivals.get((sender, ended.id)):
+            self._drop(arrival)
+        self.quarantine.lift((sender, ended.id))
+        reply(Closed(ended.id, adopted=False))
+
+    def decline(self, unwanted: Callable[[Arrival], bool], reason: str) -> None:
+        for arrival in [each for each in self.arrivals.values() if unwanted(each)]:
+            self._drop(arrival)
+            arrival.reply(Decline(arrival.offer.id, reason))
+
+    def advance(self) -> None:
+        """Accept waiting offers in order, as far as there is room."""
+        full = False
+        for arrival in [each for each in self.arrivals.values() if each.agent is None]:
+            offer = arrival.offer
+            if arrival.sequence.key in self._scheduler.sequences:
+                reason = "the receiver still has this sequence"
+            elif self.quarantine.blocks(offer.sender.id):
+                reason = "too much memory is in quarantine for this sender"
+            elif not full and self._accept(arrival):
+                continue
+            else:
+                reason, full = "the receiver has no room", full or offer.cargo == "prefilled"
+            if offer.cargo != "prefilled":
+                del self.arrivals[arrival.key]
+                arrival.reply(Decline(offer.id, reason))
+        in_use = (each.agent for each in self.arrivals.values() if each.agent)
+        self.quarantine.check(self._connections.values(), in_use)
+
+    @property
+    def queued(self) -> int:
+        return sum(arrival.agent is None for arrival in self.arrivals.values())
+
+    def _accept(self, arrival: Arrival) -> bool:
+        sequence, offer = arrival.sequence, arrival.offer
+        match = self._memory.tree.match(offer.job.salt, sequence.packed(-1))
+        held = match.shared // self._memory.layout.page_tokens
+        room = min(offer.room, self._info.max_model_len)
+        if not self._scheduler.reserve(sequence, room, list(match.pages[:held])):
+            return False
+        holding, target = sequence.holding, self.quarantine.target
+        assert holding
+        arrival.held, arrival.agent = held, target.agent
+        arrival.reply(Accept(offer.id, held, holding.pages[held:].tolist(), holding.slot, target))
+        return True
+
+    def _drop(self, arrival: Arrival) -> None:
+        del self.arrivals[arrival.key]
+        if arrival.agent:
+            assert arrival.sequence.phase is Phase.ARRIVING
+            holding = self._scheduler.unseat(arrival.sequence)
+            self._scheduler.end(arrival.sequence)
+            self.quarantine.add(
+                arrival.key, holding, arrival.held, arrival.offer.process, arrival.agent
+            )

@@ -1,0 +1,86 @@
+"""What the two workers of a handoff say. The sender dials, and numbers its handoffs.
+
+Offer   ->
+        <-  Accept or Decline (a Decline may also come later)
+(NIXL writes)
+Commit, or else Ended  ->
+        <-  Closed
+"""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from baton.protocol.messages import Job, Peer, Ping
+
+PEER_SILENCE_S = 10.0
+
+# A prefilled sequence waits for room; a running one and a cached prefix have somewhere to stay.
+Cargo = Literal["prefilled", "running", "prefix"]
+
+
+class Process(Struct, frozen=True):
+    """Enough to tell, from the same machine, whether a worker's process still exists."""
+
+    machine: str
+    pid_namespace: str
+    pid: int
+    started: float
+
+
+class Offer(Struct, tag=True, kw_only=True):
+    id: int
+    cargo: Cargo
+    job: Job  # of a prefix, only `tokens` and `salt` count
+    router: str
+    room: int  # the most tokens whose state may be sent
+    fingerprint: dict[str, str]
+    sender: Peer
+    process: Process
+
+
+class Target(Struct, frozen=True):
+    """Where a receiver's pools are, for NIXL."""
+
+    agent: str
+    metadata: bytes
+    gpu: int | None
+    pages_address: int
+    slots_address: int
+
+
+class Accept(Struct, tag=True):
+    id: int
+    held: int  # leading pages that the receiver already has
+    pages: list[int]  # where the others go
+    slot: int
+    target: Target
+
+
+class Decline(Struct, tag=True):
+    id: int
+    reason: str
+
+
+class Commit(Struct, tag=True):
+    """Every write has landed. `tokens` follow those of the offer."""
+
+    id: int
+    tokens: list[int]
+
+
+class Ended(Struct, tag=True):
+    """The handoff is off, and no write of it is under way or to come."""
+
+    id: int
+
+
+class Closed(Struct, tag=True):
+    """The receiver holds nothing more for the handoff, except what it adopted."""
+
+    id: int
+    adopted: bool
+
+
+FromSender = Offer | Commit | Ended | Ping
+FromReceiver = Accept | Decline | Closed | Ping

@@ -1,0 +1,114 @@
+"""A worker's life: load, join the fleet, serve, drain."""
+
+import gc
+import logging
+import os
+import signal
+import socket
+import sys
+import uuid
+
+import torch
+
+from baton.engine.build import build_engine
+from baton.engine.loop import Engine
+from baton.errors import SetupError
+from baton.handoff.agent import nixl_available
+from baton.models.source import ModelSource, resolve
+from baton.options import EngineOptions, ModelOptions, WorkerOptions
+from baton.protocol.connection import join_address
+from baton.protocol.messages import Role, WorkerInfo
+from baton.worker.network import Network
+from baton.worker.worker import Worker
+
+log = logging.getLogger(__name__)
+
+SWITCH_INTERVAL_S = 5e-4  # the other threads wait this long for the GIL, not the usual 5 ms
+
+
+class RestartWantedError(Exception):
+    """The worker drained itself, and a new process should take its place."""
+
+
+def run_worker(
+    role: Role,
+    model: ModelOptions,
+    engine_options: EngineOptions,
+    options: WorkerOptions,
+    listener: socket.socket | None,
+) -> None:
+    """Returns once the worker has drained."""
+    listener = listener or _listen(options.host, options.port, "--port")
+    address = _advertised(options, listener)
+    network = Network(options.fleet_token)
+    probes = None
+    if options.http_port:
+        from baton.worker.probes import Probes
+
+        probes = Probes()
+        network.start(probes.serve(_listen(options.host, options.http_port, "--http-port")))
+
+    source = resolve(model, weights=True)
+    with torch.inference_mode():
+        engine = build_engine(source, model, engine_options)
+        worker = Worker(engine, _describe(role, address, source, engine), options, network)
+        signal.signal(signal.SIGTERM, lambda *_: worker.post(worker.drain))
+        sys.setswitchinterval(SWITCH_INTERVAL_S)
+        gc.freeze()  # or a full collection walks all of torch, in the middle of a step
+        network.serve(listener, worker)
+        if probes:
+            probes.worker = worker
+        listing = None
+        if options.redis:
+            from baton.fleet.redis import announce
+
+            listing = network.start(announce(options.redis, worker.info))
+        log.info("Worker %s is ready at %s", worker.info.id, address)
+        worker.run()
+    if listing:
+        listing.cancel()
+    network.close()
+    if worker.wants_restart:
+        raise RestartWantedError("too much of the worker's memory was in quarantine")
+
+
+def _describe(role: Role, address: str, source: ModelSource, engine: Engine) -> WorkerInfo:
+    runner, memory = engine.runner, engine.scheduler.memory
+    layout = memory.layout
+    return WorkerInfo(
+        id=f"{role}-{uuid.uuid4().hex[:12]}",
+        role=role,
+        pid=os.getpid(),
+        address=address,
+        fingerprint={
+            "revision": source.revision,
+            "dtype": str(runner.model.embedding.dtype).removeprefix("torch."),
+            "page_size": str(layout.page_tokens),
+            "layout": layout.describe(),
+        },
+        max_model_len=runner.sizes.max_model_len,
+        max_num_seqs=runner.sizes.seats,
+        page_tokens=layout.page_tokens,
+        page_bytes=layout.page_bytes,
+        slot_bytes=layout.slot_bytes,
+        prefix_caching=memory.caching,
+        can_hand_off=nixl_available(),
+    )
+
+
+def _listen(host: str, port: int, flag: str) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        return socket.create_server((host, port), family=family, backlog=1024)
+    except OSError as error:
+        raise SetupError(
+            f"Cannot listen on {join_address(host, port)} ({os.strerror(error.errno or 0)}): "
+            f"change {flag} or --host."
+        ) from error
+
+
+def _advertised(options: WorkerOptions, listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    if options.advertise_host is None and host in ("0.0.0.0", "::"):
+        raise SetupError(f"No one can reach a worker at {host}: set --advertise-host.")
+    return join_address(options.advertise_host or host, port)

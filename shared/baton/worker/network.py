@@ -1,0 +1,144 @@
+"""A worker's sockets, served on their own thread so that no step delays a heartbeat."""
+
+import asyncio
+import hmac
+import logging
+import socket
+import threading
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Future
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import uvloop
+from msgspec import Struct
+
+from baton.handoff.link import keep_pinging
+from baton.protocol.connection import MAX_HELLO_BYTES, Connection, speaks
+from baton.protocol.messages import (
+    HEARTBEAT_S,
+    ROUTER_SILENCE_S,
+    VERSION,
+    Command,
+    Generate,
+    Hello,
+    Ping,
+    Refusal,
+    Update,
+    Welcome,
+)
+from baton.protocol.peers import PEER_SILENCE_S, FromSender, Offer
+
+if TYPE_CHECKING:
+    from baton.worker.worker import Worker
+
+log = logging.getLogger(__name__)
+
+HELLO_TIMEOUT_S = 10.0
+
+
+class Network:
+    """It hands everything that arrives to the worker's own thread, in order."""
+
+    def __init__(self, token: str) -> None:
+        self.loop = uvloop.new_event_loop()
+        self._token = token.encode()
+        self._connections: set[Connection] = set()
+        threading.Thread(target=self.loop.run_forever, name="network", daemon=True).start()
+
+    def start(self, coroutine: Coroutine[Any, Any, Any]) -> Future[Any]:
+        return asyncio.run_coroutine_threadsafe(coroutine, self.loop)
+
+    def serve(self, listener: socket.socket, worker: "Worker") -> None:
+        accept = partial(self._accept, worker)
+        self.start(asyncio.start_server(accept, sock=listener, backlog=1024)).result()
+
+    def close(self) -> None:
+        """Give what was sent a moment to leave."""
+
+        async def flush() -> None:
+            closing = [connection.close() for connection in self._connections]
+            await asyncio.wait_for(asyncio.gather(*closing), 2.0)
+
+        self.start(flush()).exception()
+
+    async def _accept(
+        self, worker: "Worker", reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+    ) -> None:
+        connection = Connection(reader, writer)
+        self._connections.add(connection)
+        try:
+            hello = await asyncio.wait_for(
+                connection.receive(Hello, MAX_HELLO_BYTES), HELLO_TIMEOUT_S
+            )
+            if objection := self._objection(hello):
+                log.warning("Refused a connection: %s", objection)
+                connection.send(Refusal(objection))
+                await connection.close()
+                return
+            connection.send(Welcome(worker.info))
+            serve = self._serve_router if hello.kind == "router" else self._serve_peer
+            await serve(worker, connection, hello.sender)
+        except (ConnectionError, TimeoutError):
+            pass
+        finally:
+            self._connections.remove(connection)
+            connection.abort()
+
+    def _objection(self, hello: Hello) -> str | None:
+        if not hmac.compare_digest(hello.token.encode(), self._token):
+            return "the fleet token is wrong"
+        if not speaks(hello.version):
+            return f"protocol version {hello.version} does not work with this worker's {VERSION}"
+        return None
+
+    async def _serve_router(self, worker: "Worker", connection: Connection, router: str) -> None:
+        latest: Update | None = None
+
+        def deliver(update: Update) -> None:
+            nonlocal latest
+            latest = update
+            connection.send(update)
+
+        async def beat() -> None:
+            while True:
+                await asyncio.sleep(HEARTBEAT_S)
+                if latest:
+                    connection.send(Update(worker.with_health(latest.load)))
+
+        send: Callable[[Update], Any] = partial(self.loop.call_soon_threadsafe, deliver)
+        # Until the engine's thread has taken the router in, the last load has to do.
+        latest = Update(worker.load)
+        worker.post(partial(worker.router_joined, router, send))
+        beats = asyncio.create_task(beat())
+        try:
+            while True:
+                command = await asyncio.wait_for(connection.receive(Command), ROUTER_SILENCE_S)
+                if not isinstance(command, Ping):
+                    await _compile_grammar(worker, command)
+                    worker.post(partial(worker.obey, router, command))
+        finally:
+            beats.cancel()
+            worker.post(partial(worker.router_left, router, send))
+
+    async def _serve_peer(self, worker: "Worker", connection: Connection, sender: str) -> None:
+        if worker.receiver is None:
+            return
+        reply: Callable[[Struct], Any] = partial(self.loop.call_soon_threadsafe, connection.send)
+        worker.post(partial(worker.receiver.connected, sender, reply))
+        pings = asyncio.create_task(keep_pinging(connection))
+        try:
+            while True:
+                message = await asyncio.wait_for(connection.receive(FromSender), PEER_SILENCE_S)
+                if not isinstance(message, Ping):
+                    await _compile_grammar(worker, message)
+                    worker.post(partial(worker.hear_peer, sender, message, reply))
+        finally:
+            pings.cancel()
+            worker.post(partial(worker.receiver.disconnected, reply))
+
+
+async def _compile_grammar(worker: "Worker", message: Struct) -> None:
+    """Ahead of the engine, whose steps would wait for it."""
+    if isinstance(message, Generate | Offer) and message.job.sampling.grammar is not None:
+        await asyncio.to_thread(worker.engine.runner.grammars.compile, message.job.sampling.grammar)

@@ -1,0 +1,287 @@
+"""An engine that takes commands. All of its state belongs to one thread; others `post` to it."""
+
+import logging
+import queue
+import time
+from collections.abc import Callable
+from functools import partial
+from operator import attrgetter
+
+from msgspec.structs import replace
+
+from baton.engine.loop import Engine
+from baton.handoff.mover import Mover
+from baton.handoff.peers import Peers
+from baton.handoff.quarantine import CHECK_S, Quarantine
+from baton.handoff.receiver import Receiver, Reply
+from baton.handoff.sender import Sender
+from baton.options import WorkerOptions
+from baton.protocol import messages
+from baton.protocol.messages import (
+    Bequeath,
+    Cancel,
+    Command,
+    Drain,
+    Failed,
+    Generate,
+    Hello,
+    Load,
+    Migrate,
+    Output,
+    Peer,
+    Push,
+    Pushed,
+    Returned,
+    Stayed,
+    Update,
+    WorkerInfo,
+)
+from baton.protocol.peers import Commit, Ended, Offer
+from baton.scheduler.sequence import Phase, Sequence
+from baton.worker.checks import objection_to
+from baton.worker.network import Network
+
+log = logging.getLogger(__name__)
+
+BEQUEATHED_PREFIXES = 32
+BEQUEST_WAIT_S = 0.3  # for a router to name an heir
+BEQUEST_S = 1.0  # the longest that an otherwise empty worker goes on pushing prefixes
+
+Send = Callable[[Update], None]
+
+
+class Worker:
+    def __init__(
+        self, engine: Engine, info: WorkerInfo, options: WorkerOptions, network: Network
+    ) -> None:
+        self.engine = engine
+        self.info = info
+        self.wants_restart = False
+        self._options = options
+        self._scheduler = scheduler = engine.scheduler
+        self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self.post = self._inbox.put
+        self._routers: dict[str, Send] = {}
+        self._accepted_jobs = 0
+        self._draining_since: float | None = None
+        self._heir: Peer | None = None
+        self._bequest: list[tuple[bytes, str]] = []
+        self._busy_at = 0.0
+        self._mover = Mover(engine.runner.pools) if info.can_hand_off else None
+        self.sender: Sender | None = None
+        self.receiver: Receiver | None = None
+        if self._mover:
+            hello = Hello(messages.VERSION, options.fleet_token, info.id, "worker")
+            peers = Peers(hello, network.loop, self._mover, self.post)
+            self.sender = Sender(info, scheduler, self._mover, peers, self.post)
+            quarantine = Quarantine(scheduler.memory, self._mover, self.post)
+            self.receiver = Receiver(info, scheduler, quarantine)
+        self.load = self._measure()
+
+    def run(self) -> None:
+        """Serve until drained."""
+        while not self._drained():
+            if not self.engine.step(self._attend):
+                self._attend(CHECK_S)
+            self._attend(0)
+        for sequence in list(self._scheduler.sequences.values()):
+            self._give_back(sequence, "the worker's drain timed out")
+        self._publish()
+
+    def with_health(self, load: Load) -> Load:
+        """Safe on any thread: a stalled engine cannot say so itself."""
+        since = self.engine.busy_since
+        stalled = since is not None and time.monotonic() - since > self._options.stall_timeout
+        return replace(load, stalled=stalled)
+
+    def drain(self) -> None:
+        if self._draining_since is not None:
+            return
+        log.info("Draining %d sequences", len(self._scheduler.sequences))
+        self._draining_since = self._busy_at = time.monotonic()
+        for sequence in [each for each in self._scheduler.waiting if not each.started]:
+            self._give_back(sequence, "the worker is draining")
+        if self.receiver:
+            self.receiver.decline(lambda each: each.agent is None, "the receiver is draining")
+
+    # What routers say.
+
+    def router_joined(self, router: str, send: Send) -> None:
+        if router in self._routers:
+            self.router_left(router, self._routers[router])
+        self._publish()
+        self._routers[router] = send
+        send(Update(self.load, self._scheduler.memory.tree.snapshot()))
+
+    def router_left(self, router: str, send: Send) -> None:
+        if self._routers.get(router) is send:
+            del self._routers[router]
+            self._cancel(lambda sequence: sequence.router == router)
+
+    def obey(self, router: str, command: Command) -> None:
+        match command:
+            case Generate():
+                self._generate(router, command)
+            case Cancel(request, attempt):
+                self._cancel(lambda sequence: sequence.key == (request, attempt))
+            case Migrate(request, attempt, peer):
+                if sequence := self._scheduler.sequences.get((request, attempt)):
+                    self._migrate(sequence, peer)
+            case Push(id, tokens, salt, peer):
+                self._push(tokens, salt, peer, partial(self._pushed, router, id))
+            case Drain():
+                self.drain()
+            case Bequeath(peer) if self._heir is None:
+                tree = self._scheduler.memory.tree
+                ranked = sorted(tree.checkpoints.values(), key=attrgetter("claim"))
+                self._heir = peer
+                self._bequest = [(c.tokens(), c.salt) for c in ranked[-BEQUEATHED_PREFIXES:]]
+
+    def _generate(self, router: str, command: Generate) -> None:
+        self._accepted_jobs += 1
+        job, peer = command.job, command.decode
+        leaves = peer is not None and self.sender is not None
+        sequence = Sequence(job, router, leaves=leaves)
+        vocab = len(self.engine.runner.model.embedding)
+        if objection := objection_to(job, vocab, self.info.max_model_len):
+            self._scheduler.outbox.append((router, Failed(*sequence.key, objection, True)))
+            return
+        if sequence.key in self._scheduler.sequences:
+            return
+        self._scheduler.add(sequence)
+        if self._draining_since is not None:
+            self._give_back(sequence, "the worker is draining")
+        elif peer and self.sender and sequence.generated + 1 < job.sampling.max_tokens:
+            self.sender.send(sequence, peer)
+
+    def _cancel(self, unwanted: Callable[[Sequence], bool]) -> None:
+        if self.receiver:
+            self.receiver.decline(lambda each: unwanted(each.sequence), "the request was cancelled")
+        for sequence in [each for each in self._scheduler.sequences.values() if unwanted(each)]:
+            self._scheduler.end(sequence)
+
+    def _migrate(self, sequence: Sequence, peer: Peer) -> None:
+        if sequence.phase is Phase.WAITING:
+            self._give_back(sequence, "it was waiting for memory, and has none to move")
+        elif self.sender and sequence.phase is Phase.RUNNING and not sequence.leaves:
+            if not self.sender.is_sending(sequence):
+                self.sender.send(sequence, peer)
+        elif not self.sender or not self.sender.is_sending(sequence):
+            stayed = Stayed(*sequence.key, "the sequence cannot be handed off now")
+            self._scheduler.outbox.append((sequence.router, stayed))
+
+    def _push(self, tokens: bytes, salt: str, peer: Peer, pushed: Callable[[bool], None]) -> None:
+        if self.sender:
+            self.sender.push(tokens, salt, peer, pushed)
+        else:
+            pushed(False)
+
+    def _pushed(self, router: str, id: int, ok: bool) -> None:
+        self._scheduler.outbox.append((router, Pushed(id, ok)))
+
+    def _give_back(self, sequence: Sequence, reason: str) -> None:
+        self._scheduler.outbox.append(
+            (sequence.router, Returned(*sequence.key, "draining", reason))
+        )
+        self._cancel(lambda other: other is sequence)
+
+    # What peers say.
+
+    def hear_peer(self, sender: str, message: Offer | Commit | Ended, reply: Reply) -> None:
+        assert self.receiver
+        match message:
+            case Offer():
+                self.receiver.on_offer(message, reply, self._objection_to_offer(message))
+            case Commit():
+                self.receiver.on_commit(sender, message, reply)
+            case Ended():
+                self.receiver.on_ended(sender, message, reply)
+
+    def _objection_to_offer(self, offer: Offer) -> str | None:
+        if self._draining_since is not None:
+            return "the receiver is draining"
+        if offer.cargo == "prefix":
+            return None if self.info.prefix_caching else "the receiver caches nothing"
+        return None if offer.router in self._routers else "the receiver has no link to the router"
+
+    # Between and during steps.
+
+    def _attend(self, seconds: float) -> None:
+        """Act on what the other threads have posted. With `seconds`, only if something comes."""
+        if seconds:
+            try:
+                call = self._inbox.get(timeout=seconds)
+            except queue.Empty:
+                return
+            call()
+        for _ in range(self._inbox.qsize()):
+            self._inbox.get()()
+        self._advance()
+
+    def _advance(self) -> None:
+        if self._mover and self.sender and self.receiver:
+            if not self._mover.alive():
+                raise RuntimeError("the NIXL thread has died")
+            self.sender.advance()
+            self.receiver.advance()
+            if self.receiver.quarantine.hopeless and not self.wants_restart:
+                log.error("Too much memory is in quarantine: draining, to be restarted")
+                self.wants_restart = True
+                self.drain()
+            if self._bequest and self._heir and not self.sender.departures:
+                self.sender.push(*self._bequest.pop(), self._heir, lambda ok: None)
+                self.post(lambda: None)
+        self._publish()
+
+    def _publish(self) -> None:
+        scheduler, load = self._scheduler, self._measure()
+        events, scheduler.memory.tree.events = scheduler.memory.tree.events, []
+        updates = {router: Update(load, events, [], []) for router in self._routers}
+        for router, item in scheduler.outbox:
+            if update := updates.get(router):
+                if isinstance(item, Output):
+                    update.outputs.append(item)
+                else:
+                    update.notices.append(item)
+        scheduler.outbox.clear()
+        # The step time moves a little on every step, which alone is not worth a message.
+        news = events or replace(load, decode_step_s=self.load.decode_step_s) != self.load
+        self.load = load
+        for router, update in updates.items():
+            if news or update.outputs or update.notices:
+                self._routers[router](update)
+
+    def _measure(self) -> Load:
+        scheduler, receiver = self._scheduler, self.receiver
+        steps_per_s = self.engine.decode_rate.per_second
+        return Load(
+            running=len(scheduler.seated),
+            waiting=len(scheduler.waiting) + (receiver.queued if receiver else 0),
+            queued_tokens=scheduler.queued_tokens(),
+            pages=scheduler.memory.pages.count(),
+            slots=scheduler.memory.slots.count(),
+            prefilled_tokens=scheduler.prefilled_tokens,
+            received_bytes=receiver.received_bytes if receiver else 0,
+            accepted_jobs=self._accepted_jobs,
+            preemptions=scheduler.preemptions,
+            prefill_tokens_per_s=self.engine.prefill_rate.per_second,
+            decode_step_s=1 / steps_per_s if steps_per_s else 0.0,
+            link_bytes_per_s=self._mover.rate.per_second if self._mover else 0.0,
+            draining=self._draining_since is not None,
+        )
+
+    def _drained(self) -> bool:
+        if self._draining_since is None:
+            return False
+        now = time.monotonic()
+        if now - self._draining_since >= self._options.drain_timeout:
+            return True
+        if self._scheduler.sequences:
+            self._busy_at = now
+            return False
+        if self._bequest or (self.sender and self.sender.departures):
+            return now - self._busy_at > BEQUEST_S
+        awaits_heir = (
+            self._heir is None and self._routers and self._scheduler.memory.tree.checkpoints
+        )
+        return not awaits_heir or now - self._draining_since > BEQUEST_WAIT_S
