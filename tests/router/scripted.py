@@ -97,7 +97,7 @@ class ScriptedWorker:
     def die(self):
         self.server.close()
         for connection in self.connections:
-            connection.close()
+            connection.abort()
 
     def say(self, *items, cache=(), **load_fields):
         self.load = replace(self.load, **load_fields)
@@ -128,7 +128,7 @@ class ScriptedWorker:
 
     async def _serve(self, reader, writer):
         connection = Connection(reader, writer)
-        with contextlib.suppress(ConnectionError), contextlib.closing(connection):
+        with contextlib.suppress(ConnectionError), contextlib.closing(writer):
             hello = await connection.receive(Hello)
             self.hellos += 1
             if hello.token != self.token:

@@ -118,15 +118,15 @@ async def test_a_request_that_kills_its_workers_is_stopped():
         assert await d3.hears_nothing()
 
 
-async def test_a_stream_waits_for_its_worker_to_be_restarted_on_the_same_port():
+async def test_a_stream_waits_for_its_worker_to_be_restarted_even_with_a_smaller_pool():
     async with routing("d1") as (router, d1):
         asked = router.ask()
         await d1.begin(10)
         reply = await asked
         d1.die()
         await until(lambda: not router.ready)
-        d2 = await ScriptedWorker("d2").listen(d1.port)
-        await finish(d2, [10])
+        d2 = await ScriptedWorker("d2", max_model_len=50).listen(d1.port)
+        assert (await finish(d2, [10])).job.sampling.max_tokens == 47
         assert await read(reply) == [10, 99]
         d2.die()
 

@@ -135,7 +135,8 @@ class Requests:
             self._fleet.promised.add(plan.prefill.id, first.number, demand.salt, demand.tokens)
 
         peer = plan.decode.peer if target else None
-        commands = [(sequence, Generate(sequence.job(plan.branch), peer)) for sequence in sequences]
+        limit = min(plan.prefill.info.max_model_len, plan.decode.info.max_model_len)
+        commands = [(each, Generate(each.job(plan.branch, limit), peer)) for each in sequences]
         prefix = cut(demand.tokens, 0, plan.depth)
         if plan.push_from:
             donor = self._workers[plan.push_from.id]

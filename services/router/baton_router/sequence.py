@@ -60,16 +60,20 @@ class Sequence:
     def tokens(self) -> bytes:
         return self.generation.prompt + self.generated.tobytes()
 
-    def job(self, branch: int | None) -> Job:
+    def job(self, branch: int | None, max_model_len: int) -> Job:
         generation = self.generation
         hints = {*generation.hints, branch or 0, self.prompt_len - 1 if generation.n > 1 else 0}
         scores = generation.sampling.prompt_logprobs if self.scores_prompt else None
+        sampling = replace(generation.sampling, choice=self.choice, prompt_logprobs=scores)
+        # A worker that joined after the request came may have a lower limit, and would refuse it.
+        if self.position < max_model_len < self.prompt_len + sampling.max_tokens:
+            sampling = replace(sampling, max_tokens=max_model_len - self.prompt_len)
         return Job(
             request=self.id,
             attempt=self.attempt,
             tokens=self.tokens,
             prompt_len=self.prompt_len,
-            sampling=replace(generation.sampling, choice=self.choice, prompt_logprobs=scores),
+            sampling=sampling,
             salt=generation.salt,
             hints=tuple(sorted(hints - {0})),
         )
