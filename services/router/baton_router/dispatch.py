@@ -188,7 +188,7 @@ class Dispatcher:
                 if sequence.source and sequence.source.lost:
                     self._recover(sequence, sequence.source)
             case Stayed() if sequence.migrating:
-                log.info("request %s stays on %s: %s", sequence.id, worker.view.id, notice.reason)
+                sequence.log(f"stays on {worker.view.id}: {notice.reason}")
                 self.metrics.migrations.labels("failed").inc()
                 self._cut_off(sequence)
                 if sequence.adopted_at is None:
@@ -220,7 +220,7 @@ class Dispatcher:
             self._resume(sequence, "lost_worker", f"worker {worker.view.id} is gone")
 
     def _resume(self, sequence: Sequence, cause: str, reason: str) -> None:
-        log.info("request %s resumes at token %d: %s", sequence.id, sequence.position, reason)
+        sequence.log(f"resumes at token {sequence.position}: {reason}")
         self.metrics.resumes.labels(cause).inc()
         self.requests.restart(sequence)
 

@@ -131,6 +131,10 @@ class Metrics:
         link = GaugeMetricFamily(
             "baton_fleet_link_bytes_per_second", "The slowest sender's bandwidth.", labels=by_role
         )
+        rate = GaugeMetricFamily(
+            "baton_fleet_prefill_tokens_per_second", "The mean of a worker's rate.", labels=by_role
+        )
+        seats = GaugeMetricFamily("baton_fleet_seats", "Most running sequences.", labels=by_role)
         for role in ROLES:
             views = [view for view in self._fleet.workers.values() if view.info.role == role]
             loads, states = [view.load for view in views], [state_of(view) for view in views]
@@ -141,6 +145,9 @@ class Metrics:
             queued.add_metric([role], sum(load.queued_tokens for load in loads))
             if rates := [load.link_bytes_per_s for load in loads if load.link_bytes_per_s]:
                 link.add_metric([role], min(rates))
+            if rates := [load.prefill_tokens_per_s for load in loads if load.prefill_tokens_per_s]:
+                rate.add_metric([role], sum(rates) / len(rates))
+            seats.add_metric([role], sum(view.info.max_num_seqs for view in views))
             for family, name in ((pages, "pages"), (slots, "slots")):
                 pools = [getattr(load, name) for load in loads]
                 used = sum(pool.total for pool in pools)
@@ -149,7 +156,7 @@ class Metrics:
                     family.add_metric([role, state], amount)
                     used -= amount
                 family.add_metric([role, "used"], used)
-        yield from (workers, sequences, pages, slots, queued, link)
+        yield from (workers, sequences, pages, slots, queued, link, rate, seats)
 
     def _seconds(self, name: str, description: str) -> Histogram:
         return Histogram(

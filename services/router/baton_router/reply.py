@@ -11,6 +11,7 @@ from baton_router.sequence import Sequence
 
 # Beyond what the client's socket buffers. Over it, the sequence gives up its worker for a while.
 MAX_UNREAD_TOKENS = 4096
+ERROR_OUTCOMES = {400: "invalid", 503: "unavailable"}
 
 
 class ReplyQueue:
@@ -21,7 +22,7 @@ class ReplyQueue:
         sequences: list[Sequence],
         end: Callable[[Sequence], None],
         resume: Callable[[Sequence], None],
-        closed: Callable[[str], None],
+        closed: Callable[[Self, str], None],
     ) -> None:
         self.decode_id = ""
         self.prefill_id: str | None = None
@@ -32,7 +33,7 @@ class ReplyQueue:
         self._running = {sequence.choice: sequence for sequence in sequences}
         self._paused: list[Sequence] = []
         self._end, self._resume = end, resume
-        self._closed: Callable[[str], None] | None = closed
+        self._closed: Callable[[Self, str], None] | None = closed
         self._deltas: deque[Delta] = deque()
         self._unread = 0
         self._error: GenerationError | None = None
@@ -99,9 +100,9 @@ class ReplyQueue:
         if closed := self._closed:
             self._closed = None
             if self._error:
-                closed({400: "invalid", 503: "unavailable"}.get(self._error.status, "failed"))
+                closed(self, ERROR_OUTCOMES.get(self._error.status, "failed"))
             else:
-                closed("cancelled" if self._running else "completed")
+                closed(self, "cancelled" if self._running else "completed")
             self._end_all()
             self._deltas.clear()
             self._error = None  # its traceback refers back to this queue

@@ -22,8 +22,6 @@ from baton_router.pushes import Pushes
 from baton_router.reply import ReplyQueue
 from baton_router.sequence import Sequence, Worker
 
-log = logging.getLogger(__name__)
-
 MAX_RETRY_AFTER_S = 30
 
 
@@ -54,7 +52,7 @@ class Requests:
             Sequence(self.router, next(self._numbers), generation, choice)
             for choice in range(generation.n)
         ]
-        reply = ReplyQueue(sequences, self.end, self.restart, self._metrics.count_request)
+        reply = ReplyQueue(sequences, self.end, self.restart, partial(self._closed, sequences))
         for sequence in sequences:
             sequence.queued_at = now
             self.live[sequence.id] = (sequence, reply)
@@ -90,7 +88,7 @@ class Requests:
     def fail(self, sequence: Sequence, error: GenerationError) -> None:
         """End the sequence and the other choices of its reply."""
         if sequence.id in self.live:
-            log.warning("request %s fails with %d: %s", sequence.id, error.status, error)
+            sequence.log(f"fails with {error.status}: {error}", logging.WARNING)
             self.live[sequence.id][1].fail(error)
 
     def unpark(self) -> None:
@@ -145,6 +143,17 @@ class Requests:
             self.pushes.after(source, prefix, demand.salt, partial(_send, source, commands))
         else:
             _send(source, commands)
+
+    def _closed(self, sequences: list[Sequence], reply: ReplyQueue, outcome: str) -> None:
+        self._metrics.count_request(outcome)
+        first = sequences[0]
+        line = f"{outcome}: {first.prompt_len} tokens in ({reply.cached_tokens} cached)"
+        if first.generated:
+            generated = sum(len(sequence.generated) for sequence in sequences)
+            ttft_ms = (first.first_token_at - first.queued_at) * 1e3
+            workers = " and ".join(filter(None, (reply.prefill_id, reply.decode_id)))
+            line += f", {generated} out, the first after {ttft_ms:.0f} ms, on {workers}"
+        first.log(line)
 
     def _give_up(self, sequence: Sequence) -> None:
         kind = " with the weights that this reply began on" if sequence.fingerprint else ""

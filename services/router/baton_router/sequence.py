@@ -7,6 +7,7 @@
 `release` is the only way out, and it ends the attempt, so whatever a worker still says is stale.
 """
 
+import logging
 from array import array
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -17,6 +18,8 @@ from baton.protocol.messages import Cancel, Command, Job, Migrate, Output
 from baton.protocol.tokens import count
 from baton_router.fleet import Fingerprint, WorkerView
 from baton_router.generation import Generation
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(eq=False, slots=True)
@@ -59,6 +62,10 @@ class Sequence:
     @property
     def tokens(self) -> bytes:
         return self.generation.prompt + self.generated.tobytes()
+
+    def log(self, message: str, level: int = logging.INFO) -> None:
+        extra = {"request": self.generation.request_id}
+        log.log(level, "request %s %s", self.id, message, extra=extra)
 
     def job(self, branch: int | None, max_model_len: int) -> Job:
         generation = self.generation
