@@ -11,9 +11,11 @@ from baton.errors import SetupError
 from baton.options import EngineOptions, ModelOptions, WorkerOptions
 from baton.protocol.messages import Role
 from baton_launcher import serve as local
+from baton_launcher.chat import chat
 from baton_launcher.flags import spread, with_flags
 from baton_launcher.options import FleetOptions, LogOptions, ParallelOptions, VerifyOptions
 from baton_launcher.roles import Router, Worker, start_logging
+from baton_loadtest.options import ProfileOptions
 from baton_router.api.options import ApiOptions
 from baton_router.options import RouterOptions
 
@@ -109,6 +111,21 @@ def verify(
 
     if not verify(model, check, fleet, engine, logs.log_level):
         raise typer.Exit(1)
+
+
+app.command()(chat)
+
+
+@app.command()
+@with_flags
+def profile(
+    model: ModelOptions, profile: ProfileOptions, engine: EngineOptions, logs: LogOptions
+) -> None:
+    """Time a model's steps on this machine's GPU, for `baton plan`."""
+    start_logging("profile", logs.log_level)
+    from baton_loadtest.simulator import measure
+
+    measure.profile(model, profile, engine)
 
 
 def main() -> None:

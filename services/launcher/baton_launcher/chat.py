@@ -1,0 +1,124 @@
+"""`baton chat`: talks to a running server from the terminal."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import sys
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from baton.errors import SetupError
+
+if TYPE_CHECKING:
+    import httpx
+
+
+class _Refused(Exception):
+    """The server did not answer this message, but may answer the next."""
+
+
+def chat(
+    url: Annotated[str, typer.Option(help="The server's address.")] = "http://127.0.0.1:8000",
+    api_key: Annotated[
+        str | None,
+        typer.Option(envvar=["BATON_API_KEY", "OPENAI_API_KEY"], help="The server's key."),
+    ] = None,
+    model_name: Annotated[str | None, typer.Option(help="Default: the served model.")] = None,
+    system_prompt: Annotated[str | None, typer.Option(help="A system message.")] = None,
+    quick: Annotated[
+        str | None, typer.Option("--quick", "-q", help="Send this one message, and exit.")
+    ] = None,
+    temperature: Annotated[float | None, typer.Option(help="Default: the model's.")] = None,
+    max_tokens: Annotated[int | None, typer.Option(help="Most tokens in a reply.")] = None,
+) -> None:
+    """Chat with a running server. Ctrl-C stops a reply, /clear starts anew, Ctrl-D exits."""
+    import httpx  # here, because every other command would pay for it at its start
+
+    address = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
+    headers = {"authorization": f"Bearer {api_key}"} if api_key else {}
+    opening = [{"role": "system", "content": system_prompt}] if system_prompt else []
+    try:
+        timeout = httpx.Timeout(None, connect=10)
+        with httpx.Client(base_url=f"{address}/v1", headers=headers, timeout=timeout) as client:
+            model = model_name or _checked(client.get("models")).json()["data"][0]["id"]
+            fields = {"model": model, "temperature": temperature, "max_tokens": max_tokens}
+            if quick is None:
+                _converse(client, fields, opening)
+            else:
+                _reply(client, fields, [*opening, {"role": "user", "content": quick}])
+    except (httpx.TransportError, httpx.InvalidURL) as error:
+        raise SetupError(f"No answer from {address} ({error}): check --url.") from None
+    except _Refused as refusal:
+        raise SetupError(str(refusal)) from None
+
+
+def _converse(client: httpx.Client, fields: dict[str, Any], opening: list[Any]) -> None:
+    interactive = sys.stdin.isatty()
+    if interactive:
+        with contextlib.suppress(ImportError):
+            import readline  # noqa: F401  (gives `input` line editing and history)
+        typer.secho(f"Chatting with {fields['model']}. Ctrl-D exits.", dim=True, err=True)
+    messages = opening
+    while True:
+        try:
+            line = input("> " if interactive else "").strip()
+        except (EOFError, KeyboardInterrupt):
+            return
+        if line == "/clear":
+            messages = opening
+        elif line:
+            asked = [*messages, {"role": "user", "content": line}]
+            try:
+                messages = [*asked, _reply(client, fields, asked)]
+            except _Refused as refusal:
+                if not interactive:
+                    raise
+                typer.secho(str(refusal), fg="red", err=True)
+
+
+def _reply(client: httpx.Client, fields: dict[str, Any], messages: list[Any]) -> dict[str, str]:
+    """Content goes to standard output and reasoning to standard error, so a pipe gets the answer."""
+    content = reasoning = ""
+    body = fields | {"messages": messages, "stream": True}
+    with (
+        contextlib.suppress(KeyboardInterrupt),
+        client.stream("POST", "chat/completions", json=body) as response,
+    ):
+        for line in _lines(_checked(response)):
+            event = json.loads(line.removeprefix(b"data: "))
+            if "error" in event:
+                raise _Refused(event["error"]["message"])
+            for delta in (choice["delta"] for choice in event["choices"]):
+                if thought := delta.get("reasoning"):
+                    reasoning += thought
+                    typer.secho(thought, dim=True, err=True, nl=False)
+                if text := delta.get("content"):
+                    if reasoning and not content:
+                        typer.echo("\n", err=True)
+                    content += text
+                    typer.echo(text, nl=False)
+    typer.echo()
+    return {"role": "assistant", "content": content, "reasoning": reasoning}
+
+
+def _lines(response: httpx.Response) -> Iterator[bytes]:
+    """The events. `iter_lines` would also cut at the Unicode line separators inside their text."""
+    rest = b""
+    for data in response.iter_bytes():
+        *lines, rest = (rest + data).split(b"\n")
+        yield from (line for line in lines if line.startswith(b"data: {"))
+
+
+def _checked(response: httpx.Response) -> httpx.Response:
+    if response.is_success:
+        return response
+    try:
+        message = json.loads(response.read())["error"]["message"]
+    except (ValueError, KeyError, TypeError):
+        message = f"{response.url} answered {response.status_code}: check --url."
+    raise _Refused(
+        "The server needs a key: give --api-key." if response.status_code == 401 else message
+    )
