@@ -97,7 +97,9 @@ class Exchange:
                 except Exception as error:
                     await self.refuse(explain(error, self.id))
         except TimeoutError:
-            pass
+            if listener is None:
+                self.headers["connection"] = "close"
+                await self.refuse(ApiError(None, "The body stopped arriving.", 408))
         finally:
             timer.cancel()
             if listener:

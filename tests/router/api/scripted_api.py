@@ -1,0 +1,137 @@
+"""The real HTTP server in front of a backend that says what a test tells it to."""
+
+import asyncio
+import contextlib
+import socket
+import threading
+
+import anthropic
+import httpx
+import openai
+import uvicorn
+
+from baton.models.source import resolve
+from baton.options import ModelOptions
+from baton.protocol.messages import Logprobs
+from baton.protocol.tokens import unpack
+from baton_router.api.app import create_app
+from baton_router.api.options import ApiOptions
+from baton_router.generation import Delta
+from baton_router.text.tokenizer import Tokenizer
+from tests.support.checkpoints import END_OF_TURN
+from tests.support.servers import wait_until
+
+
+def scored(token):
+    """Logprobs from which a test can tell the token that they belong to."""
+    return Logprobs(-token / 1000, [1000, 1001], [-0.001, float("-inf")])
+
+
+class ScriptedReply:
+    decode_id, prefill_id, cached_tokens = "decode-1", "prefill-1", 1
+
+    def __init__(self, generation, backend):
+        self.generation, self.backend = generation, backend
+        self.stopped, self.closed, self.sent = set(), False, 0
+        wanted = generation.sampling.prompt_logprobs is not None
+        self.prompt_logprobs = list(map(scored, unpack(generation.prompt)[1:])) if wanted else None
+
+    async def __aiter__(self):
+        backend, sampling = self.backend, self.generation.sampling
+        tokens = backend.tokens[: sampling.max_tokens]
+        for start in range(0, len(tokens), backend.tokens_per_delta):
+            part = tokens[start : start + backend.tokens_per_delta]
+            finish = None
+            if start + len(part) == len(tokens):
+                if backend.fail_at_end:
+                    raise backend.fail_at_end
+                finish = "stop" if part[-1] in sampling.stop_tokens else "length"
+            for choice in range(self.generation.n):
+                if choice not in self.stopped:
+                    logprobs = None if sampling.logprobs is None else list(map(scored, part))
+                    self.sent += 1
+                    yield Delta(choice, part, logprobs, finish)
+            await asyncio.sleep(0)
+
+    def stop(self, choice):
+        self.stopped.add(choice)
+
+    def close(self):
+        self.closed = True
+
+
+class ScriptedBackend:
+    def __init__(self, tokenizer):
+        self.tokenizer = tokenizer
+        self.reset()
+
+    def reset(self):
+        self.ready, self.max_model_len = True, None
+        self.replies, self.waiting = [], 0
+        self.tokens_per_delta, self.fail_at_end = 1, None
+        self.before_start = None  # a coroutine function of the generation
+        self.say("Hello")
+
+    def say(self, text):
+        self.tokens = [*self.tokenizer.encode(text), END_OF_TURN]
+
+    @property
+    def generation(self):
+        return self.replies[-1].generation
+
+    @property
+    def prompt(self):
+        return self.tokenizer.decode(unpack(self.generation.prompt).tolist())
+
+    async def start(self, generation):
+        self.waiting += 1
+        try:
+            if self.before_start:
+                await self.before_start(generation)
+        finally:
+            self.waiting -= 1
+        self.replies.append(ScriptedReply(generation, self))
+        return self.replies[-1]
+
+
+class Api:
+    def __init__(self, url, backend):
+        self.url, self.backend = url, backend
+        self.http = httpx.Client(base_url=url, trust_env=False, timeout=60)
+        self.openai = openai_client(url)
+        # The SDK's type for a chunk of this route allows no null finish_reason.
+        self.completions = openai_client(url, strict=False).completions
+        self.anthropic = anthropic_client(url)
+
+
+def openai_client(url, key="none", strict=True):
+    """When `strict`, it raises on a reply that does not fit the SDK's own types."""
+    return openai.OpenAI(
+        base_url=f"{url}/v1", api_key=key, max_retries=0, _strict_response_validation=strict
+    )
+
+
+def anthropic_client(url, key="none"):
+    return anthropic.Anthropic(
+        base_url=url, api_key=key, max_retries=0, _strict_response_validation=True
+    )
+
+
+@contextlib.contextmanager
+def scripted_api(folder, extend=None, **options):
+    backend = ScriptedBackend(Tokenizer(folder))
+    source = resolve(ModelOptions(model=str(folder)), weights=False)
+    app = create_app(source, ApiOptions(served_model_name=("m", "org/alias"), **options), backend)
+    if extend:
+        extend(app)
+    config = uvicorn.Config(app, log_config=None, proxy_headers=False, timeout_graceful_shutdown=1)
+    server = uvicorn.Server(config)
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
+        thread.start()
+        try:
+            wait_until(lambda: server.started)
+            yield Api(f"http://127.0.0.1:{listener.getsockname()[1]}", backend)
+        finally:
+            server.should_exit = True
+            thread.join()
