@@ -22,7 +22,7 @@ class ReplyQueue:
         sequences: list[Sequence],
         end: Callable[[Sequence], None],
         resume: Callable[[Sequence], None],
-        closed: Callable[[Self, str], None],
+        closed: Callable[["ReplyQueue", str], None],
     ) -> None:
         self.decode_id = ""
         self.prefill_id: str | None = None
@@ -33,7 +33,7 @@ class ReplyQueue:
         self._running = {sequence.choice: sequence for sequence in sequences}
         self._paused: list[Sequence] = []
         self._end, self._resume = end, resume
-        self._closed: Callable[[Self, str], None] | None = closed
+        self._closed: Callable[[ReplyQueue, str], None] | None = closed
         self._deltas: deque[Delta] = deque()
         self._unread = 0
         self._error: GenerationError | None = None
