@@ -14,8 +14,6 @@ from msgspec import inspect as types
 
 from baton.errors import SetupError
 
-_POSITIONAL = "model"
-
 
 def flag_name(field: str) -> str:
     return "--" + field.replace("_", "-")
@@ -31,7 +29,7 @@ def with_flags(command: Callable[..., None]) -> Callable[..., None]:
     """Give `command`, whose parameters are option Structs, a flag for each of their fields.
 
     A parameter of the type `Annotated[Options, "a", "b"]` leaves the fields a and b without flags.
-    Fields of the same name share one flag.
+    Fields of the same name share one flag. A field without a default is a positional argument.
     """
     structs: dict[str, tuple[type[msgspec.Struct], list[types.Field]]] = {}
     parameters: dict[str, inspect.Parameter] = {}
@@ -94,8 +92,8 @@ def _parameter(field: types.Field, panel: str) -> inspect.Parameter:
     elif isinstance(kind, types.LiteralType):
         description = f"{description} One of: {', '.join(map(str, kind.values))}."
 
-    if field.name == _POSITIONAL:
-        annotation, default = str, typer.Argument(..., help=description, metavar="MODEL")
+    if field.required:
+        annotation, default = str, typer.Argument(..., help=description, metavar=field.name.upper())
     else:
         # None stands for "not given", which leaves the default to the Struct.
         default = typer.Option(

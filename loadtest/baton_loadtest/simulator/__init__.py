@@ -1,0 +1,1 @@
+"""Production scheduler, prefix tree and placement, run on measured step times."""
