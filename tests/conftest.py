@@ -6,6 +6,10 @@ from pathlib import Path
 import pytest
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+# OpenMP's threads spin while they wait, which is ruinous when many processes share few cores.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+if not Path("/dev/nvidiactl").exists():
+    os.environ["TRITON_INTERPRET"] = "1"  # it has to be set before anything imports Triton
 
 pytest_plugins = ["tests.support.checkpoints", "tests.support.servers"]
 pytest.register_assert_rewrite("tests.support.reference")

@@ -12,7 +12,6 @@ from baton.engine.grammar import Grammars
 from baton.engine.loop import Engine
 from baton.engine.runner import Runner
 from baton.engine.sizing import choose_sizes
-from baton.engine.warm import warm_up
 from baton.errors import SetupError
 from baton.kernels import reference
 from baton.kernels.interface import Kernels
@@ -41,7 +40,7 @@ def build_engine(
             "Room for %d tokens and %d slots", sizes.pages * model.layout.page_tokens, sizes.slots
         )
         if on_gpu:
-            warm_up(runner, capture=not options.enforce_eager)
+            _warm_up(runner, capture=not options.enforce_eager)
     except torch.OutOfMemoryError as error:
         raise SetupError(
             f"{wanted.model} does not fit on {device}: free the GPU, put fewer workers on it, "
@@ -92,6 +91,28 @@ def choose_dtype(source: ModelSource, name: str, device: torch.device) -> torch.
         raise SetupError("The GPU kernels take 16-bit types: use --dtype bfloat16 or --device cpu.")
     dtype: torch.dtype = getattr(torch, name)
     return dtype
+
+
+def _warm_up(runner: Runner, capture: bool) -> None:
+    """Compile and capture all that serving can need, so that no request waits for it."""
+    from baton.kernels.cuda.launch import compiling_in_parallel
+
+    log.info("Compiling kernels")
+    start = time.monotonic()
+    stream = torch.cuda.Stream()  # a graph cannot be captured on the default one
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        with compiling_in_parallel():
+            runner.rehearse()
+        runner.rehearse()
+        torch.cuda.synchronize()
+        log.info("Compiled in %.1f s", time.monotonic() - start)
+        torch.cuda.empty_cache()
+        if capture:
+            start = time.monotonic()
+            runner.rehearse(capture=True)
+            log.info("Captured CUDA graphs in %.1f s", time.monotonic() - start)
+    torch.cuda.synchronize()
 
 
 def _cuda_kernels() -> Kernels:

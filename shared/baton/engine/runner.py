@@ -1,15 +1,17 @@
 """Queues a step's work on the device. Nothing here waits for it."""
 
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from functools import partial
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from baton.engine.grammar import Grammars
 from baton.engine.graphs import Graphs, fit, graph_shapes, row_buckets
 from baton.engine.logprobs import Scores
-from baton.engine.packer import Packer, measure
+from baton.engine.packer import Packer, measure, shape_for
 from baton.engine.pools import Pools
 from baton.engine.sampler import Draw, Sampler
 from baton.engine.sizing import Sizes
@@ -83,31 +85,38 @@ class Runner:
             launch.ended = torch.cuda.Event()
             launch.ended.record()
 
-    def prepare(self, capture: bool) -> None:
-        """Run every kernel that a step can need, so that none compiles later; capture graphs."""
-        sizes = self.sizes
-        shapes = graph_shapes(sizes.seats, sizes.step_tokens, bool(self.model.layout.slot))
+    def rehearse(self, capture: bool = False) -> None:
+        """Run, on no sequence, every kernel that a step can need. `capture` also makes graphs."""
+        sizes, layout = self.sizes, self.model.layout
+        shapes = graph_shapes(sizes.seats, sizes.step_tokens, bool(layout.slot))
         buckets = row_buckets(sizes.seats)
-        works = {shape: partial(self._forward, shape) for shape in reversed(shapes)}
-        others = {("head", rows): partial(self._head, rows) for rows in buckets} | {
-            ("sample", rows, greedy): partial(self._sampler.sample, rows, greedy)
-            for rows in buckets
-            for greedy in (True, False)
-        }
-        stream = torch.cuda.Stream()
-        stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
-            for key, work in (*works.items(), *others.items()):
-                if isinstance(key, Shape):
-                    self._packer.pack(Step(), key)
+        works: dict[Hashable, Callable[[], None]] = {}
+        for shape in reversed(shapes):  # the largest first, so that the rest reuse its memory
+            works[shape] = partial(self._forward, shape)
+        for rows in buckets:
+            works["head", rows] = partial(self._head, rows)
+            for greedy in (True, False):
+                works["sample", rows, greedy] = partial(self._sampler.sample, rows, greedy)
+        for key, work in works.items():
+            if isinstance(key, Shape) and not capture:
+                torch.cuda.synchronize()
+                self._packer.pack(Step(), key)
+            if capture:
+                self.graphs.capture(key, work)
+            else:
                 work()
-                stream.synchronize()
-                if capture:
-                    self.graphs.capture(key, work)
-        if self.model.layout.journal:
-            self.model.settle(0, 0, 1, self.pools.views, self.ops)
         if capture:
             self._shapes, self._row_buckets = shapes, buckets
+            return
+
+        torch.cuda.synchronize()
+        largest = shape_for(sizes.step_tokens, 1, 1, 1)
+        self._packer.pack(Step(), largest)
+        self._forward(largest)
+        for rows in row_buckets(SCORED_AT_ONCE):
+            self._score_rows(0, torch.zeros(rows, dtype=torch.int32, device=self.device), 1)
+        if layout.journal:
+            self.model.settle(0, 0, 1, self.pools.views, self.ops)
 
     def _forward(self, shape: Shape) -> None:
         batch, residual = self._packer.batch(shape), self._residual[: shape.tokens]
@@ -121,12 +130,14 @@ class Runner:
         """Of the prompt's tokens that the chunk's logits predict."""
         sequence = chunk.sequence
         targets = upload(np.array(sequence.tokens[chunk.start + 1 : chunk.end + 1]), self.device)
-        scores = []
-        for first in range(0, len(targets), SCORED_AT_ONCE):
-            chosen = targets[first : first + SCORED_AT_ONCE]
-            rows = torch.arange(len(chosen), dtype=torch.int32, device=self.device) + start + first
-            logits = self._logits.new_empty((len(chosen), self._logits.shape[1]))
-            self.model.logits(self._residual, rows, logits, self.ops)
-            alternatives = sequence.job.sampling.prompt_logprobs or 0
-            scores.append(Scores(logits.log_softmax(-1), chosen, alternatives))
-        return scores
+        alternatives = sequence.job.sampling.prompt_logprobs or 0
+        return [
+            self._score_rows(start + first, targets[first : first + SCORED_AT_ONCE], alternatives)
+            for first in range(0, len(targets), SCORED_AT_ONCE)
+        ]
+
+    def _score_rows(self, start: int, targets: Tensor, alternatives: int) -> Scores:
+        rows = torch.arange(start, start + len(targets), dtype=torch.int32, device=self.device)
+        logits = self._logits.new_empty((len(rows), self._logits.shape[1]))
+        self.model.logits(self._residual, rows.clamp_(max=len(self._residual) - 1), logits, self.ops)
+        return Scores(logits.log_softmax(-1), targets, alternatives)

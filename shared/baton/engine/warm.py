@@ -1,7 +1,13 @@
-"""Compiles and captures everything that serving can need, before the first request."""
+"""Fills the kernel caches ahead of a worker's first start."""
 
-from baton.engine.runner import Runner
+import torch
+
+from baton.engine.build import build_engine
+from baton.models.source import resolve
+from baton.options import EngineOptions, ModelOptions
 
 
-def warm_up(runner: Runner, capture: bool) -> None:
-    runner.prepare(capture)
+@torch.inference_mode()
+def warm(model: ModelOptions, engine: EngineOptions) -> None:
+    """Start an engine as a worker would, which compiles just what that worker will need."""
+    build_engine(resolve(model, weights=True), model, engine)

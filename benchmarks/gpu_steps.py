@@ -1,0 +1,140 @@
+"""Times an engine's steps on a GPU, without HTTP, and shows which kernels the time goes to.
+
+    python benchmarks/gpu_steps.py MODEL [--rows 1,32] [--prompts 1024] [--kernels]
+
+Weights are random. A decode step's limit is the time to read the weights, and each row's slot and
+pages, once at the bandwidth that a large sum reaches on the same GPU.
+"""
+
+import argparse
+import itertools
+import logging
+import random
+import statistics
+import time
+from collections import Counter
+
+import torch
+
+from baton.engine.build import build_engine
+from baton.engine.loop import Engine
+from baton.models.source import resolve
+from baton.options import EngineOptions, ModelOptions
+from baton.protocol.messages import Job, Sampling
+from baton.protocol.tokens import pack
+from baton.scheduler.sequence import Sequence
+
+CONTEXT = 1280
+STEPS = 64
+NAMES = map(str, itertools.count())
+
+
+def submit(engine: Engine, length: int, sampling: Sampling) -> Sequence:
+    tokens = pack(random.choices(range(1000, 30000), k=length))
+    job = Job(request=next(NAMES), attempt=0, tokens=tokens, prompt_len=length, sampling=sampling)
+    sequence = Sequence(job, "benchmark")
+    engine.scheduler.add(sequence)
+    return sequence
+
+
+def run(engine: Engine, steps: int = 1 << 30) -> float:
+    """The seconds that so many steps take, or all that there are."""
+    start = time.perf_counter()
+    for _ in range(steps):
+        if not engine.step():
+            break
+    engine.scheduler.outbox.clear()
+    return time.perf_counter() - start
+
+
+def show_kernels(engine: Engine, steps: int) -> None:
+    """Kernels overlap, so each is charged only the time by which it ends after the one before."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        run(engine, steps)
+        torch.cuda.synchronize()
+    kernels = [event for event in profile.events() if event.device_type.name == "CUDA"]
+    spent, calls, last = Counter[str](), Counter[str](), None
+    for event in sorted(kernels, key=lambda event: event.time_range.end):
+        start, end = event.time_range.start, event.time_range.end
+        spent["(idle)"] += max(start - (last or start), 0)
+        spent[event.name] += end - max(start, last or start)
+        calls[event.name] += 1
+        last = end
+    for name, micros in spent.most_common(14):
+        print(f"    {micros / 1e3:9.3f} ms {calls[name]:6} x {name[:60]}")
+
+
+def time_decode(engine: Engine, rows: int, bandwidth: float, kernels: bool) -> None:
+    model, seconds = engine.runner.model, {}
+    for name, temperature in (("sampled", 0.7), ("greedy", 0.0)):
+        sampling = Sampling(max_tokens=4 * STEPS, temperature=temperature, top_p=0.9)
+        sequences = [submit(engine, CONTEXT - STEPS // 2, sampling) for _ in range(rows)]
+        while not all(sequence.generated > 2 for sequence in sequences):
+            engine.step()
+        seconds[name] = run(engine, STEPS) / STEPS
+        if kernels and not temperature:
+            show_kernels(engine, 8)
+        for sequence in sequences:
+            engine.scheduler.end(sequence)
+        run(engine)
+    matrices = [each for layer in model.layers for each in vars(layer).values()] + [model.head]
+    read = sum(each.nbytes for each in matrices if isinstance(each, torch.Tensor))
+    layout = model.layout
+    read += rows * (layout.slot_bytes + layout.pages_for(CONTEXT) * layout.page_bytes)
+    print(
+        f"decode, {rows} rows: {seconds['greedy'] * 1e3:.3f} ms, "
+        f"{read / bandwidth / seconds['greedy']:.0%} of the limit; "
+        f"top-p costs {seconds['sampled'] / seconds['greedy'] - 1:+.1%}"
+    )
+
+
+def time_prefill(engine: Engine, length: int, kernels: bool) -> None:
+    seconds = []
+    for _ in range(5 if length < 50000 else 1):
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        submit(engine, length, Sampling(max_tokens=1, temperature=0))
+        seconds.append(run(engine))
+    extra = (torch.cuda.max_memory_allocated() - before) / 2**20
+    if kernels:
+        submit(engine, length, Sampling(max_tokens=1, temperature=0))
+        show_kernels(engine, 1 << 30)
+    print(f"prefill, {length} tokens: {statistics.median(seconds) * 1e3:.2f} ms, {extra:.0f} MiB")
+
+
+def read_bandwidth() -> float:
+    data, seconds = torch.randn(1 << 30, device="cuda"), []
+    for _ in range(5):
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        start.record()
+        data.sum()
+        end.record()
+        end.synchronize()
+        seconds.append(start.elapsed_time(end) / 1e3)
+    return data.nbytes / min(seconds)
+
+
+@torch.inference_mode()
+def main() -> None:
+    def numbers(text: str) -> list[int]:
+        return [int(part) for part in text.split(",") if part]
+
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
+    parser.add_argument("--rows", type=numbers, default=[1, 8, 32, 128])
+    parser.add_argument("--prompts", type=numbers, default=[128, 1024, 8192, 30000])
+    parser.add_argument("--kernels", action="store_true")
+    arguments = parser.parse_args()
+    logging.basicConfig(level=logging.INFO, format="%(message)s")
+    bandwidth = read_bandwidth()
+    print(f"{torch.cuda.get_device_name()} reads {bandwidth / 1e12:.2f} TB/s")
+    model = ModelOptions(model=arguments.model, load_format="dummy")
+    engine = build_engine(resolve(model, weights=True), model, EngineOptions())
+    for rows in arguments.rows:
+        time_decode(engine, rows, bandwidth, arguments.kernels)
+    for length in arguments.prompts:
+        time_prefill(engine, length, arguments.kernels)
+
+
+if __name__ == "__main__":
+    main()

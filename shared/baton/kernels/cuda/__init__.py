@@ -1,0 +1,21 @@
+"""The GPU path: Triton kernels, cuBLAS for large products, and FlashInfer's DeltaNet scan.
+
+The Triton kernels also run on a CPU under TRITON_INTERPRET=1, in float32.
+"""
+
+from baton.kernels.cuda.attention import attention
+from baton.kernels.cuda.delta_net import delta_net, settle_delta_net
+from baton.kernels.cuda.linear import add_linear, embed, logits, norm_linear, norm_swiglu
+from baton.kernels.cuda.sample import sample
+
+__all__ = [
+    "add_linear",
+    "attention",
+    "delta_net",
+    "embed",
+    "logits",
+    "norm_linear",
+    "norm_swiglu",
+    "sample",
+    "settle_delta_net",
+]

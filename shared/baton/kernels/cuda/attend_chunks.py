@@ -1,0 +1,118 @@
+"""Attention for prefill chunks, a tile of tokens at a time, straight from the pages."""
+
+import math
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from baton.kernels.batch import TILE_TOKENS, Batch
+from baton.kernels.cuda.launch import chip, launch, wait
+
+
+class Tiling(NamedTuple):
+    heads: int  # that share one pass over their keys and values
+    stages: int
+    warps: int
+    bulk: bool  # read whole pages with the copy engine
+
+
+def attend_chunks(
+    q: Tensor,
+    gate: Tensor | None,
+    keys: Tensor,
+    values: Tensor,
+    batch: Batch,
+    out: Tensor,
+    tiling: Tiling | None = None,
+) -> None:
+    (_, heads, dim), (_, page, kv_heads, _) = q.shape, keys.shape
+    if tiling is None:
+        paired = heads // kv_heads % 2 == 0 and (chip().hopper or dim <= 128)
+        stages = 2 if chip().hopper or dim <= 128 else 1
+        tiling = Tiling(1 + paired, stages, 4 + 4 * paired, chip().hopper)
+    key_pages, value_pages = (
+        TensorDescriptor.from_tensor(pool.flatten(2), [1, page, dim]) if tiling.bulk else None
+        for pool in (keys, values)
+    )
+    launch(
+        _attend_tile,
+        (heads // tiling.heads, batch.shape.tiles),
+        *(q, gate, keys, values, key_pages, value_pages, out, batch.tile_chunk, batch.tile_offset),
+        *(batch.chunk_start, batch.chunk_length, batch.chunk_position, batch.chunk_pages),
+        *(batch.pages, 0 if gate is None else gate.stride(0), keys.stride(0)),
+        math.log2(math.e) / math.sqrt(dim),
+        HEADS=heads,
+        KV_HEADS=kv_heads,
+        TOGETHER=tiling.heads,
+        DIM=dim,
+        PAGE=page,
+        TILE=TILE_TOKENS,
+        num_stages=tiling.stages,
+        num_warps=tiling.warps,
+    )
+
+
+@triton.jit
+def _absorb(scores, v, peak, mass, total, scale):
+    """One step of the running softmax."""
+    higher = tl.maximum(peak, tl.max(scores, 1) * scale)
+    shrink, shares = tl.exp2(peak - higher), tl.exp2(scores * scale - higher[:, None])
+    total = tl.dot(shares.to(v.dtype), v, total * shrink[:, None])
+    return higher, mass * shrink + tl.sum(shares, 1), total
+
+
+@triton.jit
+def _attend_tile(
+    q, gate, keys, values, key_pages, value_pages, out, tile_chunk, tile_offset,
+    chunk_start, chunk_length, chunk_position, chunk_pages, pages, gate_stride, page_stride, scale,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, TOGETHER: tl.constexpr, DIM: tl.constexpr,
+    PAGE: tl.constexpr, TILE: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    chunk, offset = tl.load(tile_chunk + tl.program_id(1)), tl.load(tile_offset + tl.program_id(1))
+    length = tl.minimum(tl.load(chunk_length + chunk) - offset, TILE)
+    begin = tl.load(chunk_position + chunk) + offset
+    own = pages + tl.load(chunk_pages + chunk)
+    wait(OVERLAP)
+    if length <= 0:
+        return
+    m, d, t = tl.arange(0, TOGETHER * TILE), tl.arange(0, DIM), tl.arange(0, PAGE)
+    step = tl.minimum(m % TILE, length - 1)
+    token = (tl.load(chunk_start + chunk) + offset + step).to(tl.int64)
+    head = tl.program_id(0) * TOGETHER + m // TILE
+    kv_head = tl.program_id(0) * TOGETHER // (HEADS // KV_HEADS)
+    within = (t[:, None] * KV_HEADS + kv_head) * DIM + d[None, :]
+    queries = tl.load(q + (token * HEADS + head)[:, None] * DIM + d[None, :])
+    peak = tl.full((TOGETHER * TILE,), float("-inf"), tl.float32)
+    mass = tl.zeros((TOGETHER * TILE,), tl.float32)
+    total = tl.zeros((TOGETHER * TILE, DIM), tl.float32)
+
+    whole = (begin + 1) // PAGE  # pages that every token of the tile sees all of
+    page = tl.load(own)
+    for index in range(whole):
+        if key_pages is None:
+            k = tl.load(keys + page.to(tl.int64) * page_stride + within)
+            v = tl.load(values + page.to(tl.int64) * page_stride + within)
+        else:
+            k = key_pages.load([page, 0, kv_head * DIM]).reshape(PAGE, DIM)
+            v = value_pages.load([page, 0, kv_head * DIM]).reshape(PAGE, DIM)
+        page = tl.load(own + tl.minimum(index + 1, whole - 1))
+        peak, mass, total = _absorb(tl.dot(queries, k.T), v, peak, mass, total, scale)
+    for index in tl.range(whole, tl.cdiv(begin + length, PAGE), num_stages=1):
+        where = tl.load(own + index).to(tl.int64) * page_stride
+        position = index * PAGE + t
+        written = (position < begin + length)[:, None]
+        k = tl.load(keys + where + within, written, other=0.0)
+        v = tl.load(values + where + within, written, other=0.0)
+        seen = position[None, :] <= (begin + step)[:, None]
+        scores = tl.where(seen, tl.dot(queries, k.T), float("-inf"))
+        peak, mass, total = _absorb(scores, v, peak, mass, total, scale)
+
+    total /= mass[:, None]
+    if gate is not None:
+        opening = tl.load(gate + (token * gate_stride + head * DIM)[:, None] + d[None, :])
+        total *= tl.sigmoid(opening.to(tl.float32))
+    outs = out + (token * HEADS + head)[:, None] * DIM + d[None, :]
+    tl.store(outs, total, (m % TILE < length)[:, None])

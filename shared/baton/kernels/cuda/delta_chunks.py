@@ -1,0 +1,165 @@
+"""Gated DeltaNet for prefill chunks: the convolution, a scan for each round, the gated norm.
+
+Between the first and the last, tokens are in scan order, where a round's segments are adjacent.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from baton.kernels.batch import TILE_TOKENS, Batch
+from baton.kernels.cuda.delta_rows import gates
+from baton.kernels.cuda.delta_scan import scan
+from baton.kernels.cuda.launch import launch, silu, wait
+from baton.kernels.interface import DeltaNetMemory, DeltaNetSpec
+
+BLOCK_TOKENS = 16
+
+
+def run_chunks(
+    x: Tensor, spec: DeltaNetSpec, memory: DeltaNetMemory, batch: Batch, out: Tensor
+) -> None:
+    q, k, v, decay, beta = convolve(x, spec, memory, batch)
+    answers = torch.empty_like(v)
+    for round in range(batch.shape.rounds):
+        segments = batch.segment_bounds[round], batch.segment_read[round], batch.segment_write[round]
+        scan(q, k, v, decay, beta, memory.state, *segments, answers)
+    gated_norm(answers, x, spec, batch, out)
+
+
+def convolve(
+    x: Tensor, spec: DeltaNetSpec, memory: DeltaNetMemory, batch: Batch, block: int = BLOCK_TOKENS
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """The scan's inputs. It also leaves each segment's window in the slot that it writes."""
+    tokens, key_heads, heads, dim = len(x), spec.key_heads, spec.value_heads, spec.key_dim
+    q, k = x.new_empty((2, tokens, key_heads, dim))
+    v = x.new_empty((tokens, heads, dim))
+    decay, beta = (x.new_empty((tokens, heads), dtype=torch.float32) for _ in range(2))
+    launch(
+        _convolve,
+        (2 * key_heads + heads, batch.shape.tiles),
+        *(x, q, k, v, decay, beta, spec.conv, spec.decay_rate, spec.dt_bias, memory.window),
+        *_tiles(batch),
+        *(batch.segment_bounds, batch.segment_read, batch.segment_write, batch.shape.rounds),
+        *(batch.segment_bounds.stride(0), batch.segment_read.stride(0)),
+        *(x.stride(0), memory.window.stride(0)),
+        KEY_HEADS=key_heads,
+        HEADS=heads,
+        DIM=dim,
+        TILE=TILE_TOKENS,
+        BLOCK=block,
+    )
+    return q, k, v, decay, beta
+
+
+def gated_norm(answers: Tensor, x: Tensor, spec: DeltaNetSpec, batch: Batch, out: Tensor) -> None:
+    launch(
+        _gated_norm,
+        (spec.value_heads, batch.shape.tiles),
+        *(answers, x[:, spec.channels :], spec.norm, out, *_tiles(batch), x.stride(0), spec.eps),
+        HEADS=spec.value_heads,
+        DIM=spec.value_dim,
+        TILE=TILE_TOKENS,
+        num_warps=8,
+    )
+
+
+def _tiles(batch: Batch) -> tuple[Tensor, ...]:
+    chunks = batch.chunk_start, batch.chunk_length
+    return batch.tile_chunk, batch.tile_offset, *chunks, batch.scan_index
+
+
+@triton.jit
+def _input_at(chunk, window, at, valid, fresh, x_stride, CHANNELS: tl.constexpr):
+    """The inputs at offsets from the chunk's start. Those before it are in the slot's window."""
+    inside = tl.load(chunk + at.to(tl.int64)[:, None] * x_stride, (valid & (at >= 0))[:, None], 0.0)
+    before = valid & (at < 0) & ~fresh
+    return inside + tl.load(window + (3 + at)[:, None] * CHANNELS, before[:, None], other=0.0)
+
+
+@triton.jit(do_not_specialize=["rounds", "bounds_stride", "segment_stride"])
+def _convolve(
+    x, q, k, v, decay, beta, conv, decay_rate, dt_bias, windows,
+    tile_chunk, tile_offset, chunk_start, chunk_length, scan_index,
+    bounds, reads, writes, rounds, bounds_stride, segment_stride, x_stride, slot_stride,
+    KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr, TILE: tl.constexpr,
+    BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    CHANNELS: tl.constexpr = (2 * KEY_HEADS + HEADS) * DIM
+    part, d = tl.program_id(0), tl.arange(0, DIM)[None, :]
+    chunk, offset = tl.load(tile_chunk + tl.program_id(1)), tl.load(tile_offset + tl.program_id(1))
+    start, length = tl.load(chunk_start + chunk), tl.load(chunk_length + chunk)
+    read = tl.load(reads + chunk)
+    wait(OVERLAP)
+    if offset >= length:
+        return
+    channel = part * DIM + d
+    own = x + start.to(tl.int64) * x_stride
+    window = windows + read.to(tl.int64) * slot_stride + channel
+    target = q + part * DIM if part < KEY_HEADS else k + (part - KEY_HEADS) * DIM
+    width = KEY_HEADS * DIM
+    if part >= 2 * KEY_HEADS:
+        head = part - 2 * KEY_HEADS
+        target, width = v + head * DIM, HEADS * DIM
+        step = offset + tl.arange(0, TILE)
+        scalars = own + step.to(tl.int64) * x_stride + CHANNELS + HEADS * DIM + head
+        b, a = tl.load(scalars, step < length), tl.load(scalars + HEADS, step < length)
+        strength, log_decay = gates(b, a, tl.load(decay_rate + head), tl.load(dt_bias + head))
+        where = tl.load(scan_index + start + step, step < length, other=0) * HEADS + head
+        tl.store(beta + where, strength, step < length)
+        tl.store(decay + where, tl.exp(log_decay), step < length)
+
+    for first in tl.range(offset, tl.minimum(offset + TILE, length), BLOCK, num_stages=1):
+        at = first + tl.arange(0, BLOCK)
+        valid = at < length
+        mixed = tl.zeros((BLOCK, DIM), tl.float32)
+        if first == 0:
+            for tap in tl.static_range(4):
+                found = _input_at(own + channel, window, at - 3 + tap, valid, read < 0, x_stride, CHANNELS)
+                mixed += found * tl.load(conv + tap * CHANNELS + channel)
+        else:
+            for tap in tl.static_range(4):
+                rows = own + (at - 3 + tap).to(tl.int64)[:, None] * x_stride
+                found = tl.load(rows + channel, valid[:, None], other=0.0)
+                mixed += found * tl.load(conv + tap * CHANNELS + channel)
+        mixed = silu(mixed)
+        if part < 2 * KEY_HEADS:
+            mixed *= tl.rsqrt(tl.sum(mixed * mixed, 1) + 1e-6)[:, None]
+        place = tl.load(scan_index + start + at, valid, other=0)
+        tl.store(target + place[:, None] * tl.multiple_of(width, DIM) + d, mixed, valid[:, None])
+
+    # Only a chunk's first tile reads the old window, so it alone may write the new ones. The slot
+    # that it read is written by the last segment, if by any.
+    if offset == 0:
+        entry, end = tl.arange(0, 4), 0
+        for round in range(rounds):
+            edge = bounds + round * bounds_stride + chunk
+            size = tl.load(edge + 1) - tl.load(edge)
+            end += size
+            kept = (entry < 3) & (size > 0)
+            last = _input_at(own + channel, window, end - 3 + entry, kept, read < 0, x_stride, CHANNELS)
+            tl.debug_barrier()
+            write = tl.load(writes + round * segment_stride + chunk).to(tl.int64)
+            new = windows + write * slot_stride + entry[:, None] * CHANNELS + channel
+            tl.store(new, last, kept[:, None])
+
+
+@triton.jit
+def _gated_norm(
+    answers, z, norm, out, tile_chunk, tile_offset, chunk_start, chunk_length, scan_index,
+    z_stride, eps,
+    HEADS: tl.constexpr, DIM: tl.constexpr, TILE: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    channel = tl.program_id(0) * DIM + tl.arange(0, DIM)[None, :]
+    chunk = tl.load(tile_chunk + tl.program_id(1))
+    at = tl.load(tile_offset + tl.program_id(1)) + tl.arange(0, TILE)[:, None]
+    valid = at < tl.load(chunk_length + chunk)
+    token = (tl.load(chunk_start + chunk) + at).to(tl.int64)
+    place = tl.load(scan_index + token, valid, other=0)
+    wait(OVERLAP)
+    found = tl.load(answers + place * HEADS * DIM + channel, valid, other=0.0).to(tl.float32)
+    gate = tl.load(z + token * z_stride + channel, valid, other=0.0).to(tl.float32)
+    found *= tl.rsqrt(tl.sum(found * found, 1) / DIM + eps)[:, None]
+    found *= tl.load(norm + tl.arange(0, DIM))[None, :] * silu(gate)
+    tl.store(out + token * HEADS * DIM + channel, found, valid)

@@ -1,0 +1,82 @@
+"""Launches Triton kernels, each overlapping the end of the one before it.
+
+That is programmatic dependent launch, and it binds every kernel here to two rules. Each program
+calls `wait`, and before that it writes nothing and reads nothing that the kernel before may write.
+And it calls `release` only after `wait`, so that no kernel runs ahead by more than one.
+"""
+
+import os
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+
+class Chip(NamedTuple):
+    processors: int
+    hopper: bool  # or later: dependent launch, bulk copies, 228 KB of shared memory
+
+
+class _Mode:
+    compile_only = False
+
+
+@cache
+def chip() -> Chip:
+    if not torch.cuda.is_available():
+        return Chip(8, False)  # the interpreter
+    properties = torch.cuda.get_device_properties()
+    return Chip(properties.multi_processor_count, properties.major in (9, 10))
+
+
+def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
+    overlap = chip().hopper
+    constants |= {"OVERLAP": overlap, "launch_pdl": overlap}
+    kernel.run(*arguments, grid=grid, warmup=_Mode.compile_only, **constants)
+
+
+@contextmanager
+def compiling_in_parallel() -> Iterator[None]:
+    """Inside, a launch only queues its kernel's compilation. All have compiled on the way out."""
+    with ThreadPoolExecutor(os.cpu_count()) as pool, triton.AsyncCompileMode(pool):
+        _Mode.compile_only = True
+        try:
+            yield
+        finally:
+            _Mode.compile_only = False
+
+
+@triton.jit
+def wait(OVERLAP: tl.constexpr):
+    if OVERLAP:
+        gdc_wait()
+
+
+@triton.jit
+def release(OVERLAP: tl.constexpr):
+    if OVERLAP:
+        gdc_launch_dependents()
+
+
+@triton.jit
+def prefetch(addresses, size):
+    """Start reading `size` bytes, a multiple of 16, from each address into the L2 cache."""
+    tl.inline_asm_elementwise(
+        "cp.async.bulk.prefetch.L2.global [$1], $2; mov.u32 $0, 0;",
+        "=r,l,r",
+        [addresses.to(tl.int64), size],
+        dtype=tl.int32,
+        is_pure=False,
+        pack=1,
+    )
+
+
+@triton.jit
+def silu(x):
+    return x * tl.sigmoid(x)

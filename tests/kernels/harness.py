@@ -1,0 +1,81 @@
+"""Compares the CUDA kernels with the reference.
+
+On a GPU they run in bf16 at real sizes. Elsewhere Triton's interpreter runs small ones in fp32.
+"""
+
+import pytest
+import torch
+
+from baton.cache.memory import Memory
+from baton.engine.packer import Packer, measure, shape_for
+from baton.engine.pools import Pools
+from baton.protocol.messages import Job, Sampling
+from baton.protocol.tokens import pack
+from baton.scheduler.scheduler import Scheduler
+from baton.scheduler.sequence import Sequence
+from baton.scheduler.step import MAX_SEGMENTS, Sampled
+
+pytest.importorskip("triton")
+
+ON_GPU = torch.cuda.is_available()
+DEVICE = torch.device("cuda:0" if ON_GPU else "cpu")
+DTYPE_NAME = "bfloat16" if ON_GPU else "float32"
+DTYPE = getattr(torch, DTYPE_NAME)
+SEATS = 40
+
+
+def randn(*shape, dtype=DTYPE, scale=1.0):
+    return (torch.randn(shape, device=DEVICE) * scale).to(dtype)
+
+
+def assert_close(ours, reference):
+    """By the norm of each row's error, so that one wrong row among many shows."""
+    ours, reference = (each.float().reshape(len(each), -1) for each in (ours, reference))
+    error = (ours - reference).norm(dim=1) / reference.norm(dim=1)
+    assert error.max() < (1.5e-2 if ON_GPU else 1e-4), f"row {error.argmax()}: {error.max()}"
+
+
+class Traffic:
+    """Real steps from the real scheduler, over two sets of pools that start full of NaN."""
+
+    def __init__(self, layout, budget, pages=256, slots=64):
+        self.scheduler = Scheduler(Memory(layout, pages, slots), SEATS, budget)
+        self.ours, self.theirs = (Pools(layout, pages, slots, SEATS, DEVICE) for _ in range(2))
+        for pools in (self.ours, self.theirs):
+            for pool in (pools.pages, pools.slots, pools.journals):
+                pool[1:] = 0xFF
+        self._packer = Packer(layout.page_tokens, budget + 2 * SEATS, SEATS, pages, DEVICE)
+        self._jobs = 0
+
+    def add(self, prompt, max_tokens, hints=()):
+        self._jobs += 1
+        job = Job(
+            request=str(self._jobs),
+            attempt=0,
+            tokens=pack(prompt),
+            prompt_len=len(prompt),
+            sampling=Sampling(max_tokens=max_tokens),
+            hints=hints,
+        )
+        self.scheduler.add(Sequence(job, "router"))
+
+    def steps(self, padded):
+        """Each step, with its batch and the number of real tokens. `padded` is as in a graph."""
+        while step := self.scheduler.plan():
+            for pools in (self.ours, self.theirs):
+                for source, target in step.page_copies:
+                    pools.pages[target] = pools.pages[source]
+            exact = shape = measure(step)
+            if padded and exact.chunks:
+                shape = shape_for(exact.tokens + 7, SEATS, exact.chunks + 1, MAX_SEGMENTS)
+            elif padded:
+                shape = shape_for(exact.rows + 1, exact.rows + 1, 0, 0)
+            self._packer.pack(step, shape)
+            yield step, self._packer.batch(shape), exact.tokens
+            self.scheduler.confirm(step, [Sampled([0]) for _ in step.rows()])
+
+
+def padded_input(batch, tokens, width):
+    x = randn(batch.shape.tokens, width)
+    x[tokens:] = torch.nan
+    return x

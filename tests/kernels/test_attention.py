@@ -1,0 +1,45 @@
+import pytest
+import torch
+
+from baton.cache.layout import CacheLayout
+from baton.kernels import reference
+from baton.kernels.interface import AttentionSpec
+from baton.models.layers import Attention
+from baton.models.rope import rotation_table
+from tests.kernels.harness import (
+    DEVICE,
+    DTYPE_NAME,
+    ON_GPU,
+    Traffic,
+    assert_close,
+    padded_input,
+    randn,
+)
+
+# (heads, kv_heads, head_dim, with Qwen3.5's norms, gate and partial rotation)
+SHAPES = [(4, 2, 32, True), (3, 1, 16, False)]
+if ON_GPU:
+    SHAPES = [(16, 4, 256, True), (24, 4, 256, True), (32, 8, 128, False), (9, 3, 64, False)]
+
+
+@pytest.mark.parametrize("padded", [False, True])
+@pytest.mark.parametrize(("heads", "kv_heads", "dim", "qwen"), SHAPES)
+def test_attention_matches_the_reference(heads, kv_heads, dim, qwen, padded):
+    from baton.kernels import cuda
+
+    torch.manual_seed(0)
+    rotation = rotation_table({"partial_rotary_factor": 0.25 if qwen else 1}, dim, 16384, DEVICE)
+    norms = [1 + randn(dim, dtype=torch.float32, scale=0.3) if qwen else None for _ in "qk"]
+    spec = AttentionSpec(heads, kv_heads, dim, qwen, rotation, *norms, 1e-6)
+    layout = CacheLayout(Attention(0, spec, None, None).paged(2, DTYPE_NAME))
+    traffic = Traffic(layout, budget=3000 if ON_GPU else 150, pages=512)
+    for number, length in enumerate((1, 63, 9000, 128, 700) if ON_GPU else (1, 63, 200)):
+        traffic.add([number] * length, 3 + number)
+
+    for _, batch, tokens in traffic.steps(padded):
+        x = padded_input(batch, tokens, ((1 + qwen) * heads + 2 * kv_heads) * dim)
+        ours, theirs = (
+            ops.attention(x, spec, pools.views["keys"][:, 1], pools.views["values"][:, 1], batch)
+            for ops, pools in ((cuda, traffic.ours), (reference, traffic.theirs))
+        )
+        assert_close(ours[:tokens], theirs[:tokens])
