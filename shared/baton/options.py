@@ -74,3 +74,9 @@ class WorkerOptions(Struct, frozen=True, kw_only=True):
     stall_timeout: Annotated[
         float, Meta(gt=0, description="Seconds that one step may take before /health fails.")
     ] = 60.0
+    require_rdma: Annotated[
+        bool, Meta(description="Do not serve without an RDMA transport for handoffs.")
+    ] = False
+    numa_bind: Annotated[
+        bool, Meta(description="Run on the GPU's NUMA node, unless the CPUs are limited already.")
+    ] = True

@@ -8,6 +8,7 @@ from time import monotonic
 from baton.protocol.messages import (
     Adopted,
     Cancel,
+    Checksummed,
     Command,
     Drain,
     Failed,
@@ -166,6 +167,7 @@ class Dispatcher:
         if isinstance(notice, Pushed):
             self.requests.pushes.finish(notice.id, notice.ok)
             return
+        assert not isinstance(notice, Checksummed), "a router asks for no checksum"
         entry = self.requests.live.get(notice.request)
         if not entry or not entry[0].is_held_by(worker, notice.attempt):
             if isinstance(notice, Started | Adopted | Stayed):

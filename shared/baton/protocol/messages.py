@@ -125,6 +125,13 @@ class Push(Struct, tag=True):
     peer: Peer
 
 
+class Checksum(Struct, tag=True):
+    """Hash the deepest resumable prefix of `tokens`. Only `baton doctor` asks."""
+
+    tokens: bytes
+    salt: str
+
+
 class Drain(Struct, tag=True):
     """Take nothing new and exit once empty, as on SIGTERM."""
 
@@ -142,7 +149,7 @@ class Ping(Struct, tag=True):
 HEARTBEAT_S = 0.5
 ROUTER_SILENCE_S = 30.0
 
-Command = Generate | Cancel | Migrate | Push | Drain | Bequeath | Ping
+Command = Generate | Cancel | Migrate | Push | Checksum | Drain | Bequeath | Ping
 
 
 # From a worker to a router.
@@ -222,7 +229,13 @@ class Pushed(Struct, tag=True):
     ok: bool
 
 
-Notice = Started | PromptScored | Adopted | Stayed | Returned | Failed | Pushed
+class Checksummed(Struct, tag=True):
+    tokens: int
+    size: int  # in bytes
+    digest: str
+
+
+Notice = Started | PromptScored | Adopted | Stayed | Returned | Failed | Pushed | Checksummed
 
 
 class Cached(Struct, tag=True, array_like=True):

@@ -35,6 +35,7 @@ class Probes(Collector):
 
     def __init__(self) -> None:
         self.worker: Worker | None = None
+        self.delay = "loading"  # why there is no worker yet
         self._registry = CollectorRegistry()
         self._registry.register(self)
 
@@ -67,7 +68,7 @@ class Probes(Collector):
     async def _ready(self, request: Request) -> Response:
         load = self._load()
         if load is None:
-            return PlainTextResponse("loading", 503)
+            return PlainTextResponse(self.delay, 503)
         if load.draining or load.stalled:
             return PlainTextResponse("draining" if load.draining else "stalled", 503)
         return PlainTextResponse("ok")
