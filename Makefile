@@ -5,7 +5,7 @@ ARGS ?=
 BIN := .venv/bin
 SETUP := pyproject.toml constraints.txt scripts/install
 
-.PHONY: serve test test-clients chaos lint install redis
+.PHONY: serve test test-clients test-cluster test-ray dashboards chaos lint install redis chart-tools
 
 serve: .venv/.serve
 	@exec $(BIN)/baton serve $(MODEL) --prefill 1 --decode 1 $(ARGS)
@@ -16,6 +16,17 @@ test: install
 test-clients: install
 	tests/clients/run
 
+test-cluster: install
+	@test -n "$(IMAGE)" || { echo "Set IMAGE to Baton's CPU image, as REPOSITORY:TAG."; exit 1; }
+	CLUSTER_IMAGE=$(IMAGE) $(BIN)/pytest -v --timeout 1800 tests/cluster $(ARGS)
+
+test-ray: install
+	scripts/install dev,ray
+	$(BIN)/pytest -ra tests/launcher/test_ray.py $(ARGS)
+
+dashboards: .venv/.dev
+	$(BIN)/python dashboards/generate.py
+
 chaos: install
 	CHAOS_SCALE=10 $(BIN)/pytest -s --timeout 3600 tests/chaos
 
@@ -25,10 +36,13 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-install: .venv/.dev redis
+install: .venv/.dev redis chart-tools
 
 redis:
 	@scripts/install-redis
+
+chart-tools:
+	@scripts/install-chart-tools
 
 .venv/.serve: $(SETUP)
 	scripts/install

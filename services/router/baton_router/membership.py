@@ -1,6 +1,7 @@
 """Keeps one link for each address that the options or Redis list."""
 
 import asyncio
+from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
 from baton.errors import SetupError
@@ -9,12 +10,18 @@ from baton_router.dispatch import Dispatcher
 from baton_router.link import Link
 from baton_router.options import RouterOptions
 
+Listings = AsyncGenerator[set[str] | None, None]
+
 
 class Membership:
-    def __init__(self, options: RouterOptions, dispatcher: Dispatcher) -> None:
+    def __init__(
+        self, options: RouterOptions, dispatcher: Dispatcher, listings: Listings | None = None
+    ) -> None:
+        """`listings` takes the place of Redis."""
         if options.redis:
             redis.connect(options.redis)
-        elif not options.workers:
+            listings = redis.watch(options.redis)
+        elif not (options.workers or listings):
             raise SetupError("a router needs --redis or --workers to find its workers")
         for address in options.workers:
             host, _, port = address.rpartition(":")
@@ -22,6 +29,7 @@ class Membership:
                 raise SetupError(f"--workers takes host:port, not {address!r}")
         self._options = options
         self._dispatcher = dispatcher
+        self._listings = listings
 
     async def run(self) -> None:
         """Runs until cancelled."""
@@ -29,12 +37,12 @@ class Membership:
         async with asyncio.TaskGroup() as tasks:
             for address in fixed:
                 tasks.create_task(Link(address, self._dispatcher).run())
-            if self._options.redis:
-                await self._follow(self._options.redis, fixed, tasks)
+            if self._listings:
+                await self._follow(self._listings, fixed, tasks)
 
-    async def _follow(self, url: str, fixed: set[str], tasks: asyncio.TaskGroup) -> None:
+    async def _follow(self, listings: Listings, fixed: set[str], tasks: asyncio.TaskGroup) -> None:
         links: dict[Link, asyncio.Task[None]] = {}
-        async with aclosing(redis.watch(url)) as listings:
+        async with aclosing(listings):
             async for listed in listings:
                 self._dispatcher.metrics.redis_up = listed is not None
                 if listed is None:

@@ -1,0 +1,1 @@
+"""Sizes the prefill pool and the decode pool of a fleet on Kubernetes."""
