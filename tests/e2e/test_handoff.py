@@ -6,10 +6,13 @@ import json
 import re
 import signal
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from baton.handoff.mover import SLOW_BYTES_PER_S
+from baton.protocol.peers import PEER_SILENCE_S
 from tests.support.checkpoints import END_OF_TURN, build_qwen
 from tests.support.faulty import start_faulty
 from tests.support.reference import assert_matches, random_prompt
@@ -38,7 +41,7 @@ class Fleet:
         self.server = stack.enter_context(route(folder, [self.prefill, self.decode], *flags))
 
     def _start(self, role, port=None):
-        flags = ["--kv-cache-tokens", 4096, "--state-slots", SLOTS]
+        flags = ["--kv-cache-tokens", 4096, "--state-slots", SLOTS, "--log-format", "json"]
         options = {"folder": self._scratch / role, "env": self._env, "port": port}
         return self._stack.enter_context(start_faulty(role, self.folder, *flags, **options))
 
@@ -103,6 +106,18 @@ def test_a_reply_that_ends_around_the_handoff_has_exactly_its_tokens(fleet, coun
     fleet.server.assert_clean(PROMPTLY_S)
 
 
+def test_one_id_can_be_followed_through_both_workers_logs(fleet):
+    def events(worker):
+        lines = [json.loads(line) for line in worker.output.splitlines() if line.startswith("{")]
+        return " ".join(line["message"] for line in lines if line.get("request") == "a/b")
+
+    body, headers = fleet.server.body(fleet.prompt(70)), {"x-request-id": "a/b"}
+    fleet.server.http.post("/v1/completions", json=body, headers=headers).raise_for_status()
+    fleet.server.assert_clean()
+    assert re.search("was taken in .* was handed off to decode-", events(fleet.prefill))
+    assert re.search("arrived from prefill-.* finished: length", events(fleet.decode))
+
+
 def test_the_first_token_may_be_the_end_token(fleet):
     body = fleet.server.body(fleet.prompt(70), ignore_eos=False, logit_bias={END_OF_TURN: 100})
     assert stream(fleet.server, body) == ([END_OF_TURN], "", ["stop"])
@@ -126,12 +141,13 @@ def test_the_first_token_may_be_a_stop_string(fleet):
     ],
 )
 def test_a_handoff_that_is_refused_or_loses_a_piece_is_recomputed(fleet, role, fault, length):
-    before = fleet.view("decode")
+    before, fences = fleet.view("decode"), fleet.decode.output.count("to fence off")
     with getattr(fleet, role).faults.on(fault):
         reply = fleet.server.complete(fleet.prompt(length))
     fleet.check(reply)
     fleet.server.assert_clean(PROMPTLY_S)
     assert fleet.view("decode")["prefilled_tokens"] - before["prefilled_tokens"] >= length
+    assert fleet.decode.output.count("to fence off") - fences == (fault != "refuse")
     # Nothing of the partial copy was cached either.
     fleet.check(fleet.server.complete(reply.prompt + reply.tokens))
 
@@ -180,6 +196,17 @@ def test_the_late_write_of_a_sender_that_froze_hits_no_other_request(fleet):
     wait_until(lambda: server.workers("prefill"))
 
 
+def test_a_receiver_that_freezes_past_the_links_timeout_is_clean_once_it_thaws(fleet):
+    with fleet.prefill.faults.on("hold_writes"), ThreadPoolExecutor(1) as pool:
+        reply = pool.submit(fleet.server.complete, fleet.prompt(500))
+        fleet.prefill.faults.wait_for("hold_writes")
+        fleet.decode.signal(signal.SIGSTOP)
+        (fleet.prefill.faults.folder / "hold_writes").unlink()
+        time.sleep(PEER_SILENCE_S + 1)
+        fleet.decode.signal(signal.SIGCONT)
+        fleet.check(reply.result())
+
+
 def test_a_full_decode_worker_holds_prefill_back_and_nothing_deadlocks(fleet):
     def backed_up():
         prefill, decode = fleet.view("prefill"), fleet.view("decode")
@@ -202,11 +229,11 @@ def test_bandwidth_is_exported_and_a_slow_link_is_warned_of(fleet):
 
     fleet.server.complete_all([fleet.prompt(512) for _ in range(2)])
     fleet.server.assert_clean()
-    before = exported()
+    assert exported() > 0
     with fleet.prefill.faults.on("slow_writes"):
         for _ in range(4):
             fleet.server.complete(fleet.prompt(512))
-    assert 0 < exported() < before
+    assert 0 < exported() < SLOW_BYTES_PER_S["cpu"]
     assert "likely fallen back to TCP" in fleet.prefill.output
 
 
@@ -236,3 +263,10 @@ def test_a_worker_killed_three_times_on_one_port_under_load_costs_no_request(fle
         for client in clients:
             client.result()
     fleet.check(*replies)
+
+
+def test_workers_that_have_handed_off_exit_with_0_when_drained(started):
+    started.assert_hands_off()
+    for worker in started.prefill, started.decode:
+        worker.signal(signal.SIGTERM)
+    assert [started.prefill.wait(), started.decode.wait()] == [0, 0]

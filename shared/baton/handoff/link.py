@@ -29,6 +29,10 @@ class Link:
         self._unsent: list[Struct] = []
         self._task = asyncio.run_coroutine_threadsafe(self._run(hello), loop)
 
+    @property
+    def was_up(self) -> bool:
+        return self._connection is not None
+
     def send(self, message: Struct) -> None:
         self._loop.call_soon_threadsafe(self._send, message)
 

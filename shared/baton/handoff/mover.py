@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 
 MIN_POLL_S = 5e-5
 MAX_POLL_S = 0.05
+CLOSE_S = 5.0
 TIMED_BYTES = 4 << 20  # a smaller write shows the link's latency, not its bandwidth
 SLOW_BYTES_PER_S = {"cpu": 0.2e9, "cuda": 5e9}
 
@@ -51,6 +52,7 @@ class Mover:
         self._unwanted: set[str] = set()
         self._inbound: dict[str, Agent] = {}
         self._warned = False
+        self._closing = False
         self._thread = threading.Thread(target=self._run, name="nixl", daemon=True)
         self._thread.start()
 
@@ -85,17 +87,28 @@ class Mover:
     def alive(self) -> bool:
         return self._thread.is_alive()
 
+    def close(self) -> None:
+        """An agent that is left to the interpreter's exit crashes the process."""
+        self._closing = True
+        self._calls.put(None)
+        self._thread.join(CLOSE_S)
+
     def _run(self) -> None:
         if self._pools.pages.is_cuda:
             torch.cuda.set_device(self._pools.pages.device)
         self._outbound = Agent(self._pools)
-        while True:
+        while not self._closing:
             with suppress(queue.Empty):
                 if call := self._calls.get(timeout=self._patience()):
                     call()
             for handle in list(self._writes):
                 self._check(handle, self._outbound.poll)
             self._drop_unwanted()
+        for handle in self._writes:
+            with suppress(TransferError):
+                self._outbound.release(handle)
+        del self._outbound
+        self._inbound.clear()
 
     def _patience(self) -> float | None:
         """Poll a new write often, and one that is stuck on a frozen peer seldom."""

@@ -31,8 +31,9 @@ class Peers:
         self._links: dict[Peer, Link] = {}
         self._targets: dict[Peer, Target] = {}
         # A peer keeps memory in quarantine until it hears Ended, so that is repeated on every
-        # new link until it answers. By handoff, the time when it was first due.
-        self._owed: dict[Peer, dict[int, float]] = {}
+        # new link until it answers.
+        self._owed: dict[Peer, dict[int, Ended]] = {}
+        self._down_since: dict[Peer, float] = {}
 
     def listen(
         self, received: Callable[[Peer, FromReceiver], None], lost: Callable[[Peer, str], None]
@@ -48,13 +49,13 @@ class Peers:
                 lambda *event: self._post(partial(self._on_message, *event)),
                 lambda *event: self._post(partial(self._on_lost, *event)),
             )
-            for id in self._owed.get(peer, ()):
-                link.send(Ended(id))
+            for ended in self._owed.get(peer, {}).values():
+                link.send(ended)
         return self._links[peer]
 
-    def announce_end(self, peer: Peer, id: int) -> None:
-        self.link(peer).send(Ended(id))
-        self._owed.setdefault(peer, {})[id] = time.monotonic()
+    def announce_end(self, peer: Peer, ended: Ended) -> None:
+        self.link(peer).send(ended)
+        self._owed.setdefault(peer, {})[ended.id] = ended
 
     def note_target(self, peer: Peer, target: Target) -> None:
         known = self._targets.get(peer)
@@ -73,14 +74,20 @@ class Peers:
         peer = link.peer
         self._lost(peer, reason)  # first, so that what it abandons does not dial again at once
         del self._links[peer]
-        if target := self._targets.pop(peer, None):
-            self._mover.forget(target)
-        owed = self._owed.pop(peer, None)
-        if owed and not gone and time.monotonic() - max(owed.values()) < GIVE_UP_S:
-            self._owed[peer] = owed
+        now = time.monotonic()
+        down_since = self._down_since.pop(peer, now)
+        if link.was_up:
+            down_since = now
+        if gone or now - down_since > GIVE_UP_S:
+            self._owed.pop(peer, None)
+            # No sooner, because forgetting a live agent and meeting it again leaks descriptors.
+            if target := self._targets.pop(peer, None):
+                self._mover.forget(target)
+        elif peer in self._owed or peer in self._targets:
+            self._down_since[peer] = down_since
             redial = partial(self._post, partial(self._redial, peer))
             self._loop.call_soon_threadsafe(self._loop.call_later, REDIAL_S, redial)
 
     def _redial(self, peer: Peer) -> None:
-        if peer in self._owed:
+        if peer in self._down_since:
             self.link(peer)

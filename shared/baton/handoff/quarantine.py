@@ -27,6 +27,7 @@ class Case:
     exposed: Holding
     process: Process
     agent: str
+    sender_stopped: bool = False  # it will write no more, but bytes may be on their way
 
 
 class Quarantine:
@@ -54,6 +55,11 @@ class Quarantine:
         if case := self._cases.pop(key, None):
             self._memory.lift_quarantine(case.exposed)
 
+    def fence(self, key: Key) -> None:
+        """Lift it once the agent is gone that a failed write's bytes may yet reach."""
+        if case := self._cases.get(key):
+            case.sender_stopped = True
+
     def blocks(self, sender: str) -> bool:
         return self._share(c for key, c in self._cases.items() if key[0] == sender) > PEER_SHARE
 
@@ -79,7 +85,9 @@ class Quarantine:
             closed = partial(self._standing.remove, target.agent)
             self._mover.close_inbound(target, partial(self._post, closed))
         for key, case in list(self._cases.items()):
-            if key[0] in senders or not cannot_copy_directly(case.process, self._process):
+            if not case.sender_stopped and (
+                key[0] in senders or not cannot_copy_directly(case.process, self._process)
+            ):
                 continue
             if case.agent not in self._standing:
                 self.lift(key)

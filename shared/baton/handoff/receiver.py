@@ -11,6 +11,7 @@ from baton.protocol.messages import Adopted, WorkerInfo
 from baton.protocol.peers import Accept, Closed, Commit, Decline, Ended, Offer
 from baton.scheduler.scheduler import Scheduler
 from baton.scheduler.sequence import Phase, Sequence
+from baton.trail import note
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +50,7 @@ class Receiver:
 
     def on_offer(self, offer: Offer, reply: Reply, objection: str | None) -> None:
         ours, theirs = self._info.fingerprint, offer.fingerprint
-        for field in sorted(ours.keys() | theirs.keys()):
+        for field in ours | theirs:  # in order: the layout, which follows from the others, is last
             if ours.get(field) != theirs.get(field):
                 objection = f"{field} differs: {theirs.get(field)} against {ours.get(field)}"
                 log.error("Refusing to pair with worker %s: %s", offer.sender.id, objection)
@@ -78,13 +79,17 @@ class Receiver:
             self._scheduler.activate(sequence)
             adopted = Adopted(*sequence.key, len(sequence.tokens))
             self._scheduler.outbox.append((sequence.router, adopted))
+            note(sequence.job.request, f"arrived from {sender} at token {adopted.position}")
         written = layout.pages_for(sequence.computed) - arrival.held
         self.received_bytes += written * layout.page_bytes + layout.slot_bytes
 
     def on_ended(self, sender: str, ended: Ended, reply: Reply) -> None:
         if arrival := self.arrivals.get((sender, ended.id)):
             self._drop(arrival)
-        self.quarantine.lift((sender, ended.id))
+        if ended.write_failed:
+            self.quarantine.fence((sender, ended.id))
+        else:
+            self.quarantine.lift((sender, ended.id))
         reply(Closed(ended.id, adopted=False))
 
     def decline(self, unwanted: Callable[[Arrival], bool], reason: str) -> None:

@@ -13,12 +13,11 @@ from baton.handoff.fence import this_process
 from baton.handoff.mover import Mover, Write
 from baton.handoff.peers import Peers
 from baton.protocol.messages import Job, Peer, Returned, Sampling, Stayed, WorkerInfo
-from baton.protocol.peers import Accept, Cargo, Closed, Commit, Decline, FromReceiver, Offer
+from baton.protocol.peers import Accept, Cargo, Closed, Commit, Decline, Ended, FromReceiver, Offer
 from baton.protocol.tokens import cut
 from baton.scheduler.scheduler import Scheduler
 from baton.scheduler.sequence import Phase, Sequence
-
-log = logging.getLogger(__name__)
+from baton.trail import note
 
 WRITE_TIMEOUT_S = 30.0
 MIGRATION_SLACK_TOKENS = 64  # a running sequence may grow by this much before it has to pause
@@ -161,7 +160,7 @@ class Sender:
     def _written(self, departure: Departure, error: str | None) -> None:
         assert departure.source
         self._memory.release(departure.source)
-        departure.source = None
+        departure.source, departure.write_failed = None, error is not None
         if departure.stage is Stage.ABANDONED:
             self._conclude(departure)
         elif error:
@@ -203,9 +202,8 @@ class Sender:
         if departure.cargo == "prefix" or sequence.phase is Phase.ENDED:
             self._let_go(departure, adopted=False)
             return
-        log.warning(
-            "The handoff of %s to %s failed: %s", sequence.job.request, departure.peer.id, reason
-        )
+        event = f"was not handed off to {departure.peer.id}: {reason}"
+        note(sequence.job.request, event, logging.WARNING)
         if departure.cargo == "running" and (uncommitted or stage is not Stage.COMMITTING):
             if sequence.phase is Phase.PARKED:
                 sequence.phase = Phase.RUNNING
@@ -217,12 +215,14 @@ class Sender:
 
     def _conclude(self, departure: Departure) -> None:
         del self.departures[departure.id]
-        self._peers.announce_end(departure.peer, departure.id)
+        self._peers.announce_end(departure.peer, Ended(departure.id, departure.write_failed))
 
     def _let_go(self, departure: Departure, adopted: bool) -> None:
         if departure.pushed:
             assert departure.sequence.holding
             self._memory.release(departure.sequence.holding)
             departure.pushed(adopted)
-        else:
-            self._scheduler.end(departure.sequence)
+            return
+        if adopted:
+            note(departure.sequence.job.request, f"was handed off to {departure.peer.id}")
+        self._scheduler.end(departure.sequence)

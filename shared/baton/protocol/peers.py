@@ -73,6 +73,7 @@ class Ended(Struct, tag=True):
     """The handoff is off, and no write of it is under way or to come."""
 
     id: int
+    write_failed: bool = False  # an error ends a write, but recalls nothing from the network
 
 
 class Closed(Struct, tag=True):

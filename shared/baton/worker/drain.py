@@ -1,0 +1,50 @@
+"""A worker's last phase: what it leaves to a peer, and when it may exit.
+
+Routers move the running sequences, since only they know who has room.
+"""
+
+import time
+from operator import attrgetter
+
+from baton.handoff.sender import Sender
+from baton.protocol.messages import Peer
+from baton.scheduler.scheduler import Scheduler
+
+BEQUEATHED_PREFIXES = 32
+HEIR_WAIT_S = 0.3  # for a router to name an heir
+BEQUEST_S = 1.0  # the longest that an otherwise empty worker goes on pushing prefixes
+
+
+class Draining:
+    def __init__(self, scheduler: Scheduler, sender: Sender | None, timeout: float) -> None:
+        self._scheduler = scheduler
+        self._sender = sender
+        self._timeout = timeout
+        self._began = self._busy_at = time.monotonic()
+        self._heir: Peer | None = None
+        self._bequest: list[tuple[bytes, str]] = []  # tokens and salt, the most valuable last
+
+    def name_heir(self, peer: Peer) -> None:
+        if self._heir is None and self._sender:
+            checkpoints = self._scheduler.memory.tree.checkpoints.values()
+            ranked = sorted(checkpoints, key=attrgetter("claim"))[-BEQUEATHED_PREFIXES:]
+            self._heir = peer
+            self._bequest = [(checkpoint.tokens(), checkpoint.salt) for checkpoint in ranked]
+
+    def advance(self) -> None:
+        """Push one prefix at a time, and none while a sequence is on its way out."""
+        while self._bequest and self._heir and self._sender and not self._sender.departures:
+            self._sender.push(*self._bequest.pop(), self._heir, lambda ok: None)
+
+    def is_over(self, has_routers: bool) -> bool:
+        now = time.monotonic()
+        if now - self._began >= self._timeout:
+            return True
+        if self._scheduler.sequences:
+            self._busy_at = now
+            return False
+        if self._bequest or (self._sender and self._sender.departures):
+            return now - self._busy_at > BEQUEST_S
+        if self._heir is None and has_routers and self._scheduler.memory.tree.checkpoints:
+            return now - self._began > HEIR_WAIT_S
+        return True
