@@ -32,7 +32,13 @@ class Answer:
     cached_tokens: int
 
 
-async def ask(url: str, api_key: str | None, tokens: list[int]) -> list[Answer]:
+@dataclass(frozen=True)
+class Findings:
+    answers: list[Answer]
+    dtype: str | None  # the workers', if the router tells and they all have the same
+
+
+async def ask(url: str, api_key: str | None, tokens: list[int]) -> Findings:
     """Cold prompts in one batch, then prompts that resume from what those left in the cache."""
     headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
     base = url.rstrip("/").removesuffix("/v1")
@@ -92,4 +98,9 @@ async def ask(url: str, api_key: str | None, tokens: list[int]) -> list[Answer]:
             "first branch": half + more,
             "second branch": half + more[::-1],
         }
-        return cold + [await complete(*follow_up, salts[-1]) for follow_up in follow_ups.items()]
+        warm = [await complete(*follow_up, salts[-1]) for follow_up in follow_ups.items()]
+        try:
+            dtypes = {worker["fingerprint"]["dtype"] for worker in await call("/admin/workers")}
+        except SetupError:
+            dtypes = set()  # only the router's own machine, or its admin, may ask
+        return Findings(cold + warm, dtypes.pop() if len(dtypes) == 1 else None)

@@ -1,0 +1,40 @@
+import pytest
+
+from baton.errors import SetupError
+from baton.options import EngineOptions, ModelOptions
+from baton_launcher.options import FleetOptions, LogOptions, VerifyOptions
+from baton_launcher.verify import verify
+from tests.support.faulty import start_faulty
+from tests.support.servers import baton, free_port, route
+
+
+def check(folder, url):
+    model = ModelOptions(model=str(folder))
+    return verify(model, VerifyOptions(url=url), FleetOptions(), EngineOptions(), LogOptions())
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_hybrid_model_passes_until_its_slot_is_zeroed(qwen_folder, tmp_path, capsys, dtype):
+    with (
+        start_faulty("decode", qwen_folder, "--dtype", dtype, folder=tmp_path) as worker,
+        route(qwen_folder, [worker]) as server,
+    ):
+        assert check(qwen_folder, server.url)
+        report = capsys.readouterr().out
+        assert f"The rule for {dtype}" in report and "only cold answers" not in report
+        with worker.faults.on("zero_slots"):
+            run = baton("verify", qwen_folder, "--url", server.url)
+    assert run.returncode == 1, run.stderr
+    assert "MISMATCH" in run.stdout and "DOES NOT match" in run.stdout
+
+
+def test_without_a_url_it_starts_and_stops_a_server(qwen_text_folder):
+    flags = ["--prefill", 1, "--max-model-len", 300, "--no-enable-prefix-caching"]
+    run = baton("verify", qwen_text_folder, *flags)
+    assert run.returncode == 0, run.stdout + run.stderr
+    assert "only cold answers were checked" in run.stdout
+
+
+def test_a_server_that_is_not_there_gets_one_line(llama_folder):
+    with pytest.raises(SetupError, match=r"No answer from .*: check --url"):
+        check(llama_folder, f"http://127.0.0.1:{free_port()}")
