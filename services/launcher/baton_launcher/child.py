@@ -16,13 +16,15 @@ import threading
 import msgspec
 
 from baton.errors import SetupError
-from baton_launcher.roles import Router, Worker, start_logging
+from baton_launcher.logs import start_logging
+from baton_launcher.options import LogOptions
+from baton_launcher.roles import Router, Worker
 
 
 class Assignment(msgspec.Struct, frozen=True):
     name: str
     service: Router | Worker
-    log_level: str
+    logs: LogOptions
 
 
 class Child:
@@ -101,7 +103,7 @@ def _main() -> None:
     channel.set_inheritable(False)
     listener.set_inheritable(False)
     assignment = msgspec.msgpack.decode(channel.makefile("rb").read(), type=Assignment)
-    start_logging(assignment.name, assignment.log_level)
+    start_logging(assignment.name, assignment.logs)
     try:
         assignment.service.run(listener)
     except SetupError as error:

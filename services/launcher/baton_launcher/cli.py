@@ -13,9 +13,19 @@ from baton.protocol.messages import Role
 from baton_launcher import serve as local
 from baton_launcher.chat import chat
 from baton_launcher.flags import spread, with_flags
-from baton_launcher.options import FleetOptions, LogOptions, ParallelOptions, VerifyOptions
-from baton_launcher.roles import Router, Worker, start_logging
+from baton_launcher.logs import start_logging
+from baton_launcher.options import (
+    DoctorOptions,
+    FleetOptions,
+    LogOptions,
+    ParallelOptions,
+    RayOptions,
+    StatusOptions,
+    VerifyOptions,
+)
+from baton_launcher.roles import Router, Worker
 from baton_loadtest.options import ProfileOptions
+from baton_planner.options import ClusterOptions, PolicyOptions
 from baton_router.api.options import ApiOptions
 from baton_router.options import RouterOptions
 
@@ -49,14 +59,21 @@ def serve(
     fleet: FleetOptions,
     parallelism: ParallelOptions,
     engine: EngineOptions,
+    ray: RayOptions,
     router: Annotated[RouterOptions, "workers", "redis"],
     api: ApiOptions,
     worker: Annotated[WorkerOptions, "host", "port", "advertise_host", "http_port", "redis"],
     logs: LogOptions,
 ) -> None:
-    """Start a router and its workers on this machine."""
-    start_logging("launcher", logs.log_level)
-    supervisor = local.prepare(Router(model, api, router), fleet, engine, worker, logs.log_level)
+    """Start a router and its workers on this machine, or with --ray on a Ray cluster."""
+    start_logging("launcher", logs)
+    if ray.ray is not None:
+        from baton_launcher import ray_app
+
+        return ray_app.run(Router(model, api, router), fleet, ray, engine, worker, logs)
+    if ray != RayOptions():
+        raise SetupError("--routers, --cpus-per-worker and --gpus-per-worker need --ray.")
+    supervisor = local.prepare(Router(model, api, router), fleet, engine, worker, logs)
     asyncio.run(local.serve(supervisor))
 
 
@@ -64,7 +81,7 @@ def serve(
 @with_flags
 def router(model: ModelOptions, router: RouterOptions, api: ApiOptions, logs: LogOptions) -> None:
     """Start one router, which finds its workers through --redis or --workers."""
-    start_logging("router", logs.log_level)
+    start_logging("router", logs)
     Router(model, api, router).run()
 
 
@@ -78,7 +95,7 @@ def _add_worker_command(role: Role) -> None:
         engine: EngineOptions,
         logs: LogOptions,
     ) -> None:
-        start_logging(role, logs.log_level)
+        start_logging(role, logs)
         Worker(role, model, engine, worker).run()
 
 
@@ -90,7 +107,7 @@ _add_worker_command("decode")
 @with_flags
 def warm(model: ModelOptions, engine: EngineOptions, logs: LogOptions) -> None:
     """Download a model and compile its kernels, so that a later start is quick."""
-    start_logging("warm", logs.log_level)
+    start_logging("warm", logs)
     from baton.engine.warm import warm
 
     warm(model, engine)
@@ -106,10 +123,10 @@ def verify(
     logs: LogOptions,
 ) -> None:
     """Compare a server's logprobs with those of transformers. Exits with 1 on a mismatch."""
-    start_logging("verify", logs.log_level)
+    start_logging("verify", logs)
     from baton_launcher.verify import verify
 
-    if not verify(model, check, fleet, engine, logs.log_level):
+    if not verify(model, check, fleet, engine, logs):
         raise typer.Exit(1)
 
 
@@ -122,14 +139,62 @@ def profile(
     model: ModelOptions, profile: ProfileOptions, engine: EngineOptions, logs: LogOptions
 ) -> None:
     """Time a model's steps on this machine's GPU, for `baton plan`."""
-    start_logging("profile", logs.log_level)
+    start_logging("profile", logs)
     from baton_loadtest.simulator import measure
 
     measure.profile(model, profile, engine)
 
 
+@app.command()
+@with_flags
+def download(model: ModelOptions, logs: LogOptions) -> None:
+    """Download a model, on a machine that needs no GPU, and print its folder."""
+    start_logging("download", logs)
+    from baton.models.source import resolve
+
+    print(resolve(model, weights=True).folder)
+
+
+@app.command()
+@with_flags
+def status(router: StatusOptions) -> None:
+    """Show a fleet's workers, as a router sees them."""
+    from baton_launcher.status import show
+
+    show(router)
+
+
+@app.command()
+@with_flags
+def doctor(checks: DoctorOptions) -> None:
+    """Report on GPUs, RDMA and kernels, and time transfers between a fleet's workers."""
+    from baton_launcher.doctor import examine
+
+    if not examine(checks):
+        raise typer.Exit(1)
+
+
+@app.command()
+@with_flags
+def planner(cluster: ClusterOptions, policy: PolicyOptions, logs: LogOptions) -> None:
+    """Size a fleet's prefill and decode Deployments on Kubernetes."""
+    start_logging("planner", logs)
+    from baton_planner.main import run
+
+    run(cluster, policy)
+
+
+def _fill_ray(arguments: list[str]) -> list[str]:
+    """Typer has no flag whose value may be left out."""
+    following = [*arguments[1:], "-"]
+    return [
+        "--ray=default" if argument == "--ray" and after.startswith("-") else argument
+        for argument, after in zip(arguments, following, strict=False)
+    ]
+
+
 def main() -> None:
     try:
-        app(spread(app, sys.argv[1:]), prog_name="baton")
+        app(spread(app, _fill_ray(sys.argv[1:])), prog_name="baton")
     except SetupError as error:
         sys.exit(f"baton: {error}")

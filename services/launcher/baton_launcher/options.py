@@ -11,6 +11,10 @@ class LogOptions(Struct, frozen=True, kw_only=True):
     log_level: Annotated[
         Literal["debug", "info", "warning", "error"], Meta(description="The least that is logged.")
     ] = "info"
+    log_format: Annotated[
+        Literal["text", "json"],
+        Meta(description="With `json` a line is an object, and workers log each request too."),
+    ] = "text"
 
 
 class ParallelOptions(Struct, frozen=True, kw_only=True):
@@ -47,3 +51,46 @@ class VerifyOptions(Struct, frozen=True, kw_only=True):
     reference_device: Annotated[
         str, Meta(description="Where `transformers` runs: `cpu`, `cuda` or `cuda:N`.")
     ] = "cpu"
+
+
+class RayOptions(Struct, frozen=True, kw_only=True):
+    ray: Annotated[
+        str | None,
+        Meta(
+            description="Serve on the Ray cluster at this address. With none, on the one that "
+            "runs here, or else on a new one."
+        ),
+    ] = None
+    routers: Annotated[int, Meta(ge=1, description="With --ray: how many routers.")] = 1
+    cpus_per_worker: Annotated[
+        int, Meta(ge=1, description="With --ray: the cores that each worker reserves and uses.")
+    ] = 1
+    gpus_per_worker: Annotated[
+        float, Meta(gt=0, le=1, description="With --ray: each worker's share of a GPU.")
+    ] = 1.0
+
+
+class StatusOptions(Struct, frozen=True, kw_only=True):
+    url: Annotated[str, Meta(description="A router.")] = "http://127.0.0.1:8000"
+    admin_key: Annotated[str | None, Meta(description="The router's --admin-key.")] = None
+    api_key: Annotated[str | None, Meta(description="Its API key, if it has no admin key.")] = None
+    watch: Annotated[bool, Meta(description="Refresh every second, until Ctrl-C.")] = False
+
+
+class DoctorOptions(Struct, frozen=True, kw_only=True):
+    machine: Annotated[bool, Meta(description="Report on GPUs, RDMA and kernels here.")] = True
+    redis: Annotated[str | None, Meta(description="The Redis of a fleet to test.")] = None
+    workers: Annotated[
+        tuple[str, ...], Meta(description="A worker's host:port, for a fleet without Redis.")
+    ] = ()
+    fleet_token: Annotated[str, Meta(description="The fleet's --fleet-token.")] = ""
+    tokens: Annotated[int, Meta(ge=1, description="Length of the prefix to transfer.")] = 2048
+    min_gb_per_s: Annotated[
+        float, Meta(ge=0, description="Fail if a transfer moves fewer gigabytes a second.")
+    ] = 0.0
+
+    def __post_init__(self) -> None:
+        for address in self.workers:
+            host, _, port = address.rpartition(":")
+            if not (host and port.isdecimal() and 0 < int(port) < 65536):
+                raise SetupError(f"--workers takes host:port, not {address!r}.")

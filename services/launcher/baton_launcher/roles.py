@@ -1,9 +1,7 @@
 """Runs one router or one worker in this process. Only here does the launcher import a service."""
 
-import logging
 import os
 import socket
-import sys
 
 from msgspec import Struct
 
@@ -42,15 +40,3 @@ class Worker(Struct, frozen=True, tag=True):
             from baton_decode import run
 
         run(self.model, self.engine, self.worker, listener)
-
-
-def start_logging(name: str, level: str) -> None:
-    """Libraries log from warnings up, unless `level` is debug."""
-    logging.basicConfig(
-        stream=sys.stderr,
-        format=f"%(asctime)s {name:<9} %(levelname)-7s %(message)s",
-        datefmt="%H:%M:%S",
-        level={"info": "warning"}.get(level, level).upper(),
-    )
-    for package in "baton", "baton_prefill", "baton_decode", "baton_router", "baton_launcher":
-        logging.getLogger(package).setLevel(level.upper())

@@ -16,7 +16,7 @@ from baton.options import EngineOptions, WorkerOptions
 from baton.protocol.connection import join_address
 from baton_launcher.child import Assignment
 from baton_launcher.machine import divide, survey
-from baton_launcher.options import FleetOptions
+from baton_launcher.options import FleetOptions, LogOptions
 from baton_launcher.roles import LOOPBACK, Router, Worker
 from baton_launcher.supervisor import Post, Supervisor, listen
 
@@ -24,7 +24,11 @@ log = logging.getLogger(__name__)
 
 
 def prepare(
-    front: Router, fleet: FleetOptions, engine: EngineOptions, worker: WorkerOptions, log_level: str
+    front: Router,
+    fleet: FleetOptions,
+    engine: EngineOptions,
+    worker: WorkerOptions,
+    logs: LogOptions,
 ) -> Supervisor:
     """Takes the ports and downloads the model, so that what fails here fails early and once."""
     listener = listen(front.router.host, front.router.port)
@@ -46,7 +50,7 @@ def prepare(
         options = replace(worker, port=own.getsockname()[1])
         service = Worker(share.role, model, share.engine, options)
         threads = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(share.threads))}
-        workers.append(Post(Assignment(share.name, service, log_level), own, environment | threads))
+        workers.append(Post(Assignment(share.name, service, logs), own, environment | threads))
 
     router = replace(
         front.router,
@@ -54,7 +58,7 @@ def prepare(
         fleet_token=token,
         workers=tuple(join_address(post.host, post.port) for post in workers),
     )
-    assignment = Assignment("router", Router(model, front.api, router), log_level)
+    assignment = Assignment("router", Router(model, front.api, router), logs)
     places = ", ".join(f"{share.name} on {share.engine.device}" for share in shares)
     log.info("Starting a router, %s", places)
     return Supervisor(Post(assignment, listener, environment), workers, fleet.max_restarts)

@@ -172,7 +172,7 @@ class Supervisor:
             except ConnectionError:
                 await asyncio.sleep(POLL_S)
             else:
-                connection.close()
+                connection.abort()
                 post.ready = True
 
     def _router_has_workers(self) -> bool:

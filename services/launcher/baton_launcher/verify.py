@@ -13,8 +13,8 @@ import transformers
 from baton.errors import SetupError
 from baton.models.source import ModelSource, resolve
 from baton.options import EngineOptions, ModelOptions, WorkerOptions
-from baton_launcher.options import FleetOptions, VerifyOptions
-from baton_launcher.probes import TEXT, Answer, ask
+from baton_launcher.options import FleetOptions, LogOptions, VerifyOptions
+from baton_launcher.probes import TEXT, Answer, Findings, ask
 from baton_launcher.roles import Router
 from baton_launcher.serve import prepare
 from baton_launcher.supervisor import Supervisor
@@ -40,7 +40,7 @@ def verify(
     check: VerifyOptions,
     fleet: FleetOptions,
     engine: EngineOptions,
-    log_level: str,
+    logs: LogOptions,
 ) -> bool:
     try:
         device = torch.empty(0, device=check.reference_device).device
@@ -51,16 +51,14 @@ def verify(
     transformers.logging.disable_progress_bar()
     tokens = transformers.AutoTokenizer.from_pretrained(source.folder)(TEXT)["input_ids"]
 
-    dtype = engine.dtype
     if check.url:
-        answers = asyncio.run(ask(check.url, check.api_key, tokens))
+        findings = asyncio.run(ask(check.url, check.api_key, tokens))
     else:
         # Wherever there is a prefill worker, the answers should pass through a handoff.
         front = Router(model, ApiOptions(), RouterOptions(port=0, local_prefill_tokens=0))
-        supervisor = prepare(front, fleet, engine, WorkerOptions(), log_level)
-        answers = asyncio.run(_ask_own_server(supervisor, tokens))
-        if dtype == "auto" and (engine.device == "cpu" or not torch.cuda.is_available()):
-            dtype = "float32"
+        supervisor = prepare(front, fleet, engine, WorkerOptions(), logs)
+        findings = asyncio.run(_ask_own_server(supervisor, tokens))
+    answers, dtype = findings.answers, findings.dtype or engine.dtype
 
     log.info("Scoring %d answers with transformers on %s", len(answers), device)
     exact = _distributions(source, answers, torch.float32, device)
@@ -73,7 +71,7 @@ def verify(
     return verdict.matches
 
 
-async def _ask_own_server(supervisor: Supervisor, tokens: list[int]) -> list[Answer]:
+async def _ask_own_server(supervisor: Supervisor, tokens: list[int]) -> Findings:
     """The server is gone before the reference loads, so the two need not fit in memory together."""
     try:
         await supervisor.start()

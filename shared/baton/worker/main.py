@@ -6,6 +6,7 @@ import os
 import signal
 import socket
 import sys
+import time
 import uuid
 
 import torch
@@ -18,16 +19,15 @@ from baton.models.source import ModelSource, resolve
 from baton.options import EngineOptions, ModelOptions, WorkerOptions
 from baton.protocol.connection import join_address
 from baton.protocol.messages import Role, WorkerInfo
+from baton.worker.hardware import Hardware
+from baton.worker.locality import settle_in
 from baton.worker.network import Network
 from baton.worker.worker import Worker
 
 log = logging.getLogger(__name__)
 
+RDMA_RETRY_S = 10.0
 SWITCH_INTERVAL_S = 5e-4  # the other threads wait this long for the GIL, not the usual 5 ms
-
-
-class RestartWantedError(Exception):
-    """The worker drained itself, and a new process should take its place."""
 
 
 def run_worker(
@@ -48,6 +48,18 @@ def run_worker(
         probes = Probes()
         network.start(probes.serve(_listen(options.host, options.http_port, "--http-port")))
 
+    while objection := settle_in(engine_options.device, options, Hardware()):
+        problem = f"--require-rdma is set, but {objection}."
+        if probes is None:
+            raise SetupError(problem)
+        # Unready and not dead: a port may yet come up, and the reason stays where it is looked for.
+        if probes.delay != problem:
+            log.error("Not ready: %s", problem)
+        probes.delay = problem
+        time.sleep(RDMA_RETRY_S)
+    if probes:
+        probes.delay = "loading"
+
     source = resolve(model, weights=True)
     with torch.inference_mode():
         engine = build_engine(source, model, engine_options)
@@ -64,12 +76,15 @@ def run_worker(
 
             listing = network.start(announce(options.redis, worker.info))
         log.info("Worker %s is ready at %s", worker.info.id, address)
-        worker.run()
+        try:
+            worker.run()
+        finally:
+            worker.close()
     if listing:
         listing.cancel()
     network.close()
     if worker.wants_restart:
-        raise RestartWantedError("too much of the worker's memory was in quarantine")
+        sys.exit("Too much of the worker's memory was in quarantine, and only a restart frees it.")
 
 
 def _describe(role: Role, address: str, source: ModelSource, engine: Engine) -> WorkerInfo:

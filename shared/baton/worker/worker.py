@@ -5,7 +5,6 @@ import queue
 import time
 from collections.abc import Callable
 from functools import partial
-from operator import attrgetter
 
 from msgspec.structs import replace
 
@@ -20,6 +19,7 @@ from baton.protocol import messages
 from baton.protocol.messages import (
     Bequeath,
     Cancel,
+    Checksum,
     Command,
     Drain,
     Failed,
@@ -38,14 +38,13 @@ from baton.protocol.messages import (
 )
 from baton.protocol.peers import Commit, Ended, Offer
 from baton.scheduler.sequence import Phase, Sequence
+from baton.trail import note
 from baton.worker.checks import objection_to
+from baton.worker.checksum import checksum
+from baton.worker.drain import Draining
 from baton.worker.network import Network
 
 log = logging.getLogger(__name__)
-
-BEQUEATHED_PREFIXES = 32
-BEQUEST_WAIT_S = 0.3  # for a router to name an heir
-BEQUEST_S = 1.0  # the longest that an otherwise empty worker goes on pushing prefixes
 
 Send = Callable[[Update], None]
 
@@ -63,10 +62,7 @@ class Worker:
         self.post = self._inbox.put
         self._routers: dict[str, Send] = {}
         self._accepted_jobs = 0
-        self._draining_since: float | None = None
-        self._heir: Peer | None = None
-        self._bequest: list[tuple[bytes, str]] = []
-        self._busy_at = 0.0
+        self._draining: Draining | None = None
         self._mover = Mover(engine.runner.pools) if info.can_hand_off else None
         self.sender: Sender | None = None
         self.receiver: Receiver | None = None
@@ -80,13 +76,17 @@ class Worker:
 
     def run(self) -> None:
         """Serve until drained."""
-        while not self._drained():
+        while not (self._draining and self._draining.is_over(bool(self._routers))):
             if not self.engine.step(self._attend):
                 self._attend(CHECK_S)
             self._attend(0)
         for sequence in list(self._scheduler.sequences.values()):
             self._give_back(sequence, "the worker's drain timed out")
         self._publish()
+
+    def close(self) -> None:
+        if self._mover:
+            self._mover.close()
 
     def with_health(self, load: Load) -> Load:
         """Safe on any thread: a stalled engine cannot say so itself."""
@@ -95,10 +95,10 @@ class Worker:
         return replace(load, stalled=stalled)
 
     def drain(self) -> None:
-        if self._draining_since is not None:
+        if self._draining:
             return
         log.info("Draining %d sequences", len(self._scheduler.sequences))
-        self._draining_since = self._busy_at = time.monotonic()
+        self._draining = Draining(self._scheduler, self.sender, self._options.drain_timeout)
         for sequence in [each for each in self._scheduler.waiting if not each.started]:
             self._give_back(sequence, "the worker is draining")
         if self.receiver:
@@ -129,13 +129,12 @@ class Worker:
                     self._migrate(sequence, peer)
             case Push(id, tokens, salt, peer):
                 self._push(tokens, salt, peer, partial(self._pushed, router, id))
+            case Checksum():
+                self._scheduler.outbox.append((router, checksum(self.engine, command)))
             case Drain():
                 self.drain()
-            case Bequeath(peer) if self._heir is None:
-                tree = self._scheduler.memory.tree
-                ranked = sorted(tree.checkpoints.values(), key=attrgetter("claim"))
-                self._heir = peer
-                self._bequest = [(c.tokens(), c.salt) for c in ranked[-BEQUEATHED_PREFIXES:]]
+            case Bequeath(peer) if self._draining:
+                self._draining.name_heir(peer)
 
     def _generate(self, router: str, command: Generate) -> None:
         self._accepted_jobs += 1
@@ -149,7 +148,8 @@ class Worker:
         if sequence.key in self._scheduler.sequences:
             return
         self._scheduler.add(sequence)
-        if self._draining_since is not None:
+        note(job.request, f"was taken in with {len(sequence.tokens)} tokens, attempt {job.attempt}")
+        if self._draining:
             self._give_back(sequence, "the worker is draining")
         elif peer and self.sender and sequence.generated + 1 < job.sampling.max_tokens:
             self.sender.send(sequence, peer)
@@ -158,6 +158,7 @@ class Worker:
         if self.receiver:
             self.receiver.decline(lambda each: unwanted(each.sequence), "the request was cancelled")
         for sequence in [each for each in self._scheduler.sequences.values() if unwanted(each)]:
+            note(sequence.job.request, "was dropped")
             self._scheduler.end(sequence)
 
     def _migrate(self, sequence: Sequence, peer: Peer) -> None:
@@ -198,7 +199,7 @@ class Worker:
                 self.receiver.on_ended(sender, message, reply)
 
     def _objection_to_offer(self, offer: Offer) -> str | None:
-        if self._draining_since is not None:
+        if self._draining:
             return "the receiver is draining"
         if offer.cargo == "prefix":
             return None if self.info.prefix_caching else "the receiver caches nothing"
@@ -222,15 +223,14 @@ class Worker:
         if self._mover and self.sender and self.receiver:
             if not self._mover.alive():
                 raise RuntimeError("the NIXL thread has died")
+            if self._draining:
+                self._draining.advance()
             self.sender.advance()
             self.receiver.advance()
             if self.receiver.quarantine.hopeless and not self.wants_restart:
                 log.error("Too much memory is in quarantine: draining, to be restarted")
                 self.wants_restart = True
                 self.drain()
-            if self._bequest and self._heir and not self.sender.departures:
-                self.sender.push(*self._bequest.pop(), self._heir, lambda ok: None)
-                self.post(lambda: None)
         self._publish()
 
     def _publish(self) -> None:
@@ -241,6 +241,8 @@ class Worker:
             if update := updates.get(router):
                 if isinstance(item, Output):
                     update.outputs.append(item)
+                    if item.finish:
+                        note(item.request, f"finished: {item.finish}")
                 else:
                     update.notices.append(item)
         scheduler.outbox.clear()
@@ -267,21 +269,5 @@ class Worker:
             prefill_tokens_per_s=self.engine.prefill_rate.per_second,
             decode_step_s=1 / steps_per_s if steps_per_s else 0.0,
             link_bytes_per_s=self._mover.rate.per_second if self._mover else 0.0,
-            draining=self._draining_since is not None,
+            draining=self._draining is not None,
         )
-
-    def _drained(self) -> bool:
-        if self._draining_since is None:
-            return False
-        now = time.monotonic()
-        if now - self._draining_since >= self._options.drain_timeout:
-            return True
-        if self._scheduler.sequences:
-            self._busy_at = now
-            return False
-        if self._bequest or (self.sender and self.sender.departures):
-            return now - self._busy_at > BEQUEST_S
-        awaits_heir = (
-            self._heir is None and self._routers and self._scheduler.memory.tree.checkpoints
-        )
-        return not awaits_heir or now - self._draining_since > BEQUEST_WAIT_S
