@@ -155,7 +155,8 @@ def footprint(cluster):
     for process in (psutil.Process(p.pid) for p in [cluster.client.process, *cluster.processes]):
         # The test's own client keeps as many connections open as it has needed at once.
         own = sum(f":{c.laddr.port}" in cluster.client.url for c in process.net_connections())
-        sizes[process.pid] = (process.memory_info().rss >> 20, process.num_fds() - own)
+        memory = process.memory_info()  # less mapped files, which the kernel drops as it likes
+        sizes[process.pid] = ((memory.rss - memory.shared) >> 20, process.num_fds() - own)
     return sizes
 
 

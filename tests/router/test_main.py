@@ -1,6 +1,7 @@
 """A router's process in front of scripted workers."""
 
 import asyncio
+import json
 import signal
 import socket
 
@@ -9,7 +10,8 @@ import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from baton.protocol.messages import Drain, Generate, PoolCount
+from baton.protocol.messages import Cancel, Drain, Generate, Logprobs, Output, PoolCount
+from baton.protocol.tokens import count
 from tests.router.scripted import ScriptedWorker, until
 from tests.support.servers import baton, route
 
@@ -22,6 +24,27 @@ def test_a_port_in_use_gets_one_line(qwen_folder):
     assert "--port" in done.stderr and "Traceback" not in done.stderr
 
 
+async def stop_reading_and_catch_up(client, http, worker):
+    """The events are large, so that the socket's buffers fill long before the reply ends."""
+    scores = [Logprobs(-1.0, list(range(300, 320)), [-1 / 3] * 20)] * 100
+    body = client.body([300], 16000, stream=True, logprobs=20, return_tokens_as_token_ids=True)
+    request = http.build_request("POST", "/v1/completions", json=body)
+    responding = asyncio.create_task(http.send(request, stream=True))
+    job = (await worker.expect(Generate)).job
+    for position in range(1, 16000, 100):
+        worker.say(Output(job.request, job.attempt, position, [300] * 100, scores))
+        if not await worker.hears_nothing(0.01):
+            break
+    command = await worker.expect(Cancel)
+    reading = asyncio.create_task((await responding).aread())
+    while isinstance(command, Cancel):
+        command = await worker.expect(Cancel | Generate)
+    position = count(command.job.tokens)
+    worker.say(Output(job.request, command.job.attempt, position, [300], scores[:1], "stop"))
+    events = [json.loads(line[6:]) for line in (await reading).splitlines() if b"choices" in line]
+    assert sum(len(event["choices"][0]["token_ids"]) for event in events) == position
+
+
 @pytest.mark.anyio
 async def test_a_router_serves_its_operator_sheds_and_stops(qwen_folder):
     worker = await ScriptedWorker("d").listen()
@@ -29,7 +52,10 @@ async def test_a_router_serves_its_operator_sheds_and_stops(qwen_folder):
     flags = ["--workers", worker.info.address, "--max-queued-requests", 1, "--drain-timeout", 1]
     with route(qwen_folder, [], *flags, wait=False) as client:
         await asyncio.to_thread(client.process.wait_for, client.ready)
-        async with httpx.AsyncClient(base_url=client.url, trust_env=False, timeout=30) as http:
+        small = httpx.AsyncHTTPTransport(
+            socket_options=[(socket.SOL_SOCKET, socket.SO_RCVBUF, 65536)]
+        )
+        async with httpx.AsyncClient(base_url=client.url, transport=small, timeout=30) as http:
             (listed,) = (await http.get("/admin/workers")).json()
             assert (listed["id"], listed["role"], listed["prefilled_tokens"]) == ("d", "decode", 7)
             assert listed["pages"] == {"total": 100, "free": 60, "cached": 30, "quarantined": 1}
@@ -44,6 +70,8 @@ async def test_a_router_serves_its_operator_sheds_and_stops(qwen_folder):
             process.cpu_percent()
             await asyncio.sleep(1)
             assert process.cpu_percent() < 20
+
+            await stop_reading_and_catch_up(client, http, worker)
 
             body = client.body([300, 301], 50, stream=True, logprobs=None)
             streamed = asyncio.create_task(http.post("/v1/completions", json=body))
