@@ -80,7 +80,7 @@ def _converse(client: httpx.Client, fields: dict[str, Any], opening: list[Any]) 
 
 
 def _reply(client: httpx.Client, fields: dict[str, Any], messages: list[Any]) -> dict[str, str]:
-    """Content goes to standard output and reasoning to standard error, so a pipe gets the answer."""
+    """Reasoning goes to standard error, so that a pipe gets only the answer."""
     content = reasoning = ""
     body = fields | {"messages": messages, "stream": True}
     with (

@@ -1,11 +1,11 @@
 """Chats under Qwen3.5's own template compute little more than an ideal cache would."""
 
-import os
 import random
 import string
 
 import pytest
 
+from baton.protocol.tokens import pack, shared_length
 from tests.router.text.templates import QWEN, WEATHER, needs_qwen_template
 from tests.support.checkpoints import TOKEN_IDS
 from tests.support.reference import assert_matches
@@ -43,9 +43,7 @@ class Client:
         reply = self.server.http.post("/v1/chat/completions", json=body).raise_for_status().json()
         self.prompt, self.choice = reply["prompt_token_ids"], reply["choices"][0]
         self.cached = reply["usage"]["prompt_tokens_details"]["cached_tokens"]
-        self.shared = max(
-            (len(os.path.commonprefix([self.prompt, s])) for s in self.seen), default=0
-        )
+        self.shared = max((shared_length(pack(s), pack(self.prompt)) for s in self.seen), default=0)
         if self.seen:  # the first prompt would only water the ratio down
             self.computed += len(self.prompt) - self.cached
             self.fewest += len(self.prompt) - self.shared

@@ -1,10 +1,10 @@
-import os
 import shutil
 
 import pytest
 from transformers import AutoTokenizer
 
 from baton.errors import SetupError
+from baton.protocol.tokens import pack, shared_length
 from baton_router.text import calls
 from baton_router.text.chat import Call, Chat, Turn
 from baton_router.text.prompt import Prompter
@@ -158,7 +158,7 @@ def test_hints_lie_where_later_prompts_branch_off(tokenizer, source, thinking, r
         tokens(*so_far, *step),
         tokens(*so_far, Turn("assistant", ["It rains."], reasoning), Turn("user", ["Thanks"])),
     ):
-        shared = len(os.path.commonprefix([now.tokens, later.tokens]))
+        shared = shared_length(pack(now.tokens), pack(later.tokens))
         assert any(shared - 1 <= hint <= shared for hint in now.hints)
 
 
