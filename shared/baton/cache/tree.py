@@ -13,6 +13,7 @@ from typing import Self
 from baton.cache.layout import CacheLayout
 from baton.cache.ledger import Ledger
 from baton.cache.radix import RadixNode
+from baton.cache.ranking import Ranking
 from baton.protocol.messages import Cached, CacheEvent, Evicted
 from baton.protocol.tokens import count, cut
 
@@ -84,6 +85,8 @@ class PrefixTree:
         self.events: list[CacheEvent] = []
         self.checkpoints: dict[int, Checkpoint] = {}
         self._roots: dict[str, Node] = {}
+        self._ranked = Ranking()
+        self._leaves = Ranking()  # only these free pages
         self._last_id = 0
         self._clock = 0.0  # in halvings
         self._slot_tokens = layout.slot_bytes * layout.page_tokens / layout.page_bytes
@@ -118,11 +121,13 @@ class PrefixTree:
             first = node.start // self.layout.page_tokens
             node.pages = list(pages[first : self.layout.pages_for(node.end)])
             self.pages.hold(node.pages)
+            if node.parent and node.parent.checkpoint:
+                self._leaves.discard(node.parent.checkpoint.id)
         if node.checkpoint:
             self._touch(node.checkpoint)
             return
         self._last_id += 1
-        self._clock += HALVINGS_PER_TURNOVER / max(len(self.checkpoints), HALVINGS_PER_TURNOVER)
+        self._tick()
         node.checkpoint = Checkpoint(self._last_id, node, salt, slot, self._clock)
         self.checkpoints[self._last_id] = node.checkpoint
         if slot:
@@ -135,6 +140,8 @@ class PrefixTree:
         node = checkpoint.node
         node.checkpoint = None
         del self.checkpoints[checkpoint.id]
+        self._ranked.discard(checkpoint.id)
+        self._leaves.discard(checkpoint.id)
         self.events.append(Evicted(checkpoint.id))
         if checkpoint.slot:
             self.slots.drop([checkpoint.slot])
@@ -147,30 +154,30 @@ class PrefixTree:
         if not node.parent:
             if not node.children:
                 del self._roots[checkpoint.salt]
-        elif len(node.children) == 1 and not node.checkpoint:
+        elif node.checkpoint:
+            self._appraise(node.checkpoint)  # it may be a leaf now
+        elif len(node.children) == 1:
             node.merge_into_child()
 
     def evict_for_pages(self, count: int) -> None:
         """Evict until `count` pages are free. The caller knows that enough are available."""
-        users = self.pages.users
+        users, checkpoints = self.pages.users, self.checkpoints
         while self.pages.free < count:
-            leaves = [each for each in self.checkpoints.values() if not each.node.children]
             # A leaf whose last page is in use frees nothing, though it may hide one that would.
-            idle = [each for each in leaves if not users[each.node.pages[-1]]]
-            self.evict(min(idle or leaves, key=attrgetter("claim")))
+            idle = (id for id in self._leaves if not users[checkpoints[id].node.pages[-1]])
+            self.evict(checkpoints[next(idle, None) or next(iter(self._leaves))])
 
     def evict_for_slot(self, saving: int | None = None) -> bool:
         """Free one slot. For a checkpoint that saves `saving` tokens, evict only a lesser one."""
         if self.slots.free:
             return True
-        users = self.slots.users
-        idle = [each for each in self.checkpoints.values() if not users[each.slot]]
-        if not idle:
+        if not self.slots.cached:
             return False
-        victim = min(idle, key=attrgetter("claim"))
+        ranked = (self.checkpoints[id] for id in self._ranked)
+        victim = next(each for each in ranked if not self.slots.users[each.slot])
         if saving is not None and victim.claim > self._clock + self._worth(saving):
             # Time passes for a refused checkpoint too, or a stale cache would keep out all others.
-            self._clock += HALVINGS_PER_TURNOVER / max(len(idle), HALVINGS_PER_TURNOVER)
+            self._tick()
             return False
         self.evict(victim)
         return True
@@ -179,6 +186,9 @@ class PrefixTree:
         """The events that build this tree from nothing."""
         shallow_first = sorted(self.checkpoints.values(), key=attrgetter("node.end"))
         return [_announce(checkpoint, checkpoint.tokens()) for checkpoint in shallow_first]
+
+    def _tick(self) -> None:
+        self._clock += HALVINGS_PER_TURNOVER / max(len(self.checkpoints), HALVINGS_PER_TURNOVER)
 
     def _touch(self, checkpoint: Checkpoint) -> None:
         checkpoint.used_at = self._clock
@@ -194,6 +204,9 @@ class PrefixTree:
         saving = checkpoint.node.end - (base.node.end if base else 0)
         proven = math.log2(1 + min(checkpoint.hits, MAX_CREDITED_HITS))
         checkpoint.claim = checkpoint.used_at + self._worth(saving) + proven
+        self._ranked.put(checkpoint.id, checkpoint.claim)
+        if not checkpoint.node.children:
+            self._leaves.put(checkpoint.id, checkpoint.claim)
 
 
 def _base_of(node: Node) -> Checkpoint | None:

@@ -1,10 +1,10 @@
 """How a prompt is cut into chunks and segments, and how prompts that arrive together share work."""
 
-from bisect import insort
+from bisect import bisect_right, insort
 
 from baton.cache.memory import Memory
 from baton.protocol.tokens import count, shared_length
-from baton.scheduler.marks import MIN_BRANCH_SAVING
+from baton.scheduler.marks import MIN_BRANCH_SAVING, MIN_SAVING
 from baton.scheduler.sequence import Sequence
 from baton.scheduler.step import MAX_SEGMENTS, Chunk, Segment, Step
 
@@ -42,6 +42,19 @@ def cut_chunk(sequence: Sequence, budget: int, memory: Memory, step: Step) -> Ch
     sequence.launched = chunk.end
     step.chunks.append(chunk)
     return chunk
+
+
+def mark_branch(leader: Sequence, waiting: Sequence) -> None:
+    """Have `leader` keep a checkpoint where a sequence that has no turn yet will leave it."""
+    if leader.job.salt != waiting.job.salt or waiting.scores_prompt:
+        return
+    shared = shared_length(leader.job.tokens, waiting.job.tokens)
+    shared = min(shared, leader.prefill_end - 1, len(waiting.tokens) - 1)
+    if shared <= leader.launched or shared - waiting.found < MIN_BRANCH_SAVING:
+        return
+    place = bisect_right(leader.marks, shared)
+    if shared - (leader.marks[place - 1] if place else leader.marked) >= MIN_SAVING:
+        leader.marks.insert(place, shared)
 
 
 def find_leader(

@@ -8,9 +8,11 @@ from baton.cache.memory import Holding, Memory
 from baton.cache.tree import Match
 from baton.protocol.messages import Failed, Notice, Output, Started
 from baton.scheduler.marks import choose_marks
-from baton.scheduler.prefill import cut_chunk, find_leader, follow
+from baton.scheduler.prefill import cut_chunk, find_leader, follow, mark_branch
 from baton.scheduler.sequence import Phase, Sequence
 from baton.scheduler.step import Decode, Sampled, Settle, Step
+
+LOOKAHEAD = 64  # waiting sequences that a starting one compares itself with
 
 
 class Scheduler:
@@ -25,13 +27,21 @@ class Scheduler:
         self.preemptions = 0
         self._seats = list(range(max_sequences, 0, -1))
         self._next = Step()
+        self._keeps_slots = memory.caching and bool(memory.layout.slot)
         self._settling: set[int] = set()
+        self._full = False  # the last admission stopped for want of a seat or of memory
+        self._overtaken = False  # and since then an arrival has been given room
 
     # What the worker asks of it.
 
     def add(self, sequence: Sequence) -> None:
         self.sequences[sequence.key] = sequence
         self.waiting.append(sequence)
+        if not sequence.scores_prompt:
+            sequence.found = self.memory.tree.match(sequence.job.salt, sequence.packed(-1)).resume
+        for other in self.seated if self._keeps_slots else ():
+            if other.launched < other.prefill_end and other.prefilling:
+                mark_branch(other, sequence)
 
     def end(self, sequence: Sequence) -> None:
         """Stop a sequence in any phase. The cache keeps what it has computed."""
@@ -50,12 +60,15 @@ class Scheduler:
 
     def reserve(self, sequence: Sequence, tokens: int, shared: list[int]) -> bool:
         """Seat a sequence that a peer will fill. `activate` or `unseat` must follow."""
-        if not self._seats or any(other.started for other in self.waiting[:1]):
-            return False  # a preempted sequence comes first
+        # A preempted sequence comes first. Other waiting ones take turns with arrivals.
+        yields = self.waiting and (self.waiting[0].started or (self._full and self._overtaken))
+        if yields or not self._seats:
+            return False
         holding = self.memory.claim(tokens, shared, self._spare_pages())
         if holding is None:
             return False
         self.sequences[sequence.key] = sequence
+        self._overtaken = self._full
         self._seat(sequence, holding, Phase.ARRIVING)
         return True
 
@@ -85,7 +98,7 @@ class Scheduler:
         return slot not in self._settling
 
     def queued_tokens(self) -> int:
-        queued = sum(len(sequence.tokens) for sequence in self.waiting)
+        queued = sum(len(sequence.tokens) - sequence.found for sequence in self.waiting)
         return queued + sum(s.prefill_end - s.computed for s in self.seated if s.prefilling)
 
     # Planning.
@@ -136,12 +149,16 @@ class Scheduler:
         return False
 
     def _admit(self) -> None:
+        self._full = False
         if not self.waiting:
             return
         prefilling = [sequence for sequence in self.seated if sequence.prefilling]
         budget = self.max_prefill_tokens - sum(s.prefill_end - s.launched for s in prefilling)
         for sequence in list(self.waiting):
-            if budget <= 0 or not self._seats or sequence.holding:
+            if budget <= 0 or sequence.holding:
+                break
+            if not self._seats:
+                self._full = True
                 break
             if sequence.awaits:
                 leader, position = sequence.awaits
@@ -151,7 +168,9 @@ class Scheduler:
             if sequence.awaits:
                 continue
             if not self._start(sequence, match):
+                self._full = True
                 break
+            self._overtaken = False
             prefilling.append(sequence)
             budget -= sequence.prefill_end - sequence.launched
 
@@ -162,11 +181,12 @@ class Scheduler:
             return Match()
         prefix, has_slot = sequence.packed(-1), bool(self.memory.layout.slot)
         match = self.memory.tree.match(sequence.job.salt, prefix)
+        sequence.found = match.resume
         if found := find_leader(sequence, prefix, match.resume, prefilling, has_slot):
             leader, shared = found
             match.shared = max(match.shared, shared)
             if position := follow(leader, shared, match.resume, has_slot):
-                sequence.awaits = leader, position
+                sequence.awaits, sequence.found = (leader, position), position
         return match
 
     def _start(self, sequence: Sequence, match: Match) -> bool:
@@ -184,8 +204,10 @@ class Scheduler:
         self._seat(sequence, holding, Phase.RUNNING)
         sequence.prefill_end = length
         sequence.launched = sequence.computed = sequence.marked = match.resume
-        if self.memory.caching and self.memory.layout.slot:
+        if self._keeps_slots:
             sequence.marks = choose_marks(length, match, sequence.job.hints)
+            for other in self.waiting[:LOOKAHEAD]:
+                mark_branch(sequence, other)
         if not sequence.started:
             sequence.started = True
             self.outbox.append((sequence.router, Started(*sequence.key, match.resume)))

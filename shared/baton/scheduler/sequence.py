@@ -33,6 +33,7 @@ class Sequence:
         self.launched = 0
         self.computed = 0
         self.prefill_end = len(self.tokens)  # later tokens go through the decode kernels
+        self.found = 0  # while it waits: where its prefill seems likely to begin
         self.started = False  # the router has been told where its prefill began
         self.spoiled = False  # its state may hold NaN, and must not be cached
 
