@@ -73,6 +73,12 @@ def _install(faults):
     def _(forward, runner, step):
         if faults.strikes("slow_steps"):
             time.sleep(SLOW_S)
+        while faults.strikes("hold_steps"):
+            time.sleep(0.01)
+        if faults.strikes("device_error"):
+            raise RuntimeError("CUDA error: an illegal memory access was encountered")
+        if step.decodes and faults.strikes("nan_slots"):
+            runner.pools.slots.fill_(255)
         if step.decodes and faults.strikes("zero_slots"):
             runner.pools.slots.zero_()
         return forward(runner, step)

@@ -7,8 +7,10 @@ with serve(folder, "--prefill", 1) as server:
 
 import contextlib
 import http.client
+import itertools
 import json
 import os
+import random
 import re
 import shutil
 import signal
@@ -31,9 +33,15 @@ START_TIMEOUT_S = 240
 SMALL_POOLS = ["--kv-cache-tokens", 32768, "--state-slots", 64]
 
 
+# Below the ports that the kernel hands out, so that none is taken while its process starts.
+_PORTS = itertools.cycle(random.Random().sample(range(10_000, 30_000), 20_000))
+
+
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    for port in itertools.islice(_PORTS, 1000):
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    pytest.fail("no port is free")
 
 
 def wait_until(condition, timeout=30.0, what=None):

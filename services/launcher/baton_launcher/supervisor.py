@@ -147,14 +147,14 @@ class Supervisor:
                 return False
             restarts.append(now)
             log.warning("%s Restarting %s.", post.obituary, post.name)
-            if post.child.error:
-                # What it lacks, such as its predecessor's GPU memory, may yet come back.
-                await asyncio.sleep(len(restarts))
             try:
                 post.listener = listen(post.host, post.port)
             except SetupError:
                 log.error("Another process took port %d, so %s stays down.", post.port, post.name)
                 return False
+            if post.child.error:
+                # What it lacks, such as its predecessor's GPU memory, may yet come back.
+                await asyncio.sleep(len(restarts))
             await self._spawn(post)
         log.info("%s has drained, and stays down.", post.name)
         return True

@@ -38,6 +38,10 @@ def run_worker(
     listener: socket.socket | None,
 ) -> None:
     """Returns once the worker has drained."""
+    if options.redis:
+        from baton.fleet import redis
+
+        redis.connect(options.redis)  # which only checks the URL
     listener = listener or _listen(options.host, options.port, "--port")
     address = _advertised(options, listener)
     network = Network(options.fleet_token)
@@ -72,9 +76,7 @@ def run_worker(
             probes.worker = worker
         listing = None
         if options.redis:
-            from baton.fleet.redis import announce
-
-            listing = network.start(announce(options.redis, worker.info))
+            listing = network.start(redis.announce(options.redis, worker.info))
         log.info("Worker %s is ready at %s", worker.info.id, address)
         try:
             worker.run()

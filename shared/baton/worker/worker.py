@@ -139,12 +139,12 @@ class Worker:
     def _generate(self, router: str, command: Generate) -> None:
         self._accepted_jobs += 1
         job, peer = command.job, command.decode
-        leaves = peer is not None and self.sender is not None
-        sequence = Sequence(job, router, leaves=leaves)
         vocab = len(self.engine.runner.model.embedding)
         if objection := objection_to(job, vocab, self.info.max_model_len):
-            self._scheduler.outbox.append((router, Failed(*sequence.key, objection, True)))
+            failed = Failed(job.request, job.attempt, objection, bad_request=True)
+            self._scheduler.outbox.append((router, failed))
             return
+        sequence = Sequence(job, router, leaves=peer is not None and self.sender is not None)
         if sequence.key in self._scheduler.sequences:
             return
         self._scheduler.add(sequence)
@@ -181,9 +181,8 @@ class Worker:
         self._scheduler.outbox.append((router, Pushed(id, ok)))
 
     def _give_back(self, sequence: Sequence, reason: str) -> None:
-        self._scheduler.outbox.append(
-            (sequence.router, Returned(*sequence.key, "draining", reason))
-        )
+        returned = Returned(*sequence.key, "draining", reason)
+        self._scheduler.outbox.append((sequence.router, returned))
         self._cancel(lambda other: other is sequence)
 
     # What peers say.
