@@ -1,0 +1,83 @@
+{{/* What routers and workers have in common: the model, and the way to find each other. */}}
+
+{{- define "baton.modelArgs" -}}
+- {{ .Values.model | quote }}
+- --load-format={{ .Values.loadFormat }}
+{{- with .Values.revision }}
+- {{ printf "--revision=%s" . | quote }}
+{{- end }}
+{{- with .Values.maxModelLen }}
+- --max-model-len={{ int64 . }}
+{{- end }}
+{{ include "baton.logArgs" . }}
+{{- end -}}
+
+{{- define "baton.logArgs" -}}
+- --log-level={{ .Values.logs.level }}
+- --log-format={{ .Values.logs.format }}
+{{- end -}}
+
+{{- define "baton.offline" -}}
+{{ if or .Values.weights.offline .Values.weights.download }}true{{ end }}
+{{- end -}}
+
+{{- define "baton.hubEnv" -}}
+- {name: HF_HOME, value: /weights}
+{{- with .Values.secrets.hubToken }}
+{{ include "baton.fromSecret" (list "HF_TOKEN" . "token") }}
+{{- end }}
+{{- end -}}
+
+{{- define "baton.weightsEnv" -}}
+{{- if include "baton.offline" . -}}
+- {name: HF_HOME, value: /weights}
+- {name: HF_HUB_OFFLINE, value: "1"}
+{{- else -}}
+{{ include "baton.hubEnv" . }}
+{{- end }}
+{{- end -}}
+
+{{- define "baton.fleetEnv" -}}
+{{ include "baton.fromSecret" (list "BATON_FLEET_TOKEN" (include "baton.secret" .) "fleet-token") }}
+{{- $external := .Values.redis.external }}
+{{- if $external.urlSecret }}
+{{ include "baton.fromSecret" (list "REDIS_URL" $external.urlSecret "url") }}
+- name: BATON_REDIS
+  value: $(REDIS_URL){{ if $external.caSecret }}?ssl_ca_certs=/etc/redis/ca.crt{{ end }}
+{{- else }}
+{{ include "baton.fromSecret" (list "REDIS_PASSWORD" (include "baton.secret" .) "redis-password") }}
+- name: BATON_REDIS
+  value: redis://:$(REDIS_PASSWORD)@{{ include "baton.name" . }}-redis:6379
+{{- end }}
+{{- end -}}
+
+{{- define "baton.fleetMounts" -}}
+- {name: tmp, mountPath: /tmp}
+- {name: cache, mountPath: /cache}
+{{- if .Values.redis.external.caSecret }}
+- {name: redis-ca, mountPath: /etc/redis, readOnly: true}
+{{- end }}
+{{- end -}}
+
+{{- define "baton.fleetVolumes" -}}
+- {name: tmp, emptyDir: {}}
+{{- with .Values.redis.external.caSecret }}
+- {name: redis-ca, secret: {secretName: {{ quote . }}}}
+{{- end }}
+{{- end -}}
+
+{{- define "baton.weightsMount" -}}
+- {name: weights, mountPath: /weights, readOnly: {{ include "baton.offline" . | default "false" }}}
+{{- end -}}
+
+{{/* Takes (list NAME SOURCE). */}}
+{{- define "baton.volume" -}}
+- {{ merge (dict "name" (first .)) (last . | default (dict "emptyDir" dict)) | toJson }}
+{{- end -}}
+
+{{- define "baton.identity" -}}
+automountServiceAccountToken: false
+{{- with .Values.serviceAccountName }}
+serviceAccountName: {{ quote . }}
+{{- end }}
+{{- end -}}

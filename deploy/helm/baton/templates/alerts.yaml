@@ -1,0 +1,118 @@
+{{- if .Values.monitoring.alerts }}
+{{- $fleet := printf "fleet=%q" (include "baton.fleet" .) }}
+{{- $runbook := .Values.monitoring.runbookUrl }}
+{{- $budget := divf (subf 100 .Values.slo.percentile) 100 }}
+{{- /* The bounds of the routers' histograms. A target between two counts as the higher one. */}}
+{{- $bounds := list 0.001 0.0015 0.002 0.003 0.005 0.0075 0.01 0.015 0.02 0.03 0.05 0.075 0.1 0.15 0.2 0.3 0.5 0.75 1.0 1.5 2.0 3.0 5.0 7.5 10.0 15.0 20.0 30.0 50.0 75.0 }}
+{{- $windows := list "5m" "30m" "1h" "6h" }}
+apiVersion: monitoring.coreos.com/v1
+kind: PrometheusRule
+metadata:
+  {{- include "baton.metadata" (list . "alerts") | nindent 2 }}
+    {{- with .Values.monitoring.labels }}
+    {{- toYaml . | nindent 4 }}
+    {{- end }}
+spec:
+  groups:
+    - name: baton-slo
+      rules:
+        {{- range $slo, $target := dict "ttft" .Values.slo.ttftSeconds "tpot" .Values.slo.tpotSeconds }}
+        {{- $le := 0.0 }}
+        {{- range reverse $bounds }}{{ if ge . (float64 $target) }}{{ $le = . }}{{ end }}{{ end }}
+        {{- range $windows }}
+        - record: baton:slo_misses:ratio_rate{{ . }}
+          labels: {slo: {{ $slo }}}
+          expr: >-
+            1 - sum by (fleet) (rate(baton_{{ $slo }}_seconds_bucket{ {{- $fleet }}, le=~"{{ toString $le | replace "." "[.]" }}([.]0)?"}[{{ . }}]))
+            / sum by (fleet) (rate(baton_{{ $slo }}_seconds_count{ {{- $fleet }}}[{{ . }}]))
+        {{- end }}
+        {{- end }}
+        {{- range $windows }}
+        - record: baton:slo_misses:ratio_rate{{ . }}
+          labels: {slo: errors}
+          expr: >-
+            sum by (fleet) (rate(baton_requests_total{ {{- $fleet }}, outcome=~"failed|unavailable"}[{{ . }}]))
+            / sum by (fleet) (rate(baton_requests_total{ {{- $fleet }}}[{{ . }}]))
+        {{- end }}
+        {{- /* The long window shows that it matters, and the short one that it still goes on. */}}
+        {{- range list (list "Fast" "1h" "5m" 14.4 "critical") (list "Slow" "6h" "30m" 6 "warning") }}
+        {{- $limit := minf (mulf (index . 3) $budget) 0.9 }}
+        - alert: BatonSloBurn{{ index . 0 }}
+          expr: >-
+            baton:slo_misses:ratio_rate{{ index . 1 }}{ {{- $fleet }}} > {{ $limit }}
+            and baton:slo_misses:ratio_rate{{ index . 2 }}{ {{- $fleet }}} > {{ $limit }}
+          for: 2m
+          labels: {severity: {{ index . 4 }}}
+          annotations:
+            summary: Too many requests miss the {{ "{{ $labels.slo }}" }} objective.
+            runbook_url: {{ $runbook }}#batonsloburn{{ index . 0 | lower }}
+        {{- end }}
+    - name: baton-fleet
+      rules:
+        - alert: BatonNoDecodeWorker
+          expr: >-
+            max by (fleet) (baton_fleet_workers{ {{- $fleet }}, role="decode", state="ready"}) == 0
+          for: 2m
+          labels: {severity: critical}
+          annotations:
+            summary: No decode worker is ready, so nothing can be served.
+            runbook_url: {{ $runbook }}#batonnodecodeworker
+        - alert: BatonNoRouter
+          expr: absent(baton_sequences{ {{- $fleet }}})
+          for: 5m
+          labels: {severity: critical}
+          annotations:
+            summary: No router reports metrics.
+            runbook_url: {{ $runbook }}#batonnorouter
+        - alert: BatonEngineStalled
+          # It looks back, because the liveness probe soon replaces the worker.
+          expr: >-
+            max by (fleet, role) (max_over_time(baton_fleet_workers{ {{- $fleet }}, state="stalled"}[10m])) > 0
+          labels: {severity: warning}
+          annotations:
+            summary: The engine of a {{ "{{ $labels.role }}" }} worker stalled.
+            runbook_url: {{ $runbook }}#batonenginestalled
+        - alert: BatonHandoffsSlow
+          expr: >-
+            histogram_quantile(0.9, sum by (fleet, le) (rate(baton_handoff_seconds_bucket{ {{- $fleet }}}[5m])))
+            > {{ .Values.monitoring.slowHandoffSeconds }}
+          for: 10m
+          labels: {severity: warning}
+          annotations:
+            summary: One handoff in ten takes over {{ .Values.monitoring.slowHandoffSeconds }} s.
+            runbook_url: {{ $runbook }}#batonhandoffsslow
+        - alert: BatonHandoffsFailing
+          expr: >-
+            sum by (fleet) (rate(baton_handoffs_total{ {{- $fleet }}, outcome="failed"}[5m]))
+            / sum by (fleet) (rate(baton_handoffs_total{ {{- $fleet }}}[5m])) > 0.05
+          for: 10m
+          labels: {severity: warning}
+          annotations:
+            summary: Over 5% of handoffs fail.
+            runbook_url: {{ $runbook }}#batonhandoffsfailing
+        - alert: BatonStreamsResumed
+          expr: >-
+            sum by (fleet) (increase(baton_resumes_total{ {{- $fleet }}, cause="lost_worker"}[10m])) > 0
+          # Longer than the window, so that one lost worker is not enough.
+          for: 15m
+          labels: {severity: warning}
+          annotations:
+            summary: Streams keep being resumed because workers are lost.
+            runbook_url: {{ $runbook }}#batonstreamsresumed
+        - alert: BatonShedding
+          expr: >-
+            sum by (fleet) (rate(baton_requests_total{ {{- $fleet }}, outcome="shed"}[5m]))
+            / sum by (fleet) (rate(baton_requests_total{ {{- $fleet }}}[5m])) > 0.01
+          for: 5m
+          labels: {severity: warning}
+          annotations:
+            summary: Over 1% of requests are refused with 429.
+            runbook_url: {{ $runbook }}#batonshedding
+        - alert: BatonRedisDown
+          expr: min by (fleet) (baton_redis_up{ {{- $fleet }}}) == 0
+          for: 2m
+          labels: {severity: warning}
+          annotations:
+            summary: A router cannot reach Redis, so it finds no new workers.
+            runbook_url: {{ $runbook }}#batonredisdown
+{{- end }}

@@ -1,0 +1,36 @@
+{{- $monitoring := .Values.monitoring }}
+{{- if $monitoring.podMonitor }}
+apiVersion: monitoring.coreos.com/v1
+kind: PodMonitor
+metadata:
+  {{- include "baton.metadata" (list . "metrics") | nindent 2 }}
+    {{- with $monitoring.labels }}
+    {{- toYaml . | nindent 4 }}
+    {{- end }}
+spec:
+  selector:
+    matchLabels:
+      {{- include "baton.release" . | nindent 6 }}
+    matchExpressions:
+      - {key: app.kubernetes.io/component, operator: In, values: [router, prefill, decode]}
+  podMetricsEndpoints:
+    - port: http
+      interval: {{ $monitoring.scrapeSeconds }}s
+      relabelings:
+        - {action: replace, targetLabel: fleet, replacement: {{ include "baton.fleet" . | quote }}}
+        - action: replace
+          targetLabel: component
+          sourceLabels: [__meta_kubernetes_pod_label_app_kubernetes_io_component]
+{{- end }}
+{{- if $monitoring.dashboards }}
+---
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  {{- include "baton.metadata" (list . "dashboards") | nindent 2 }}
+    {{- with $monitoring.dashboardLabels }}
+    {{- toYaml . | nindent 4 }}
+    {{- end }}
+data:
+  {{- (.Files.Glob "dashboards/*.json").AsConfig | nindent 2 }}
+{{- end }}

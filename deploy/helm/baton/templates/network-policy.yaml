@@ -1,0 +1,36 @@
+{{- if .Values.networkPolicy.enabled }}
+# The release's pods may reach each other on any port, since UCX picks its own. UCX checks no
+# token, so this is what keeps other pods away from the workers' memory.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  {{- include "baton.metadata" (list . "fleet") | nindent 2 }}
+spec:
+  podSelector:
+    matchLabels:
+      {{- include "baton.release" . | nindent 6 }}
+  policyTypes: [Ingress]
+  ingress:
+    - from:
+        - podSelector:
+            matchLabels:
+              {{- include "baton.release" . | nindent 14 }}
+{{- $policy := .Values.networkPolicy }}
+{{- range $component, $peers := dict "router" $policy.clients "prefill" $policy.scrapers "decode" $policy.scrapers }}
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  {{- include "baton.metadata" (list $ $component) | nindent 2 }}
+spec:
+  podSelector:
+    matchLabels:
+      {{- include "baton.selector" (list $ $component) | nindent 6 }}
+  policyTypes: [Ingress]
+  ingress:
+    - ports: [{port: 8000}]
+      {{- with $peers }}
+      from: {{ toJson . }}
+      {{- end }}
+{{- end }}
+{{- end }}

@@ -1,0 +1,79 @@
+{{- if .Values.planner.enabled }}
+{{- $this := list . "planner" }}
+{{- $name := include "baton.name" . }}
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  {{- include "baton.metadata" $this | nindent 2 }}
+spec:
+  replicas: 1
+  strategy: {type: Recreate}
+  selector:
+    matchLabels:
+      {{- include "baton.selector" $this | nindent 6 }}
+  template:
+    metadata:
+      labels:
+        {{- include "baton.selector" $this | nindent 8 }}
+    spec:
+      {{- include "baton.pod" . | nindent 6 }}
+      {{- include "baton.placement" (pick .Values.router "nodeSelector" "tolerations") | trim | nindent 6 }}
+      serviceAccountName: {{ $name }}-planner
+      containers:
+        - name: planner
+          {{- include "baton.image" . | nindent 10 }}
+          {{- include "baton.confined" list | nindent 10 }}
+          args:
+            - planner
+            - --routers={{ $name }}-routers:8000
+            - --namespace={{ .Release.Namespace }}
+            {{- range $role := list "prefill" "decode" }}
+            - --{{ $role }}-deployment={{ $name }}-{{ $role }}
+            - --min-{{ $role }}={{ (get $.Values $role).replicas }}
+            - --max-{{ $role }}={{ (get $.Values $role).maxReplicas }}
+            {{- end }}
+            - --ttft={{ .Values.slo.ttftSeconds }}
+            - --tpot={{ .Values.slo.tpotSeconds }}
+            - --percentile={{ .Values.slo.percentile }}
+            - --interval={{ int64 .Values.planner.intervalSeconds }}
+            - --window={{ int64 .Values.planner.windowSeconds }}
+            - --scale-down-delay={{ int64 .Values.planner.scaleDownSeconds }}
+            {{- include "baton.logArgs" . | nindent 12 }}
+          resources: {{ toJson .Values.planner.resources }}
+---
+# One address for each router, ready or not: each has only its own requests' latencies.
+apiVersion: v1
+kind: Service
+metadata:
+  {{- include "baton.metadata" (list . "routers") | nindent 2 }}
+spec:
+  clusterIP: None
+  publishNotReadyAddresses: true
+  selector:
+    {{- include "baton.selector" (list . "router") | nindent 4 }}
+  ports:
+    - {name: http, port: 8000}
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  {{- include "baton.metadata" $this | nindent 2 }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  {{- include "baton.metadata" $this | nindent 2 }}
+rules:
+  - apiGroups: [apps]
+    resources: [deployments/scale]
+    resourceNames: [{{ $name }}-prefill, {{ $name }}-decode]
+    verbs: [get, patch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  {{- include "baton.metadata" $this | nindent 2 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ $name }}-planner}
+subjects:
+  - {kind: ServiceAccount, name: {{ $name }}-planner, namespace: {{ .Release.Namespace }}}
+{{- end }}

@@ -1,0 +1,106 @@
+{{- $this := list . "router" }}
+{{- $router := .Values.router }}
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  {{- include "baton.metadata" $this | nindent 2 }}
+spec:
+  replicas: {{ $router.replicas }}
+  # A router is ready only once a decode worker is.
+  progressDeadlineSeconds: {{ add .Values.worker.startupSeconds .Values.drainSeconds 60 }}
+  strategy:
+    rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
+  selector:
+    matchLabels:
+      {{- include "baton.selector" $this | nindent 6 }}
+  template:
+    metadata:
+      labels:
+        {{- include "baton.selector" $this | nindent 8 }}
+      {{- with $router.podAnnotations }}
+      annotations: {{ toJson . }}
+      {{- end }}
+    spec:
+      {{- include "baton.pod" . | nindent 6 }}
+      {{- include "baton.identity" . | nindent 6 }}
+      {{- include "baton.placement" $router | trim | nindent 6 }}
+      terminationGracePeriodSeconds: {{ add $router.lingerSeconds .Values.drainSeconds 10 }}
+      topologySpreadConstraints:
+        - topologyKey: kubernetes.io/hostname
+          maxSkew: 1
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels:
+              {{- include "baton.selector" $this | nindent 14 }}
+      containers:
+        - name: router
+          {{- include "baton.image" . | nindent 10 }}
+          {{- include "baton.confined" list | nindent 10 }}
+          args:
+            - router
+            {{- include "baton.modelArgs" . | nindent 12 }}
+            - --host=0.0.0.0
+            - --port=8000
+            - --drain-timeout={{ int64 .Values.drainSeconds }}
+            {{- range .Values.servedModelNames }}
+            - {{ printf "--served-model-name=%s" . | quote }}
+            {{- end }}
+            {{- range $router.args }}
+            - {{ quote . }}
+            {{- end }}
+          env:
+            {{- include "baton.fleetEnv" . | nindent 12 }}
+            {{- include "baton.weightsEnv" . | nindent 12 }}
+            {{- include "baton.fromSecret" (list "BATON_ADMIN_KEY" (include "baton.secret" .) "admin-key") | nindent 12 }}
+            {{- with .Values.secrets.apiKeys }}
+            {{- include "baton.fromSecret" (list "BATON_API_KEY" . "api-keys") | nindent 12 }}
+            {{- end }}
+            {{- include "baton.env" $router.env | trim | nindent 12 }}
+          ports:
+            - {name: http, containerPort: 8000}
+          startupProbe:
+            httpGet: {path: /health, port: http}
+            periodSeconds: 2
+            timeoutSeconds: 2
+            failureThreshold: 150
+          readinessProbe:
+            httpGet: {path: /ready, port: http}
+            periodSeconds: 5
+            timeoutSeconds: 5
+          livenessProbe:
+            httpGet: {path: /health, port: http}
+            periodSeconds: 10
+            timeoutSeconds: 10
+            failureThreshold: 6
+          {{- with $router.lingerSeconds }}
+          lifecycle:
+            preStop:
+              sleep: {seconds: {{ . }}}
+          {{- end }}
+          resources: {{ toJson $router.resources }}
+          volumeMounts:
+            {{- include "baton.fleetMounts" . | nindent 12 }}
+            {{- include "baton.weightsMount" . | nindent 12 }}
+      volumes:
+        {{- include "baton.fleetVolumes" . | nindent 8 }}
+        {{- include "baton.volume" (list "weights" .Values.weights.volume) | nindent 8 }}
+        - {name: cache, emptyDir: {}}
+---
+{{ include "baton.budget" $this }}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: {{ include "baton.name" . }}
+  namespace: {{ .Release.Namespace }}
+  labels:
+    {{- include "baton.labels" $this | nindent 4 }}
+  {{- with .Values.service.annotations }}
+  annotations: {{ toJson . }}
+  {{- end }}
+spec:
+  type: {{ .Values.service.type }}
+  selector:
+    {{- include "baton.selector" $this | nindent 4 }}
+  ports:
+    - {name: http, port: {{ .Values.service.port }}, targetPort: http}

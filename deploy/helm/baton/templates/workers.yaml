@@ -1,0 +1,110 @@
+{{- range $role := list "prefill" "decode" }}
+{{- $this := list $ $role }}
+{{- $pool := mergeOverwrite (deepCopy $.Values.worker) (deepCopy (get $.Values $role)) }}
+{{- $resources := deepCopy ($pool.resources | default dict) }}
+{{- if $pool.gpu }}
+{{- $resources = merge $resources (dict "limits" (dict $pool.gpuResource 1)) }}
+{{- end }}
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  {{- include "baton.metadata" $this | nindent 2 }}
+  annotations:
+    baton/sized-by: {{ $.Values.planner.enabled | ternary "planner" "helm" }}
+spec:
+  {{- $live := lookup "apps/v1" "Deployment" $.Release.Namespace (printf "%s-%s" (include "baton.name" $) $role) }}
+  {{- if not $.Values.planner.enabled }}
+  replicas: {{ $pool.replicas }}
+  {{- else if eq (dig "metadata" "annotations" "baton/sized-by" "" $live) "helm" }}
+  {{- /* Dropping the field before the planner owns it would reset the pool to one worker. */}}
+  replicas: {{ $live.spec.replicas }}
+  {{- end }}
+  # Time for every router to connect to a new worker before the next old one goes.
+  minReadySeconds: 5
+  progressDeadlineSeconds: {{ add $pool.startupSeconds $.Values.drainSeconds 60 }}
+  strategy:
+    rollingUpdate:
+      maxSurge: {{ $pool.surge | ternary 1 0 }}
+      maxUnavailable: {{ $pool.surge | ternary 0 1 }}
+  selector:
+    matchLabels:
+      {{- include "baton.selector" $this | nindent 6 }}
+  template:
+    metadata:
+      labels:
+        {{- include "baton.selector" $this | nindent 8 }}
+      {{- with $pool.podAnnotations }}
+      annotations: {{ toJson . }}
+      {{- end }}
+    spec:
+      {{- include "baton.pod" $ | nindent 6 }}
+      {{- include "baton.identity" $ | nindent 6 }}
+      {{- include "baton.placement" $pool | trim | nindent 6 }}
+      terminationGracePeriodSeconds: {{ add $.Values.drainSeconds 10 }}
+      containers:
+        - name: worker
+          {{- include "baton.image" $ | nindent 10 }}
+          {{- include "baton.confined" $pool.capabilities | nindent 10 }}
+          args:
+            - {{ $role }}
+            {{- include "baton.modelArgs" $ | nindent 12 }}
+            - --dtype={{ $.Values.dtype }}
+            - --device={{ $pool.gpu | ternary "cuda" "cpu" }}
+            - --host=0.0.0.0
+            - --advertise-host=$(POD_IP)
+            - --port=7000
+            - --http-port=8000
+            - --drain-timeout={{ int64 $.Values.drainSeconds }}
+            - --stall-timeout={{ int64 $pool.stallSeconds }}
+            {{- if $pool.requireRdma }}
+            - --require-rdma
+            {{- end }}
+            {{- range $pool.args }}
+            - {{ quote . }}
+            {{- end }}
+          env:
+            - name: POD_IP
+              valueFrom:
+                fieldRef: {fieldPath: status.podIP}
+            {{- if not (hasKey $pool.env "OMP_NUM_THREADS") }}
+            # torch would start a thread for each of the node's cores.
+            - name: OMP_NUM_THREADS
+              valueFrom:
+                resourceFieldRef: {resource: requests.cpu}
+            {{- end }}
+            {{- include "baton.fleetEnv" $ | nindent 12 }}
+            {{- include "baton.weightsEnv" $ | nindent 12 }}
+            {{- include "baton.env" $pool.env | trim | nindent 12 }}
+          ports:
+            - {name: fleet, containerPort: 7000}
+            - {name: http, containerPort: 8000}
+          startupProbe:
+            httpGet: {path: /ready, port: http}
+            periodSeconds: 2
+            timeoutSeconds: 2
+            failureThreshold: {{ div $pool.startupSeconds 2 }}
+          readinessProbe:
+            httpGet: {path: /ready, port: http}
+            periodSeconds: 5
+            timeoutSeconds: 5
+          livenessProbe:
+            httpGet: {path: /health, port: http}
+            periodSeconds: 5
+            timeoutSeconds: 5
+            failureThreshold: 3
+            # A frozen engine cannot drain, and the routers have already resumed its streams.
+            terminationGracePeriodSeconds: 1
+          resources: {{ toJson $resources }}
+          volumeMounts:
+            {{- include "baton.fleetMounts" $ | nindent 12 }}
+            {{- include "baton.weightsMount" $ | nindent 12 }}
+            - {name: shm, mountPath: /dev/shm}
+      volumes:
+        {{- include "baton.fleetVolumes" $ | nindent 8 }}
+        {{- include "baton.volume" (list "weights" $.Values.weights.volume) | nindent 8 }}
+        {{- include "baton.volume" (list "cache" $.Values.kernelCache.volume) | nindent 8 }}
+        - {name: shm, emptyDir: {medium: Memory, sizeLimit: {{ $pool.sharedMemory }}}}
+---
+{{ include "baton.budget" $this }}
+{{- end }}
