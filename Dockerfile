@@ -8,7 +8,7 @@ ARG BASE
 # More of pyproject.toml's extras, separated by spaces: "ray" makes an image for KubeRay.
 ARG EXTRAS=""
 
-FROM ${BASE:-docker.io/library/python:3.12-slim-bookworm} AS cpu
+FROM ${BASE:-python:3.12-slim-bookworm} AS cpu
 ARG EXTRAS
 COPY pyproject.toml constraints.txt deploy/image/install-dependencies /src/
 RUN /src/install-dependencies cpu kubernetes $EXTRAS
@@ -22,7 +22,7 @@ WORKDIR /cache
 ENTRYPOINT ["baton"]
 
 # The devel image, because FlashInfer compiles kernels with nvcc on first use.
-FROM ${BASE:-docker.io/nvidia/cuda:13.0.2-devel-ubuntu24.04} AS cuda
+FROM ${BASE:-nvidia/cuda:13.0.2-devel-ubuntu24.04} AS cuda
 ARG EXTRAS
 # Triton compiles against Python.h. NIXL's UCX takes libefa from ibverbs-providers.
 RUN apt-get update \

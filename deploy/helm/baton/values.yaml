@@ -109,7 +109,7 @@ planner:
     requests: {cpu: 50m, memory: 256Mi}
 
 redis:
-  image: docker.io/library/redis:7.4-alpine
+  image: redis:7.4-alpine
   resources:
     requests: {cpu: 50m, memory: 64Mi}
   external:
