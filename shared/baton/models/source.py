@@ -5,6 +5,7 @@ It loads no tensors and imports no torch, so the router and the launcher use it 
 
 import json
 import logging
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -110,19 +111,22 @@ def _download(model: str, revision: str | None, names: list[str], progress: bool
     from huggingface_hub import errors, snapshot_download
     from huggingface_hub.utils.tqdm import tqdm
 
-    class Quiet(tqdm):
+    bars = ExitStack()
+
+    class Bar(tqdm):
+        """The library leaves its bars open, and they would garble the lines that follow."""
+
         def __init__(self, *args: Any, **kwargs: Any) -> None:
-            super().__init__(*args, **{**kwargs, "disable": True})
+            kwargs |= {"leave": False} if progress else {"disable": True}
+            super().__init__(*args, **kwargs)
+            bars.callback(self.close)
 
     try:
-        return Path(
-            snapshot_download(
-                model,
-                revision=revision,
-                allow_patterns=names,
-                tqdm_class=None if progress else Quiet,
+        with bars:
+            folder = snapshot_download(
+                model, revision=revision, allow_patterns=names, tqdm_class=Bar
             )
-        )
+        return Path(folder)
     except errors.GatedRepoError:
         problem = "is gated: accept its licence on the Hub, and set HF_TOKEN"
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
