@@ -69,6 +69,7 @@ COMPLETIONS = [
 ]
 IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
 ARGUMENTS = "messages[1].tool_calls[0].function.arguments"
+SELF_REFERRING = {f"p{n}": {"type": "array", "items": {"$ref": "#"}} for n in range(1000)}
 CHAT = [
     ("messages", {"messages": []}),
     ("messages", {"messages": HI * 10_001}),
@@ -83,6 +84,7 @@ CHAT = [
     ("functions", {"functions": [{"name": "f"}]}),
     ("tools", {"tools": [WEATHER] * 1025}),
     ("tools", with_tool({"properties": {"a": {"type": "word"}}}) | {"tool_choice": "required"}),
+    ("tools", with_tool({"properties": SELF_REFERRING}) | {"tool_choice": "required"}),
     ("tools[0]", with_tool(nested(65))),
     ("tools[0].function.name", {"tools": [{"function": {"name": "a>b"}}]}),
     ("tool_choice", {"tool_choice": "required"}),
@@ -114,7 +116,7 @@ CASES = [
 
 @pytest.mark.parametrize(("path", "param", "fields"), CASES)
 def test_bad_input_gets_a_400_that_names_the_field_and_starts_nothing(api, path, param, fields):
-    api.backend.max_model_len = 1000
+    api.backend.max_model_len = 10**5 if param == "tools" else 1000
     response = api.http.post(path, json=VALID[path] | fields)
     error = response.json()["error"]
     assert (response.status_code, error["param"]) == (400, param), error

@@ -151,3 +151,27 @@ def test_a_keyword_that_cannot_be_enforced_is_named_unless_the_schema_is_lenient
     schema = {"type": "array", "uniqueItems": True}
     assert "uniqueItems" in trial.fault(build({}, None, Answer("json", schema)).lark)
     assert trial.fault(build({}, None, Answer("json", schema, lenient=True)).lark) is None
+
+
+def test_references_in_an_xml_argument_lead_where_they_do_in_the_whole_schema(tokenizer, accepts):
+    many = {"type": "array", "items": {"$ref": "#/properties/one"}}
+    schema = {"properties": {"one": {"type": "integer"}, "many": many}}
+    grammar = build(tokenizer.added, Syntax("closed", XML, {"f": schema}), None, must_call=True)
+    assert accepts(grammar, xml_call("f", many="[1, 2]"))
+    assert not accepts(grammar, xml_call("f", many="[[]]"))
+
+
+def test_arguments_that_are_a_union_must_fit_one_of_its_branches(tokenizer, accepts):
+    schema = {"properties": {"a": {"type": "integer"}, "b": {"type": "integer"}}}
+    schema["anyOf"] = [{"required": ["a"]}, {"required": ["b"]}]
+    grammar = build(tokenizer.added, Syntax("closed", XML, {"f": schema}), None, must_call=True)
+    assert accepts(grammar, xml_call("f", a=1)) and accepts(grammar, xml_call("f", b=1))
+    assert not accepts(grammar, xml_call("f")) and not accepts(grammar, xml_call("f", a="x"))
+
+
+@pytest.mark.parametrize("calls", [XML, HERMES])
+def test_a_pattern_that_looks_ahead_is_refused_only_in_a_strict_tool(calls):
+    schema = {"properties": {"email": {"type": "string", "pattern": r"^(?!\.).+@.+$"}}}
+    syntax = Syntax("closed", calls, {"f": schema})
+    assert trial.fault(build({}, syntax, None, must_call=True).lark) is None
+    assert "regex" in trial.fault(build({}, syntax, None, True, strict=frozenset("f")).lark)

@@ -188,3 +188,18 @@ def test_a_template_file_reads_the_same_however_it_was_saved(
 def test_a_bad_template_is_refused_at_the_start(tokenizer, option, message):
     with pytest.raises(SetupError, match=message):
         ChatTemplate(tokenizer, find_source(tokenizer, option))
+
+
+@pytest.mark.parametrize(
+    ("end", "warns"), [("", False), ("\n\n", False), ("\n\n\n", True), (" ", True)]
+)
+def test_stray_space_at_the_end_of_a_template_file_is_pointed_out(
+    tokenizer, tmp_path, caplog, end, warns
+):
+    file = tmp_path / "template.jinja"
+    file.write_text(CHAT_TEMPLATE + end)
+    turn = Turn("user", ["Hi"])
+    text = shown(tokenizer, find_source(tokenizer, str(file)), turn)
+    assert (
+        ("white space" in caplog.text) == (text != shown(tokenizer, CHAT_TEMPLATE, turn)) == warns
+    )

@@ -136,9 +136,9 @@ def _plan(
     grammar = None
     if strict is not None:
         if ask.answer and functions:  # tried alone first, so that a fault names the right field
-            tried(params.answer, build(added, None, ask.answer))
-        grammar = build(added, syntax, ask.answer, choice.mode == "required", strict)
-        tried("tools" if functions else params.answer, grammar)
+            tried(params.answer, partial(build, added, None, ask.answer))
+        whole = partial(build, added, syntax, ask.answer, choice.mode == "required", strict)
+        grammar = tried("tools" if functions else params.answer, whole)
     if ask.chat.tools and choice.mode == "none" and syntax.calls.opener in added:
         # The tools stay in the prompt, for the cache's sake, so the model may still try one.
         body = replace(body, logit_bias={added[syntax.calls.opener]: -100.0} | body.logit_bias)

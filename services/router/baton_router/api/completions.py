@@ -71,7 +71,7 @@ def _plan(body: CompletionRequest, served: Served, request_id: str) -> Plan:
     grammar = None
     if answer:
         check_schema(param, answer.value, options)
-        grammar = tried(param, build(served.tokenizer.added, None, answer))
+        grammar = tried(param, partial(build, served.tokenizer.added, None, answer))
 
     prompts = _prompts(body)
     choices_param = "n" if body.n > 1 else "prompt"

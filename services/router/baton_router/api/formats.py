@@ -1,5 +1,6 @@
 """The forms that a reply can be held to: `response_format`, and vLLM's `structured_outputs`."""
 
+from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
@@ -9,7 +10,7 @@ from baton_router.api.errors import ApiError
 from baton_router.api.exchange import encode
 from baton_router.api.options import ApiOptions
 from baton_router.text import trial
-from baton_router.text.grammar import Answer, Grammar
+from baton_router.text.grammar import Answer, Grammar, GrammarTooLarge
 from baton_router.text.schema import Schema, depth
 
 ANY_OBJECT = Answer("json", {"type": "object"})
@@ -70,8 +71,12 @@ def check_schema(param: str, schema: Any, options: ApiOptions) -> None:
     check_limit(param, len(encode(schema)), "bytes", options.max_schema_bytes, "--max-schema-bytes")
 
 
-def tried(param: str, grammar: Grammar) -> Grammar:
+def tried(param: str, build: Callable[[], Grammar]) -> Grammar:
     """Blocks: call it from a thread."""
+    try:
+        grammar = build()
+    except GrammarTooLarge:
+        raise ApiError(param, "Baton cannot enforce this: its grammar is too large.") from None
     if fault := trial.fault(grammar.lark):
         raise ApiError(param, f"Baton cannot enforce this: {fault}")
     return grammar

@@ -37,12 +37,13 @@ def _read_xml(scanner: Scanner, functions: Functions) -> Waits[bool]:
     scanner.emit("call", head[1])
     scanner.emit("arguments", "{")
     root = functions.get(head[1], {})
-    schemas, _ = properties(root)
+    forms = [properties(form)[0] for form in branches(root, root)]
     separator = ""
     while parameter := (yield from scanner.take(r"\s*<parameter=([^<>\n]*)>")):
         scanner.emit("arguments", f"{separator}{_dump(parameter[1])}: ")
         separator = ", "
-        types = [option.get("type") for option in branches(schemas.get(parameter[1]), root)]
+        schemas = [form[parameter[1]] for form in forms if parameter[1] in form] or [{}]
+        types = [option.get("type") for option in branches({"anyOf": schemas}, root)]
         if not (yield from scanner.peek(r"\n</parameter>")):
             yield from scanner.take(r"\n")
         end = yield from _read_value(scanner, types)

@@ -4,18 +4,26 @@ The syntax is llguidance's dialect of Lark: rules in lower case, lexemes in capi
 """
 
 import json
+import re
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from llguidance import regex_to_lark
 
 from baton_router.text.parser import END_THINK, THINK, Syntax
-from baton_router.text.schema import Schema, branches, constants, properties
+from baton_router.text.schema import Schema, branches, constants, detached, properties, rewritten
 
+_MOST_CHARS = 2**22
 _ANY = "/(?s:.*)/"
 # Generators write 2**31 - 1 for "no limit", which llguidance would try to unroll.
 _UNREACHABLE = 2**20
 _UPPER_BOUNDS = ("maxLength", "maxItems", "maxProperties")
+_LOOKS_AROUND = re.compile(r"\(\?<?[=!]|\\[1-9bB]")  # which llguidance's patterns cannot
+_CLOSED: Schema = {"additionalProperties": False}
+
+
+class GrammarTooLarge(Exception):
+    """Unions and references can make a grammar far larger than its schemas."""
 
 
 @dataclass(frozen=True)
@@ -65,16 +73,20 @@ def build(
 class _Writer:
     def __init__(self, added: dict[str, int]) -> None:
         self._added = added
+        self._chars = 0
         self.lines: list[str] = []
 
     def rule(self, body: str, options: str = "") -> str:
-        name = f"r{len(self.lines)}"
-        self.lines.append(f"{name}{options}: {body}")
-        return name
+        return self._define(f"r{len(self.lines)}", options, body)
 
     def lexeme(self, body: str) -> str:
-        name = f"L{len(self.lines)}"
-        self.lines.append(f"{name}: {body}")
+        return self._define(f"L{len(self.lines)}", "", body)
+
+    def _define(self, name: str, options: str, body: str) -> str:
+        self.lines.append(f"{name}{options}: {body}")
+        self._chars += len(self.lines[-1])
+        if self._chars > _MOST_CHARS:
+            raise GrammarTooLarge
         return name
 
     def marker(self, text: str) -> str:
@@ -94,7 +106,9 @@ class _Writer:
         # Free white space would let a weak model pad a reply until the length limit.
         options = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}
         options |= {"lenient": lenient, "coerce_one_of": lenient}
-        return self.rule("%json " + json.dumps(_bounded(schema) | {"x-guidance": options}))
+        return self.rule(
+            "%json " + json.dumps(_enforceable(schema, lenient) | {"x-guidance": options})
+        )
 
     def answer(self, answer: Answer) -> str:
         if answer.kind == "json":
@@ -130,13 +144,16 @@ class _Writer:
         return self.rule(f"{prose} | {self.through(calls.opener)} {body}{more}")
 
     def _xml_call(self, name: str, root: Schema, lenient: bool) -> str:
-        schemas, required = properties(root)
-        parts = [_quote(f"<function={name}>\n")]
-        for key, schema in schemas.items():
-            values = [self._xml_value(option, root, lenient) for option in branches(schema, root)]
-            head = _quote(f"<parameter={key}>\n")
-            parts.append(f"({head} ({' | '.join(values)})){'' if key in required else '?'}")
-        return " ".join([*parts, '"</function>"'])
+        forms = []
+        for form in branches(root, root):
+            schemas, required = properties(form)
+            parts = [_quote(f"<function={name}>\n")]
+            for key, schema in schemas.items():
+                values = [self._xml_value(each, root, lenient) for each in branches(schema, root)]
+                head = _quote(f"<parameter={key}>\n")
+                parts.append(f"({head} ({' | '.join(values)})){'' if key in required else '?'}")
+            forms.append(" ".join([*parts, '"</function>"']))
+        return " | ".join(forms)
 
     def _xml_value(self, schema: Schema, root: Schema, lenient: bool) -> str:
         """A value with its closing tag. The lexer does not back up, so a string includes it."""
@@ -144,11 +161,10 @@ class _Writer:
         if schema.get("type") == "boolean" and not constants(schema):
             return f"{self.lexeme('/[Tt]rue|[Ff]alse/')} {end}"
         if schema.get("type", "string") != "string":
-            definitions = {key: root[key] for key in ("$defs", "definitions") if key in root}
-            return f"{self.json(schema | definitions, lenient)} {end}"
+            return f"{self.json(detached(schema, root), lenient)} {end}"
         if words := [_quote(word) for word in constants(schema) if isinstance(word, str)]:
             return self.lexeme(f"({' | '.join(words)}) {end}")
-        schema = _bounded(schema)
+        schema = _enforceable(schema, lenient)
         least, most = schema.get("minLength"), schema.get("maxLength")
         bounds = f"{least if type(least) is int else 0},{most if type(most) is int else ''}"
         limits = [f"/(?s:.{{{bounds}}})/", self.without("</parameter>")]
@@ -176,16 +192,12 @@ def _as_arguments(schema: Schema) -> Schema:
     return closed | schema | {"type": "object"}
 
 
-_CLOSED: Schema = {"additionalProperties": False}
+def _enforceable(schema: Schema, lenient: bool) -> Schema:
+    def keep(key: str, value: Any) -> bool:
+        if key == "pattern" and isinstance(value, str):
+            return not (lenient and _LOOKS_AROUND.search(value))
+        return not (
+            key in _UPPER_BOUNDS and isinstance(value, int | float) and value > _UNREACHABLE
+        )
 
-
-def _bounded(value: Any) -> Any:
-    if isinstance(value, list):
-        return [_bounded(item) for item in value]
-    if not isinstance(value, dict):
-        return value
-    return {
-        key: _bounded(item)
-        for key, item in value.items()
-        if not (key in _UPPER_BOUNDS and isinstance(item, int | float) and item > _UNREACHABLE)
-    }
+    return rewritten(schema, lambda node: {k: v for k, v in node.items() if keep(k, v)})

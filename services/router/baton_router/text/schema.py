@@ -1,10 +1,11 @@
 """Reads from a JSON schema what a value may be. A schema that makes no sense allows anything."""
 
+from collections.abc import Callable
 from typing import Any
 
 Schema = dict[str, Any]
 
-_MOST_BRANCHES = 1024
+_MOST_BRANCHES = 256
 _TYPE_NAMES = {
     str: "string",
     bool: "boolean",
@@ -35,7 +36,7 @@ def branches(schema: Any, root: Schema) -> list[Schema]:
         elif key := _union_key(node):
             pending += [_merged(node, key, option) for option in reversed(node[key])]
         elif isinstance(node.get("type"), list):
-            pending += [node | {"type": name} for name in reversed(node["type"])]
+            pending += [node | {"type": name} for name in reversed(node["type"] or [None])]
         elif "type" not in node and (values := constants(node)):
             pending.append(node | {"type": list(dict.fromkeys(map(type_of, values)))})
         else:
@@ -49,17 +50,33 @@ def constants(schema: Schema) -> list[Any]:
     return schema["enum"] if isinstance(schema.get("enum"), list) else []
 
 
-def properties(schema: Schema) -> tuple[dict[str, Any], list[Any]]:
-    """The properties of an object, and the names of the required ones."""
-    named: dict[str, Any] = {}
-    required: list[Any] = []
-    options = branches(schema, schema)
-    for option in options:
-        if isinstance(option.get("properties"), dict):
-            named |= option["properties"]
-    if len(options) == 1 and isinstance(options[0].get("required"), list):
-        required = options[0]["required"]
-    return named, required
+def properties(form: Schema) -> tuple[dict[str, Any], list[str]]:
+    """The properties of one branch of an object's schema, and the names of the required ones."""
+    named, listed = form.get("properties"), form.get("required")
+    named = named if isinstance(named, dict) else {}
+    required = [key for key in listed if isinstance(key, str)] if isinstance(listed, list) else []
+    return named | {key: {} for key in required if key not in named}, required
+
+
+def rewritten(value: Any, change: Callable[[Schema], Schema]) -> Any:
+    """A copy, with `change` applied to every object in it."""
+    if isinstance(value, list):
+        return [rewritten(item, change) for item in value]
+    if isinstance(value, dict):
+        return change({key: rewritten(item, change) for key, item in value.items()})
+    return value
+
+
+def detached(part: Schema, root: Schema) -> Schema:
+    """A part of `root` as a schema of its own, whose references still lead where they did."""
+
+    def redirect(node: Schema) -> Schema:
+        if isinstance(target := node.get("$ref"), str) and target.startswith("#"):
+            return node | {"$ref": "#/$defs/root" + target[1:]}
+        return node
+
+    own = rewritten(part, redirect)
+    return own if own == part else own | {"$defs": {"root": rewritten(root, redirect)}}
 
 
 def depth(value: Any) -> int:
@@ -85,7 +102,13 @@ def _union_key(schema: Schema) -> str | None:
 
 def _merged(schema: Schema, key: str, inner: Any) -> Schema:
     siblings = {name: value for name, value in schema.items() if name != key}
-    return siblings | (inner if isinstance(inner, dict) else {})
+    if not isinstance(inner, dict):
+        return siblings
+    (outer, outer_required), (own, required) = properties(siblings), properties(inner)
+    if not outer:
+        return siblings | inner
+    both = outer | {name: value for name, value in own.items() if value or name not in outer}
+    return siblings | inner | {"properties": both, "required": outer_required + required}
 
 
 def _follow(reference: str, root: Schema) -> Any:

@@ -4,6 +4,8 @@ Templates do not declare what they support, so it is found out by rendering smal
 """
 
 import inspect
+import logging
+import re
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +15,8 @@ from baton.errors import SetupError
 from baton_router.text.calls import FORMATS, HERMES, LLAMA, XML
 from baton_router.text.parser import END_THINK, THINK, Reasoning
 from baton_router.text.tokenizer import Disguise, Tokenizer
+
+log = logging.getLogger(__name__)
 
 Message = dict[str, Any]
 
@@ -116,8 +120,12 @@ def find_source(tokenizer: Tokenizer, option: str | None) -> str | None:
     if "{{" in option or "{%" in option:
         return option
     try:
-        return Path(option).expanduser().read_text(encoding="utf-8-sig")
+        source = Path(option).expanduser().read_text(encoding="utf-8-sig")
     except OSError as error:
         raise SetupError(f"Cannot read --chat-template {option}: {error.strerror}.") from None
     except UnicodeDecodeError:
         raise SetupError(f"--chat-template {option} is not UTF-8: save it as that.") from None
+    # Jinja drops the first newline after a tag, and the last one of a file.
+    if re.search(r"[^-]%}(?!\n{1,2}\Z)\s+\Z", source):
+        log.warning("%s ends in white space after its last tag, which ends every prompt", option)
+    return source
