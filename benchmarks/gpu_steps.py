@@ -70,7 +70,8 @@ def time_decode(engine: Engine, rows: int, bandwidth: float, kernels: bool) -> N
         sampling = Sampling(max_tokens=4 * STEPS, temperature=temperature, top_p=0.9)
         sequences = [submit(engine, CONTEXT - STEPS // 2, sampling) for _ in range(rows)]
         while not all(sequence.generated > 2 for sequence in sequences):
-            engine.step()
+            if not engine.step():
+                raise RuntimeError(f"a sequence failed: {engine.scheduler.outbox[:1]}")
         seconds[name] = run(engine, STEPS) / STEPS
         if kernels and not temperature:
             show_kernels(engine, 8)

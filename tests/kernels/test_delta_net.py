@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from baton.cache.layout import CacheLayout, CacheTensor
+from baton.engine.packer import journals_due
 from baton.kernels import reference
 from baton.kernels.batch import JOURNAL_STEPS
 from baton.kernels.interface import DeltaNetSpec
@@ -41,17 +42,16 @@ def test_outputs_and_checkpoints_match_the_reference(key_heads, heads, dim, padd
     layout = CacheLayout(paged, layer.slot(LAYERS, DTYPE_NAME), layer.journal(LAYERS, DTYPE_NAME))
     traffic = Traffic(layout, budget=1000 if ON_GPU else 90)
     sides = (cuda, traffic.ours), (reference, traffic.theirs)
-    # The replies end with 2, 1, 0 and 5 steps in their journals.
+    # The replies end with 2, 1, all and 5 steps in their journals.
     traffic.add([1], JOURNAL_STEPS + 3)
     traffic.add([2] * 2, 2)
     traffic.add([3] * (1500 if ON_GPU else 100), JOURNAL_STEPS + 1, hints=(9, 20, 88))
     traffic.add([3] * 20 + [4], 6)
 
     for step, batch, tokens in traffic.steps(padded):
-        for seat, slot, unsettled in step.settles:
-            if steps := unsettled % JOURNAL_STEPS:
-                memory = DeltaNet.memory(traffic.ours.views, slice(None))
-                cuda.settle_delta_net(memory, seat, slot, steps)
+        if due := journals_due(step):
+            memory = DeltaNet.memory(traffic.ours.views, slice(None))
+            cuda.settle_delta_net(memory, torch.tensor(due, dtype=torch.int32, device=DEVICE))
         if tokens:
             x = padded_input(batch, tokens, spec.channels + heads * (dim + 2))
             ours, theirs = (

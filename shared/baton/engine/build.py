@@ -3,6 +3,7 @@
 import importlib
 import logging
 import time
+import warnings
 from typing import cast
 
 import torch
@@ -101,7 +102,8 @@ def _warm_up(runner: Runner, capture: bool) -> None:
     start = time.monotonic()
     stream = torch.cuda.Stream()  # a graph cannot be captured on the default one
     torch.cuda.synchronize()
-    with torch.cuda.stream(stream):
+    # FlashInfer's import and its compiler warn of dozens of deprecations that are not the user's.
+    with torch.cuda.stream(stream), warnings.catch_warnings(record=True):
         with compiling_in_parallel():
             runner.rehearse()
         runner.rehearse()

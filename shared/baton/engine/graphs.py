@@ -11,6 +11,7 @@ from baton.scheduler.step import MAX_SEGMENTS
 # A larger step keeps the GPU busy for longer than the host takes to launch it.
 MAX_GRAPH_TOKENS = 2304
 MAX_GRAPH_CHUNKS = 4
+FEW_ROWS = 32
 
 
 class Graphs:
@@ -53,15 +54,17 @@ def graph_shapes(seats: int, max_tokens: int, rounds: bool) -> list[Shape]:
     most = min(max_tokens, MAX_GRAPH_TOKENS)
     sizes = [16, *range(32, 256, 32), *range(256, 1280, 64), *range(1280, most, 128)]
     chunks = min(seats, MAX_GRAPH_CHUNKS)
-    return [shape_for(rows, rows, 0, 0) for rows in row_buckets(seats)] + [
-        shape_for(tokens, min(tokens, seats), chunks, MAX_SEGMENTS if rounds else 1)
+    mixed = (
+        shape_for(tokens, min(rows, tokens, seats), chunks, MAX_SEGMENTS if rounds else 1)
         for tokens in [*(size for size in sizes if size < most), most]
-    ]
+        for rows in (0, FEW_ROWS, seats)  # room for rows takes time even when it is not used
+    )
+    return [*(shape_for(rows, rows, 0, 0) for rows in row_buckets(seats)), *dict.fromkeys(mixed)]
 
 
 def fit(exact: Shape, shapes: list[Shape]) -> Shape:
     """The first of `shapes` that holds a step of the shape `exact`, or else that one."""
     for shape in shapes:
-        if exact.tokens <= shape.tokens and exact.chunks <= shape.chunks:
+        if exact.tokens <= shape.tokens and exact.rows <= shape.rows and exact.chunks <= shape.chunks:
             return shape
     return exact

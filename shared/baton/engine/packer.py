@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 
 from baton.engine.staging import Staging
-from baton.kernels.batch import JOURNAL_STEPS, TILE_TOKENS, Batch, Shape
+from baton.kernels.batch import JOURNAL_STEPS, SCAN_BLOCK_TOKENS, TILE_TOKENS, Batch, Shape
 from baton.scheduler.step import MAX_SEGMENTS, Chunk, Decode, Step
 
 # Decode rows' pages are cut into about this many spans, so a step has at most that plus its rows.
@@ -33,6 +33,16 @@ def measure(step: Step) -> Shape:
     rows = len(step.decodes)
     rounds = max((len(chunk.segments) for chunk in step.chunks), default=0)
     return shape_for(rows + step.prefill_tokens, rows, len(step.chunks), rounds)
+
+
+def journals_due(step: Step) -> list[tuple[int, int, int]]:
+    """(seat, slot, steps) of each journal to fold first: those asked for, and the full ones."""
+    due = [(seat, slot, (steps - 1) % JOURNAL_STEPS + 1) for seat, slot, steps in step.settles]
+    return due + [
+        (sequence.seat, sequence.holding.slot, JOURNAL_STEPS)
+        for sequence, _, steps in step.decodes
+        if steps and not steps % JOURNAL_STEPS and sequence.holding
+    ]
 
 
 class Packer:
@@ -100,7 +110,7 @@ class Packer:
         # A row's spans are of about equal width, so that none ends long before the others.
         nth = np.arange(spans) - (span_ends - span_counts)[row]
         first, end = (page_counts[row] * k // span_counts[row] for k in (nth, nth + 1))
-        fields["counts"][:] = rows, spans
+        fields["row_count"][0] = rows
         fields["row_spans"][1 : rows + 1] = span_ends
         fields["span_row"][:spans] = row
         fields["span_pages"][:spans] = (page_ends - page_counts)[row] + first
@@ -141,7 +151,9 @@ def _pack_segments(chunks: list[Chunk], fields: Fields) -> None:
             fields["scan_index"][at] = np.arange(scanned, scanned + length)
             fields["segment_read"][round, number] = -1 if read is None else read
             fields["segment_write"][round, number] = write
-            starts[number], scanned = at.stop, scanned + length
+            fields["segment_length"][round, number] = length
+            starts[number] = at.stop
+            scanned += length + -length % SCAN_BLOCK_TOKENS
             bounds[number + 1 :] = scanned
 
 
@@ -153,12 +165,12 @@ def _aligned(size: int) -> int:
 @lru_cache(maxsize=256)
 def _plan(shape: Shape, offset: int) -> tuple[dict[str, tuple[int, int | None, int]], int]:
     """Each field's (offset, rows or None, length), and where the list of pages begins."""
-    lengths = {"counts": 2, "row_spans": shape.rows + 1}
+    lengths = {"row_count": 1, "row_spans": shape.rows + 1}
     lengths |= dict.fromkeys(_PER_TOKEN, shape.tokens) | dict.fromkeys(_PER_ROW, shape.rows)
     lengths |= dict.fromkeys(_PER_SPAN, shape.spans) | dict.fromkeys(_PER_CHUNK, shape.chunks)
     lengths |= {"tile_chunk": shape.tiles, "tile_offset": shape.tiles}
     per_round = {"segment_bounds": shape.chunks + 1}
-    per_round |= {"segment_read": shape.chunks, "segment_write": shape.chunks}
+    per_round |= dict.fromkeys(("segment_length", "segment_read", "segment_write"), shape.chunks)
     places = {}
     for name, length in (lengths | per_round).items():
         rows = shape.rounds if name in per_round else None

@@ -11,12 +11,12 @@ from torch import Tensor
 from baton.engine.grammar import Grammars
 from baton.engine.graphs import Graphs, fit, graph_shapes, row_buckets
 from baton.engine.logprobs import Scores
-from baton.engine.packer import Packer, measure, shape_for
+from baton.engine.packer import Packer, journals_due, measure, shape_for
 from baton.engine.pools import Pools
 from baton.engine.sampler import Draw, Sampler
 from baton.engine.sizing import Sizes
 from baton.engine.staging import upload
-from baton.kernels.batch import JOURNAL_STEPS, Shape
+from baton.kernels.batch import Shape
 from baton.kernels.interface import Kernels
 from baton.models.decoder import Decoder
 from baton.scheduler.step import Chunk, Step
@@ -59,9 +59,8 @@ class Runner:
 
     def forward(self, step: Step) -> Launch:
         """Everything up to the logits. The step before may still be unconfirmed."""
-        for seat, slot, unsettled in step.settles:
-            if steps := unsettled % JOURNAL_STEPS:
-                self.model.settle(seat, slot, steps, self.pools.views, self.ops)
+        if self.pools.journals.numel() and (due := journals_due(step)):
+            self._settle(due)
         for source, target in step.page_copies:
             self.pools.pages[target].copy_(self.pools.pages[source])
         launch = Launch(step)
@@ -116,7 +115,11 @@ class Runner:
         for rows in row_buckets(SCORED_AT_ONCE):
             self._score_rows(0, torch.zeros(rows, dtype=torch.int32, device=self.device), 1)
         if layout.journal:
-            self.model.settle(0, 0, 1, self.pools.views, self.ops)
+            self._settle([(0, 0, 1)])
+
+    def _settle(self, journals: list[tuple[int, int, int]]) -> None:
+        table = upload(np.array(journals, np.int32), self.device)
+        self.model.settle(table, self.pools.views, self.ops)
 
     def _forward(self, shape: Shape) -> None:
         batch, residual = self._packer.batch(shape), self._residual[: shape.tokens]

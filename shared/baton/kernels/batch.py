@@ -10,7 +10,8 @@ from typing import NamedTuple
 from torch import Tensor
 
 TILE_TOKENS = 64
-JOURNAL_STEPS = 8  # a decoding sequence's slot is written once in this many steps
+JOURNAL_STEPS = 16  # a decoding sequence's slot is written once in this many steps
+SCAN_BLOCK_TOKENS = TILE_TOKENS
 
 
 class Shape(NamedTuple):
@@ -27,7 +28,7 @@ class Shape(NamedTuple):
 @dataclass(slots=True)
 class Batch:
     shape: Shape
-    counts: Tensor  # [2] the decode rows and the spans in use
+    row_count: Tensor  # [1] the decode rows in use
 
     token: Tensor  # [tokens]
     carried_from: Tensor  # [tokens] the seat whose newest sample replaces `token`, or 0
@@ -54,7 +55,8 @@ class Batch:
     tile_chunk: Tensor  # [tiles]
     tile_offset: Tensor  # [tiles] from the chunk's start; past its end if unused
 
-    segment_bounds: Tensor  # [rounds, chunks + 1] in scan order
+    segment_length: Tensor  # [rounds, chunks]
+    segment_bounds: Tensor  # [rounds, chunks + 1] in scan order, each filled up to whole blocks
     segment_read: Tensor  # [rounds, chunks] a slot, or -1 for the zero state
     segment_write: Tensor  # [rounds, chunks]
 

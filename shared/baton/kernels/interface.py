@@ -50,7 +50,7 @@ class DeltaNetMemory:
     state: Tensor  # [slots, value_heads, value_dim, key_dim] float32
     window: Tensor  # [slots, width - 1, channels] the convolution's last inputs
     # The journal, by seat. The reference writes the slot on every step and leaves it empty.
-    inputs: Tensor  # [seats, steps, channels] of the convolution
+    inputs: Tensor  # [seats, width, channels] a ring of the convolution's inputs
     keys: Tensor  # [seats, key_heads, steps, key_dim] float32
     updates: Tensor  # [seats, value_heads, steps, value_dim] float32
     decays: Tensor  # [seats, value_heads, steps] float32: the running sum of log decay
@@ -85,8 +85,8 @@ class Kernels(Protocol):
     ) -> Tensor:
         """The convolution, the gated delta rule and the gated norm."""
 
-    def settle_delta_net(self, memory: DeltaNetMemory, seat: int, slot: int, steps: int) -> None:
-        """Fold a journal of `steps` entries into the slot, in every layer."""
+    def settle_delta_net(self, memory: DeltaNetMemory, journals: Tensor) -> None:
+        """Fold journals into their slots, in every layer. Each is a row (seat, slot, steps)."""
 
     def sample(self, logits: Tensor, batch: SampleBatch, newest: Tensor, out: Tensor) -> None:
         """Write each row's token to `out` and to its seat in `newest`.

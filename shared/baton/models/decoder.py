@@ -52,8 +52,8 @@ class Decoder:
     def logits(self, residual: Tensor, rows: Tensor, out: Tensor, ops: Kernels) -> None:
         ops.logits(residual, rows, self.norm, self.head, self.eps, out)
 
-    def settle(self, seat: int, slot: int, steps: int, views: Views, ops: Kernels) -> None:
-        ops.settle_delta_net(DeltaNet.memory(views, slice(None)), seat, slot, steps)
+    def settle(self, journals: Tensor, views: Views, ops: Kernels) -> None:
+        ops.settle_delta_net(DeltaNet.memory(views, slice(None)), journals)
 
 
 def load_swiglu(config: dict[str, Any], weights: Weights, name: str, norm: Tensor) -> SwiGLU:

@@ -73,7 +73,7 @@ class DeltaNet:
     def journal(self, layers: int, dtype: str) -> tuple[CacheTensor, ...]:
         spec, steps = self.spec, JOURNAL_STEPS
         return (
-            CacheTensor("new_inputs", dtype, layers, (steps, spec.channels)),
+            CacheTensor("new_inputs", dtype, layers, (len(spec.conv), spec.channels)),
             CacheTensor("new_keys", "float32", layers, (spec.key_heads, steps, spec.key_dim)),
             CacheTensor(
                 "new_updates", "float32", layers, (spec.value_heads, steps, spec.value_dim)

@@ -14,13 +14,11 @@ from torch import Tensor
 from baton.kernels.batch import Batch
 from baton.kernels.cuda.launch import launch, release, wait
 
-# Beside chunks a graph has room for many rows that are seldom there, so fewer programs take turns.
-PROGRAMS_BESIDE_CHUNKS = 64
 
 
 class Tiling(NamedTuple):
-    tokens: int = 32
-    stages: int = 3
+    tokens: int = 64
+    stages: int = 2
     warps: int = 4
 
 
@@ -36,11 +34,10 @@ def attend_rows(
     (_, heads, dim), kv_heads, shape = q.shape, keys.shape[2], batch.shape
     parts = q.new_empty((shape.spans, heads, dim), dtype=torch.float32)
     weights = q.new_empty((shape.spans, heads), dtype=torch.float32)
-    most = PROGRAMS_BESIDE_CHUNKS if shape.chunks else shape.spans
     launch(
         _attend_spans,
-        (kv_heads, min(shape.spans, most)),
-        *(q, keys, values, parts, weights, batch.counts, batch.span_row, batch.span_pages),
+        (kv_heads, shape.spans),
+        *(q, keys, values, parts, weights, batch.span_row, batch.span_pages),
         *(batch.span_length, batch.pages, keys.stride(0), math.log2(math.e) / math.sqrt(dim)),
         KV_HEADS=kv_heads,
         GROUP=heads // kv_heads,
@@ -53,8 +50,8 @@ def attend_rows(
     )
     launch(
         _merge_spans,
-        (heads, min(shape.rows, most)),
-        *(parts, weights, gate, out, batch.counts, batch.row_spans),
+        (heads, shape.rows),
+        *(parts, weights, gate, out, batch.row_spans),
         0 if gate is None else gate.stride(0),
         HEADS=heads,
         DIM=dim,
@@ -65,72 +62,68 @@ def attend_rows(
 
 @triton.jit
 def _attend_spans(
-    q, keys, values, parts, weights, counts, span_row, span_pages, span_length, pages,
+    q, keys, values, parts, weights, span_row, span_pages, span_length, pages,
     page_stride, scale,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, PADDED: tl.constexpr, DIM: tl.constexpr,
     PAGE: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    kv_head, spans = tl.program_id(0), tl.load(counts + 1)
+    kv_head, span = tl.program_id(0), tl.program_id(1)
+    row, length = tl.load(span_row + span), tl.load(span_length + span)
+    own = pages + tl.load(span_pages + span)
+    page = tl.load(own)
     g, d, t = tl.arange(0, PADDED), tl.arange(0, DIM), tl.arange(0, BLOCK)
     head, real = kv_head * GROUP + g, g < GROUP
     within = (t[:, None] * KV_HEADS + kv_head) * DIM + d[None, :]
     wait(OVERLAP)
     release(OVERLAP)
-    span = tl.program_id(1)
-    while span < spans:
-        row, length = tl.load(span_row + span), tl.load(span_length + span)
-        own = pages + tl.load(span_pages + span)
-        at = (row * KV_HEADS * GROUP + head)[:, None] * DIM + d[None, :]
-        queries = tl.load(q + at, real[:, None], other=0.0)
-        peak = tl.full((PADDED,), float("-inf"), tl.float32)
-        mass = tl.zeros((PADDED,), tl.float32)
-        total = tl.zeros((PADDED, DIM), tl.float32)
-        page = tl.load(own)
-        for start in range(0, length, BLOCK):
-            where = page.to(tl.int64) * page_stride + start % PAGE * KV_HEADS * DIM
-            # A turn ahead: as a load that feeds another, it would take a stage of the pipeline.
-            page = tl.load(own + tl.minimum(start + BLOCK, length - 1) // PAGE)
-            written = start + t < length
-            k = tl.load(keys + where + within, written[:, None], other=0.0)
-            v = tl.load(values + where + within, written[:, None], other=0.0)
-            scores = tl.where(written[None, :], tl.dot(queries, k.T) * scale, float("-inf"))
-            higher = tl.maximum(peak, tl.max(scores, 1))
-            shrink, shares = tl.exp2(peak - higher), tl.exp2(scores - higher[:, None])
-            mass = mass * shrink + tl.sum(shares, 1)
-            total = tl.dot(shares.to(v.dtype), v, total * shrink[:, None])
-            peak = higher
-        part = span * KV_HEADS * GROUP + head
-        tl.store(parts + part[:, None] * DIM + d[None, :], total / mass[:, None], real[:, None])
-        tl.store(weights + part, peak + tl.log2(mass), real)
-        span += tl.num_programs(1)
+    if length == 0:
+        return
+    at = (row * KV_HEADS * GROUP + head)[:, None] * DIM + d[None, :]
+    queries = tl.load(q + at, real[:, None], other=0.0)
+    peak = tl.full((PADDED,), float("-inf"), tl.float32)
+    mass = tl.zeros((PADDED,), tl.float32)
+    total = tl.zeros((PADDED, DIM), tl.float32)
+    for start in range(0, length, BLOCK):
+        where = page.to(tl.int64) * page_stride + start % PAGE * KV_HEADS * DIM
+        # A turn ahead: as a load that feeds another, it would take a stage of the pipeline.
+        page = tl.load(own + tl.minimum(start + BLOCK, length - 1) // PAGE)
+        written = start + t < length
+        k = tl.load(keys + where + within, written[:, None], other=0.0)
+        v = tl.load(values + where + within, written[:, None], other=0.0)
+        scores = tl.where(written[None, :], tl.dot(queries, k.T) * scale, float("-inf"))
+        higher = tl.maximum(peak, tl.max(scores, 1))
+        shrink, shares = tl.exp2(peak - higher), tl.exp2(scores - higher[:, None])
+        mass = mass * shrink + tl.sum(shares, 1)
+        total = tl.dot(shares.to(v.dtype), v, total * shrink[:, None])
+        peak = higher
+    part = span * KV_HEADS * GROUP + head
+    tl.store(parts + part[:, None] * DIM + d[None, :], total / mass[:, None], real[:, None])
+    tl.store(weights + part, peak + tl.log2(mass), real)
 
 
 @triton.jit
 def _merge_spans(
-    parts, weights, gate, out, counts, row_spans, gate_stride,
+    parts, weights, gate, out, row_spans, gate_stride,
     HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    head, rows, d = tl.program_id(0), tl.load(counts), tl.arange(0, DIM)
-    row = tl.program_id(1)
+    head, row, d = tl.program_id(0), tl.program_id(1), tl.arange(0, DIM)
     first, last = tl.load(row_spans + row), tl.load(row_spans + row + 1)
     wait(OVERLAP)
     release(OVERLAP)
-    while row < rows:
-        opening = tl.full((DIM,), 1.0, tl.float32)
-        if gate is not None:
-            opening = tl.sigmoid(tl.load(gate + row * gate_stride + head * DIM + d).to(tl.float32))
-        peak, mass, total = float("-inf"), 0.0, tl.zeros((DIM,), tl.float32)
-        for start in range(first, last, BLOCK):
-            span = start + tl.arange(0, BLOCK)
-            part, real = span * HEADS + head, span < last
-            weight = tl.load(weights + part, real, other=float("-inf"))
-            found = tl.load(parts + part[:, None] * DIM + d[None, :], real[:, None], other=0.0)
-            higher = tl.maximum(peak, tl.max(weight))
-            shrink, shares = tl.exp2(peak - higher), tl.exp2(weight - higher)
-            mass = mass * shrink + tl.sum(shares)
-            total = total * shrink + tl.sum(shares[:, None] * found, 0)
-            peak = higher
-        tl.store(out + (row * HEADS + head) * DIM + d, total / mass * opening)
-        row += tl.num_programs(1)
-        first = tl.load(row_spans + row, row < rows, other=0)
-        last = tl.load(row_spans + row + 1, row < rows, other=0)
+    if last <= first:
+        return
+    opening = tl.full((DIM,), 1.0, tl.float32)
+    if gate is not None:
+        opening = tl.sigmoid(tl.load(gate + row * gate_stride + head * DIM + d).to(tl.float32))
+    peak, mass, total = float("-inf"), 0.0, tl.zeros((DIM,), tl.float32)
+    for start in range(first, last, BLOCK):
+        span = start + tl.arange(0, BLOCK)
+        part, real = span * HEADS + head, span < last
+        weight = tl.load(weights + part, real, other=float("-inf"))
+        found = tl.load(parts + part[:, None] * DIM + d[None, :], real[:, None], other=0.0)
+        higher = tl.maximum(peak, tl.max(weight))
+        shrink, shares = tl.exp2(peak - higher), tl.exp2(weight - higher)
+        mass = mass * shrink + tl.sum(shares)
+        total = total * shrink + tl.sum(shares[:, None] * found, 0)
+        peak = higher
+    tl.store(out + (row * HEADS + head) * DIM + d, total / mass * opening)

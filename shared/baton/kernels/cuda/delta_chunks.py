@@ -1,6 +1,8 @@
 """Gated DeltaNet for prefill chunks: the convolution, a scan for each round, the gated norm.
 
 Between the first and the last, tokens are in scan order, where a round's segments are adjacent.
+FlashInfer's scan reads whole blocks and masks by multiplying, so a NaN past a segment's end would
+get in. Each segment is therefore filled up to a whole block with tokens that change nothing.
 """
 
 import torch
@@ -8,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from baton.kernels.batch import TILE_TOKENS, Batch
+from baton.kernels.batch import SCAN_BLOCK_TOKENS, TILE_TOKENS, Batch
 from baton.kernels.cuda.delta_rows import gates
 from baton.kernels.cuda.delta_scan import scan
 from baton.kernels.cuda.launch import launch, silu, wait
@@ -29,10 +31,12 @@ def run_chunks(
 
 
 def convolve(
-    x: Tensor, spec: DeltaNetSpec, memory: DeltaNetMemory, batch: Batch, block: int = BLOCK_TOKENS
+    x: Tensor, spec: DeltaNetSpec, memory: DeltaNetMemory, batch: Batch, block: int = BLOCK_TOKENS, warps: int = 4, stages: int = 1
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     """The scan's inputs. It also leaves each segment's window in the slot that it writes."""
-    tokens, key_heads, heads, dim = len(x), spec.key_heads, spec.value_heads, spec.key_dim
+    key_heads, heads, dim = spec.key_heads, spec.value_heads, spec.key_dim
+    tokens = len(x) + batch.shape.rounds * batch.shape.chunks * SCAN_BLOCK_TOKENS
+    tokens -= tokens % SCAN_BLOCK_TOKENS
     q, k = x.new_empty((2, tokens, key_heads, dim))
     v = x.new_empty((tokens, heads, dim))
     decay, beta = (x.new_empty((tokens, heads), dtype=torch.float32) for _ in range(2))
@@ -41,7 +45,8 @@ def convolve(
         (2 * key_heads + heads, batch.shape.tiles),
         *(x, q, k, v, decay, beta, spec.conv, spec.decay_rate, spec.dt_bias, memory.window),
         *_tiles(batch),
-        *(batch.segment_bounds, batch.segment_read, batch.segment_write, batch.shape.rounds),
+        *(batch.segment_bounds, batch.segment_length, batch.segment_read, batch.segment_write),
+        batch.shape.rounds,
         *(batch.segment_bounds.stride(0), batch.segment_read.stride(0)),
         *(x.stride(0), memory.window.stride(0)),
         KEY_HEADS=key_heads,
@@ -49,6 +54,8 @@ def convolve(
         DIM=dim,
         TILE=TILE_TOKENS,
         BLOCK=block,
+        STAGES=stages,
+        num_warps=warps,
     )
     return q, k, v, decay, beta
 
@@ -78,13 +85,21 @@ def _input_at(chunk, window, at, valid, fresh, x_stride, CHANNELS: tl.constexpr)
     return inside + tl.load(window + (3 + at)[:, None] * CHANNELS, before[:, None], other=0.0)
 
 
+@triton.jit
+def _activate(mixed, to_unit_length, target, width, scan_index, valid):
+    place = tl.load(scan_index, valid, other=0)
+    mixed = silu(mixed)
+    scale = tl.where(to_unit_length, tl.rsqrt(tl.sum(mixed * mixed, 1) + 1e-6), 1.0)
+    tl.store(target + place[:, None] * width, mixed * scale[:, None], valid[:, None])
+
+
 @triton.jit(do_not_specialize=["rounds", "bounds_stride", "segment_stride"])
 def _convolve(
     x, q, k, v, decay, beta, conv, decay_rate, dt_bias, windows,
     tile_chunk, tile_offset, chunk_start, chunk_length, scan_index,
-    bounds, reads, writes, rounds, bounds_stride, segment_stride, x_stride, slot_stride,
+    bounds, sizes, reads, writes, rounds, bounds_stride, segment_stride, x_stride, slot_stride,
     KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr, TILE: tl.constexpr,
-    BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
+    BLOCK: tl.constexpr, STAGES: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     CHANNELS: tl.constexpr = (2 * KEY_HEADS + HEADS) * DIM
     part, d = tl.program_id(0), tl.arange(0, DIM)[None, :]
@@ -110,24 +125,26 @@ def _convolve(
         tl.store(beta + where, strength, step < length)
         tl.store(decay + where, tl.exp(log_decay), step < length)
 
-    for first in tl.range(offset, tl.minimum(offset + TILE, length), BLOCK, num_stages=1):
+    target += d
+    width = tl.multiple_of(width, DIM)
+    tap_0, tap_1 = tl.load(conv + channel), tl.load(conv + CHANNELS + channel)
+    tap_2, tap_3 = tl.load(conv + 2 * CHANNELS + channel), tl.load(conv + 3 * CHANNELS + channel)
+    begin = offset
+    if offset == 0:
+        at, begin = tl.arange(0, BLOCK), BLOCK
+        valid, fresh, inputs = at < length, read < 0, own + channel
+        mixed = _input_at(inputs, window, at - 3, valid, fresh, x_stride, CHANNELS) * tap_0
+        mixed += _input_at(inputs, window, at - 2, valid, fresh, x_stride, CHANNELS) * tap_1
+        mixed += _input_at(inputs, window, at - 1, valid, fresh, x_stride, CHANNELS) * tap_2
+        mixed += _input_at(inputs, window, at, valid, fresh, x_stride, CHANNELS) * tap_3
+        _activate(mixed, part < 2 * KEY_HEADS, target, width, scan_index + start + at, valid)
+    for first in tl.range(begin, tl.minimum(offset + TILE, length), BLOCK, num_stages=STAGES):
         at = first + tl.arange(0, BLOCK)
         valid = at < length
-        mixed = tl.zeros((BLOCK, DIM), tl.float32)
-        if first == 0:
-            for tap in tl.static_range(4):
-                found = _input_at(own + channel, window, at - 3 + tap, valid, read < 0, x_stride, CHANNELS)
-                mixed += found * tl.load(conv + tap * CHANNELS + channel)
-        else:
-            for tap in tl.static_range(4):
-                rows = own + (at - 3 + tap).to(tl.int64)[:, None] * x_stride
-                found = tl.load(rows + channel, valid[:, None], other=0.0)
-                mixed += found * tl.load(conv + tap * CHANNELS + channel)
-        mixed = silu(mixed)
-        if part < 2 * KEY_HEADS:
-            mixed *= tl.rsqrt(tl.sum(mixed * mixed, 1) + 1e-6)[:, None]
-        place = tl.load(scan_index + start + at, valid, other=0)
-        tl.store(target + place[:, None] * tl.multiple_of(width, DIM) + d, mixed, valid[:, None])
+        rows = own + tl.minimum(at, length - 1).to(tl.int64)[:, None] * x_stride + channel
+        mixed = tl.load(rows - 3 * x_stride) * tap_0 + tl.load(rows - 2 * x_stride) * tap_1
+        mixed += tl.load(rows - x_stride) * tap_2 + tl.load(rows) * tap_3
+        _activate(mixed, part < 2 * KEY_HEADS, target, width, scan_index + start + at, valid)
 
     # Only a chunk's first tile reads the old window, so it alone may write the new ones. The slot
     # that it read is written by the last segment, if by any.
@@ -135,7 +152,13 @@ def _convolve(
         entry, end = tl.arange(0, 4), 0
         for round in range(rounds):
             edge = bounds + round * bounds_stride + chunk
-            size = tl.load(edge + 1) - tl.load(edge)
+            size = tl.load(sizes + round * segment_stride + chunk)
+            filler = tl.load(edge) + size + tl.arange(0, TILE)
+            unused = filler < tl.load(edge + 1)
+            tl.store(target + filler[:, None] * width, 0.0, unused[:, None])
+            if part >= 2 * KEY_HEADS:
+                tl.store(beta + filler * HEADS + part - 2 * KEY_HEADS, 0.0, unused)
+                tl.store(decay + filler * HEADS + part - 2 * KEY_HEADS, 1.0, unused)
             end += size
             kept = (entry < 3) & (size > 0)
             last = _input_at(own + channel, window, end - 3 + entry, kept, read < 0, x_stride, CHANNELS)

@@ -56,11 +56,21 @@ def _mix(x):
 
 
 @triton.jit
-def _gumbel(token, key_low, key_high):
+def _log(x, ON_GPU: tl.constexpr):
+    if ON_GPU:  # one instruction, where tl.log takes twenty
+        asm: tl.constexpr = "lg2.approx.ftz.f32 $0, $1;"
+        return 0.6931471805599453 * tl.inline_asm_elementwise(asm, "=f,f", [x], tl.float32, True, 1)
+    else:
+        return tl.log(x)
+
+
+@triton.jit
+def _gumbel(token, key_low, key_high, ON_GPU: tl.constexpr):
     low, high = key_low.to(tl.uint32, bitcast=True), key_high.to(tl.uint32, bitcast=True)
     bits = _mix(_mix(token.to(tl.uint32) ^ low) ^ high)
     u = tl.minimum((bits.to(tl.float32) + 0.5) * 2.0**-32, 1 - 2.0**-24)
-    return -tl.log(tl.where(u < 1e-2, u * (1 + u * (0.5 + u / 3)), -tl.log(1 - u)))
+    series = u * (1 + u * (0.5 + u * (1 / 3)))
+    return -_log(tl.where(u < 1e-2, series, -_log(1 - u, ON_GPU)), ON_GPU)
 
 
 @triton.jit
@@ -98,7 +108,7 @@ def _survey(
     tl.store(own, peak)
     tl.store(own + BLOCKS, tl.min(tl.where(values == peak, token, VOCAB)).to(tl.float32))
     if not GREEDY:
-        mass = tl.sum(tl.exp((values - peak) / tl.load(temperature + row)))
+        mass = tl.sum(tl.exp((values - peak) * (1 / tl.load(temperature + row))))
         tl.store(own + 2 * BLOCKS, tl.where(peak > float("-inf"), mass, 0.0))
         tl.store(peaks + row * BLOCKS * (BLOCK // GROUP) + group, by_group)
 
@@ -137,15 +147,16 @@ def _prepare(
 
 @triton.jit
 def _scan_block(
-    logits, known, row, block, pivot, temperature, min_p, key_low, key_high, VOCAB: tl.constexpr
-):
+    logits, known, row, block, pivot, temperature, min_p, key_low, key_high,
+    VOCAB: tl.constexpr, ON_GPU: tl.constexpr,
+):  # fmt: skip
     """Of a block's tokens that are likelier than `pivot`: the best score, its id, and their mass."""
     token = block * BLOCK + tl.arange(0, BLOCK)
     values = tl.load(logits + row * VOCAB + token, token < VOCAB, other=float("-inf"))
-    scaled = (values - tl.load(known + row * FIELDS + PEAK)) / tl.load(temperature + row)
+    scaled = (values - tl.load(known + row * FIELDS + PEAK)) * (1 / tl.load(temperature + row))
     above = (values > pivot) & (values >= tl.load(known + row * FIELDS + FLOOR))
     allowed = above & (scaled >= tl.log(tl.load(min_p + row)))
-    noise = _gumbel(token, tl.load(key_low + row), tl.load(key_high + row))
+    noise = _gumbel(token, tl.load(key_low + row), tl.load(key_high + row), ON_GPU)
     scores = tl.where(allowed, scaled + noise, float("-inf"))
     best = tl.max(scores)
     chosen = tl.min(tl.where(scores == best, token, VOCAB))
@@ -163,7 +174,7 @@ def _propose(
     if tl.load(known + row * FIELDS + DONE) == 0:
         pivot = tl.load(known + row * FIELDS + PIVOT)
         best, chosen, mass = _scan_block(
-            logits, known, row, block, pivot, temperature, min_p, key_low, key_high, VOCAB
+            logits, known, row, block, pivot, temperature, min_p, key_low, key_high, VOCAB, OVERLAP
         )
         own = found + row * 3 * BLOCKS + block
         tl.store(own, best)
@@ -195,7 +206,7 @@ def _judge(
             best, mass = float("-inf"), 0.0
             for block in range(tl.cdiv(VOCAB, BLOCK)):
                 score, chosen, part = _scan_block(
-                    logits, known, row, block, pivot, temperature, min_p, key_low, key_high, VOCAB
+                    logits, known, row, block, pivot, temperature, min_p, key_low, key_high, VOCAB, OVERLAP
                 )
                 proposal = tl.where(score > best, chosen, proposal)
                 best, mass = tl.maximum(best, score), mass + part

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from baton.kernels.cuda.launch import chip, launch, prefetch, release, silu, wait
 
-MAX_ROWS = 128
+MAX_ROWS = 64
 MAX_PROGRAMS = 1024  # of a product that is split along its inner dimension
 
 
@@ -59,11 +59,14 @@ def product(
 
 @cache
 def choose_tiling(rows: int, outputs: int, depth: int, gated: bool, add: bool) -> Tiling:
-    block_rows = max(triton.next_power_of_2(rows), 16)
-    splits = 1
+    """As measured on an H100. Stages are sized so that two programs share a processor."""
+    block_rows, tiles = max(triton.next_power_of_2(rows), 16), triton.cdiv(outputs, 64)
     if add:
-        splits = max(min(2 * chip().processors // triton.cdiv(outputs, 64), depth // 128, 8), 1)
-    return Tiling(block_rows, 64, 64 if gated or rows > 32 else 128, 4, splits, 512)
+        splits = min(round(1.2 * chip().processors / tiles), depth // 256, 8)
+        return Tiling(block_rows, 64, 128, 3, max(splits, 1), prefetch=512)
+    if gated and (rows > 16 or not chip().hopper):
+        return Tiling(block_rows, 64, 64, 4)
+    return Tiling(block_rows, 64, 128, 3)
 
 
 @cache
@@ -101,7 +104,7 @@ def _product(
     xs = x + m[None, :] * K + (first + k)[:, None]
     total = tl.zeros((BN, BM), tl.float32)
     lifted = tl.zeros((BN, BM), tl.float32)
-    squares = tl.zeros((BK, BM), tl.float32)
+    squares = tl.zeros((BM, BK), tl.float32)
     for at in range(first, last, BK):
         inside = tl.full((BK,), 1, tl.int1) if EVEN else at + k < K
         inputs = tl.load(xs, (m < M)[None, :] & inside[:, None], other=0.0)
@@ -111,13 +114,17 @@ def _product(
             weights = tl.load(ws + up, inside[None, :], other=0.0, eviction_policy="evict_first")
             lifted = tl.dot(weights, inputs, lifted)
         if NORM:
-            squares += inputs.to(tl.float32) * inputs.to(tl.float32)
+            # Loaded again: with a second use of `inputs`, Triton 3.6 refills their buffer while
+            # the product still reads it.
+            again = x + m[:, None] * K + (at + k)[None, :]
+            values = tl.load(again, (m < M)[:, None] & inside[None, :], other=0.0).to(tl.float32)
+            squares += values * values
         ws += BK
         xs += BK
     release(OVERLAP)
 
     if NORM:
-        scale = tl.rsqrt(tl.sum(squares, 0) / K + eps)[None, :]
+        scale = tl.rsqrt(tl.sum(squares, 1) / K + eps)[None, :]
         total *= scale
         lifted *= scale
     if GATED:

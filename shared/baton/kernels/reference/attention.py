@@ -24,7 +24,7 @@ def attention(x: Tensor, spec: AttentionSpec, keys: Tensor, values: Tensor, batc
     keys[page, offset], values[page, offset] = k, v
 
     out = torch.zeros_like(q)
-    if rows := int(batch.counts[0]):
+    if rows := int(batch.row_count):
         _attend_rows(q[:rows], keys, values, batch, out)
     if batch.shape.chunks:
         _attend_chunks(q, keys, values, batch, out)

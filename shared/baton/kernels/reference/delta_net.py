@@ -22,7 +22,7 @@ def delta_net(x: Tensor, spec: DeltaNetSpec, memory: DeltaNetMemory, batch: Batc
     log_decay = -spec.decay_rate * F.softplus(a.float() + spec.dt_bias)
     out = x.new_zeros((len(x), heads, spec.value_dim), dtype=torch.float32)
 
-    if rows := int(batch.counts[0]):
+    if rows := int(batch.row_count):
         slots = batch.row_slot[:rows]
         history = torch.cat([memory.window[slots], qkv[:rows, None]], dim=1)
         memory.window[slots] = history[:, 1:]
@@ -34,7 +34,7 @@ def delta_net(x: Tensor, spec: DeltaNetSpec, memory: DeltaNetMemory, batch: Batc
 
     starts = batch.chunk_start.tolist()
     for round in range(batch.shape.rounds):
-        lengths = batch.segment_bounds[round].diff().tolist()
+        lengths = batch.segment_length[round].tolist()
         reads, writes = batch.segment_read[round].tolist(), batch.segment_write[round].tolist()
         for chunk, (length, read, write) in enumerate(zip(lengths, reads, writes, strict=True)):
             if length:
@@ -46,7 +46,7 @@ def delta_net(x: Tensor, spec: DeltaNetSpec, memory: DeltaNetMemory, batch: Batc
     return (rms(out, spec.eps) * spec.norm * gate).flatten(1).to(x.dtype)
 
 
-def settle_delta_net(memory: DeltaNetMemory, seat: int, slot: int, steps: int) -> None:
+def settle_delta_net(memory: DeltaNetMemory, journals: Tensor) -> None:
     """`delta_net` above defers nothing, so its slots are always exact."""
 
 
