@@ -44,3 +44,7 @@ class Record:
     @property
     def e2e(self) -> float:
         return self.ended - self.planned
+
+    @property
+    def lag(self) -> float:
+        return self.sent - self.planned

@@ -24,7 +24,14 @@ from baton_launcher.options import (
     VerifyOptions,
 )
 from baton_launcher.roles import Router, Worker
-from baton_loadtest.options import ProfileOptions
+from baton_loadtest.options import (
+    PlanOptions,
+    ProfileOptions,
+    RunOptions,
+    ServerOptions,
+    WorkerModelOptions,
+    WorkloadOptions,
+)
 from baton_planner.options import ClusterOptions, PolicyOptions
 from baton_router.api.options import ApiOptions
 from baton_router.options import RouterOptions
@@ -131,6 +138,26 @@ def verify(
 
 
 app.command()(chat)
+
+
+@app.command()
+@with_flags
+def loadtest(server: ServerOptions, workload: WorkloadOptions, run: RunOptions) -> None:
+    """Send a workload to any OpenAI-compatible server. Exits with 1 if it misses the SLO."""
+    from baton_loadtest.loadtest import loadtest
+
+    raise typer.Exit(loadtest(server, workload, run))
+
+
+@app.command()
+@with_flags
+def plan(
+    workers: WorkerModelOptions, fleet: PlanOptions, workload: WorkloadOptions, run: RunOptions
+) -> None:
+    """Simulate fleets, to find the cheapest that holds an SLO."""
+    from baton_loadtest.simulator.plan import plan
+
+    raise typer.Exit(plan(workers, fleet, workload, run))
 
 
 @app.command()
