@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import subprocess
 import threading
 import time
@@ -102,7 +103,8 @@ class Stream:
     error: str | None = None
 
 
-def stream(client, prompt, length):
+def stream(client, prompt, length, seconds=math.inf):
+    """It hangs up once it has been reading for `seconds`."""
     result = Stream(prompt)
     body = {"prompt": prompt, "max_tokens": length, "temperature": 0, "ignore_eos": True}
     body |= {"stream": True, "return_token_ids": True}
@@ -116,6 +118,8 @@ def stream(client, prompt, length):
                     assert "choices" in chunk, event
                     result.tokens += chunk["choices"][0]["token_ids"]
                     result.times.append(time.monotonic())
+                    if result.times[-1] - result.times[0] > seconds:
+                        return result
         assert len(result.tokens) == length, f"{len(result.tokens)} tokens of {length}"
     except (AssertionError, httpx.HTTPError) as error:
         result.error = f"{time.strftime('%X')} after {len(result.tokens)} tokens: {error!r}"

@@ -149,12 +149,12 @@ def test_a_misspelt_value_fails_the_upgrade(release):
 
 def test_a_slow_stream_arrives_as_sent_and_saturated_engines_are_left_alone(release):
     with release.client() as client, ThreadPoolExecutor() as pool:
-        slow = pool.submit(stream, client, random_prompt(70), 1800)
+        slow = pool.submit(stream, client, random_prompt(70), 4000, seconds=90)
         with load(release, [100] * 3 * SEATS):
             slow = slow.result()
     assert slow.error is None
     assert slow.times[-1] - slow.times[0] > 90
-    assert len(slow.times) > 900
+    assert len(slow.times) > len(slow.tokens) / 2
     assert max(after - before for before, after in pairwise(slow.times[2:])) < 10
     assert set((release.restarts("decode") | release.restarts("prefill")).values()) == {0}
 

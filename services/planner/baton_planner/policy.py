@@ -20,7 +20,7 @@ FULL_DECODE = 0.8  # the share of its memory or seats that a decode worker shoul
 JAMMED_DECODE = 0.9  # from here on, what waits there is waiting for room
 LIGHT_STREAMS = 4.0
 SPILL = 0.1  # decode workers that prefill for more of their time are doing the other pool's work
-CATCH_UP_S = 300.0  # in which a backlog of prompts should be gone
+CATCH_UP_S = 300.0  # in which a backlog should be gone
 TRIFLE = 0.05  # of a worker, which is not worth starting one
 
 
@@ -40,7 +40,6 @@ class _Signals:
     streams: float
     room: float  # decode workers' worth of memory or seats, waiting sequences included
     jammed: bool
-    recovering: bool  # the queues are getting shorter
     ttft: float
     tpot: float
 
@@ -84,8 +83,9 @@ class Policy:
         prefillers = ready["prefill"] or ready["decode"]
         spills = may_grow and seen.spill > SPILL and seen.work > LIGHT_PREFILL * ready["prefill"]
 
-        # Requests that end now may have begun on a smaller fleet, or behind a backlog.
-        if seen.recovering:
+        # A miss teaches nothing while workers are on their way, or if a backlog explains it.
+        starting = any(wanted[role] > ready[role] for role in ROLES)
+        if starting or seen.backlog > options.ttft * prefillers:
             self._unsettled_at = max(self._unsettled_at, now - options.window)
         if now - self._unsettled_at >= 2 * options.window:
             if ttft_miss > 1 and not seen.jammed:
@@ -139,19 +139,29 @@ class Policy:
 
         done = sum(pool.prefilled_tokens for each in readings for pool in each.pools.values())
         spilled = sum(pool.prefilled_tokens / pool.ready for pool in decoding)
-        rooms = []
-        for pool in decoding:
-            kept_out = pool.waiting if pool.fullness >= JAMMED_DECODE else 0
-            rooms.append(pool.ready * pool.fullness * (1 + kept_out / max(pool.running, 1)))
+        percent = self._options.percentile
         return _Signals(
             work=max(done + queued(last) - queued(first), 0) * token_s / seconds,
             backlog=queued(last) * token_s,
             spill=min(spilled / rates[1] / seconds, 1) if rates[1] else 0,
             streams=fmean(pool.running for pool in decoding),
-            # The last reading too, or a queue that is already gone would still be provided for.
-            room=min(fmean(rooms), rooms[-1]),
+            room=self._room(),
             jammed=any(pool.fullness >= JAMMED_DECODE for pool in decoding),
-            recovering=queued(first) - queued(last) > 0.1 * done,
-            ttft=percentile((each.ttft for each in readings), self._options.percentile),
-            tpot=percentile((each.tpot for each in readings), self._options.percentile),
+            ttft=percentile((each.ttft for each in readings), percent),
+            # A long reply's TPOT may tell of minutes ago, and the gaps show whether that is over.
+            tpot=min(
+                percentile((each.tpot for each in readings), percent),
+                percentile((each.gaps for each in readings), percent),
+            ),
         )
+
+    def _room(self) -> float:
+        """A queue needs room only once. It is the queue's growth that shows a lasting lack."""
+        first, *later = (reading.pools["decode"] for reading in self._readings)
+        last, used = later[-1], fmean(pool.ready * pool.fullness for pool in later)
+        if last.fullness < JAMMED_DECODE:
+            return used
+        seconds = self._readings[-1].time - self._readings[0].time
+        ended = sum(reading.tpot.total() for reading in list(self._readings)[1:])
+        unserved = last.waiting - first.waiting + last.waiting * seconds / CATCH_UP_S
+        return used * (1 + min(unserved / max(ended, 1), last.waiting / max(last.running, 1)))

@@ -28,8 +28,9 @@ class PoolReading:
 class Reading:
     time: float
     pools: dict[Role, PoolReading]
-    ttft: Histogram  # since the reading before, as is the next
+    ttft: Histogram  # since the reading before, as are the next two
     tpot: Histogram
+    gaps: Histogram
 
 
 def percentile(histograms: Iterable[Histogram], percent: float) -> float:

@@ -85,6 +85,7 @@ def combine(now: float, pairs: list[tuple[Scrape, Scrape]]) -> Reading | None:
         pools={role: _pool(*fullest, role) for role in ROLES},
         ttft=sum((_histogram(*pair, "ttft") for pair in pairs), Counter()),
         tpot=sum((_histogram(*pair, "tpot") for pair in pairs), Counter()),
+        gaps=sum((_histogram(*pair, "token_gap") for pair in pairs), Counter()),
     )
 
 
