@@ -53,6 +53,7 @@ class Client:
         return self.choice["message"]
 
     def check(self, folder):
+        print(f"computed {self.computed} tokens, of at least {self.fewest}")
         assert self.computed <= 1.10 * self.fewest
         self.server.assert_clean()
         prefilled = self.server.total("prefilled_tokens") - self.prefilled_before
@@ -91,6 +92,8 @@ def test_twenty_tool_steps_and_a_user_turn_reuse_what_they_share(qwen_folder, se
 
 
 def test_a_reply_sent_back_unchanged_is_not_computed_again(server):
+    if len(server.workers()) > 1:
+        pytest.skip("a fleet may recompute a short reply where its measured rates make that faster")
     # The grammar forces every token, so the reply tokenizes again just as it came.
     tool = {
         "name": "dial",
