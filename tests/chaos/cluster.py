@@ -36,8 +36,9 @@ class Cluster(contextlib.ExitStack):
         if self.redis.popen.poll() is not None:
             self.redis = self.enter_context(start_redis(self.redis.port))
         for index, process in enumerate(self.processes):
-            if process.popen.poll() is not None:
+            if (status := process.popen.poll()) is not None:
                 self.processes[index] = self._start_worker(ROLES[index], process.port)
+                assert status in (0, -signal.SIGKILL), f"a worker crashed:\n{process.output}"
 
     def is_whole(self, client=None):
         ready = {w["pid"] for w in (client or self.client).workers() if w["state"] == "ready"}

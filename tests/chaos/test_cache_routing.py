@@ -1,6 +1,6 @@
-"""Prefixes are found wherever in the fleet they are."""
+"""Placement with default flags, from the rates and the caches of real workers."""
 
-from tests.chaos.streams import prompt_of
+from tests.chaos.streams import Stream, begin, prompt_of
 
 FRESH = 200
 
@@ -31,3 +31,11 @@ def test_a_popular_prefix_reaches_both_decode_workers_without_being_computed_aga
     replies = client.complete_all([system + prompt_of(50, 303 + i) for i in range(24)], 64)
     assert len({reply.decode_id for reply in replies}) == 2
     assert min(reply.cached_tokens for reply in replies) >= len(system)
+
+
+def test_a_long_prompt_is_handed_off_while_streams_run(cluster):
+    streams = begin([Stream(cluster.client, prompt_of(9, 400 + i), 8000) for i in range(4)])
+    assert cluster.client.complete(prompt_of(8192, 400), 2).prefill_id
+    for stream in streams:
+        stream.leave_after = 0
+        stream.result()
