@@ -8,7 +8,7 @@ from html import escape
 from baton_loadtest.figures import number
 
 WIDTH, HEIGHT = 480, 270
-LEFT, RIGHT, TOP, BOTTOM = 66, 462, 14, 226
+LEFT, RIGHT, TOP, BOTTOM = 66, 452, 18, 226
 COLOURS = 6  # the style sheet has this many
 
 

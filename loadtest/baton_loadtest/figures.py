@@ -81,4 +81,10 @@ def conclusion(sweep: Sweep) -> str:
     if sweep.best_rate is None:
         lowest = min((run.summary.offered_rate or 0 for run in sweep.runs), default=0)
         return f"No rate held the SLO, down to {number(lowest)} requests/s."
+    if all(run.held for run in sweep.runs):
+        most = max(run.summary.requests_per_s for run in sweep.runs)
+        return (
+            f"The limit was not found: every run held the SLO, but none completed more than "
+            f"{number(most)} requests/s. Raise --num-prompts or --duration."
+        )
     return f"The highest rate that held the SLO is {number(sweep.best_rate)} requests/s."

@@ -19,6 +19,7 @@ VERSION = 1
 PERCENTILES = (0, 10, 20, 30, 40, 50, 60, 70, 75, 80, 85, 90, 93, 95, 97, 98, 99, 99.5, 99.9)
 TIMELINE_POINTS = 60
 NOTABLE_LAG_S = 0.02
+NOTABLE_SHORTFALL = 0.8
 
 
 class Latency(Struct):
@@ -35,6 +36,7 @@ class Summary(Struct, kw_only=True):
     errors: dict[str, int]
     seconds: float  # from the first request's planned time to the last one's end
     offered_rate: float | None  # None in a closed loop
+    sent_rate: float | None  # between the first and the last tenth of the requests
     requests_per_s: float  # of those that succeeded, as are the figures below
     goodput: float  # requests a second that each met every latency limit
     prompt_tokens: int
@@ -99,6 +101,7 @@ def summarize(
         errors=dict(Counter(record.error for record in records if record.error).most_common()),
         seconds=seconds,
         offered_rate=workload.rate,
+        sent_rate=_sent_rate(records),
         requests_per_s=len(done) / seconds,
         goodput=slo.count_good(records) / seconds,
         prompt_tokens=sum(record.prompt_tokens for record in done),
@@ -115,7 +118,7 @@ def summarize(
         workload=workload.options,
         summary=summary,
         slo=slo.judge(records),
-        notes=_notes(summary, done),
+        notes=_notes(summary, done, workload),
         percentiles={
             metric: list(zip(PERCENTILES, samples[metric].at(PERCENTILES), strict=True))
             for metric in LATENCIES
@@ -129,8 +132,20 @@ def _latency(samples: Samples) -> Latency | None:
     return Latency(samples.mean, *samples.at([50, 90, 99, 100])) if samples else None
 
 
-def _notes(summary: Summary, done: Sequence[Record]) -> list[str]:
+def _sent_rate(records: Sequence[Record]) -> float | None:
+    times, edge = sorted(record.planned for record in records), len(records) // 10
+    span = times[-1 - edge] - times[edge]
+    return (len(times) - 1 - 2 * edge) / span if span else None
+
+
+def _notes(summary: Summary, done: Sequence[Record], workload: Workload) -> list[str]:
     notes = []
+    offered, sent = summary.offered_rate, summary.sent_rate
+    if workload.options.turns and offered and sent and sent < NOTABLE_SHORTFALL * offered:
+        notes.append(
+            f"Requests were sent at {sent:.3g} a second, not {offered:.3g}. Later turns wait for "
+            "replies, so a run reaches its rate only if it is several conversations long."
+        )
     if summary.lag and summary.lag.p99 > NOTABLE_LAG_S:
         notes.append(
             f"The generator fell behind its schedule, by {summary.lag.p99 * 1e3:.0f} ms at p99. "

@@ -43,9 +43,9 @@ def sweep_rates(
                 return
             rate = math.sqrt(sweep.best_rate * missed)
         elif len(sweep.runs) > (MAX_FALLS if missed else MAX_RISES) / math.log2(stride):
-            if not missed:
-                run.notes.append("No rate missed the SLO: the runs are too short to fill a queue.")
             return
+        elif not missed and workload.options.turns and (run.summary.sent_rate or 0) < rate / 2:
+            return  # all its conversations run at once already, so a higher rate changes little
         else:
             rate = rate / stride if missed else rate * stride
 

@@ -52,6 +52,8 @@ class Row:
             marks = " '\u2019\u00a0\u202f" + ("" if self.decimal_comma else ",")
             if re.fullmatch(rf"\d{{1,3}}([{marks}]\d{{3}})+(\.00?)?", text):
                 text = re.sub(f"[{marks}]", "", text)
+            elif "e" in text.lower() and (number := self.number(name)) and number.is_integer():
+                text = f"{number:.0f}"
             if not (digits := re.fullmatch(r"\+?(\d{1,18})([.,]00?)?", text)):
                 raise self.fault(f"{name} is {value!r}: write a whole number, in digits only")
             value = int(digits[1])

@@ -63,6 +63,7 @@ def test_a_file_reads_the_same_however_it_was_saved(save, saving):
         AZURE.replace("2024-03-05 ", "2024-03-05T").replace("00000,", "Z,"),
         AZURE.replace("2024-03-05", "05.03.2024"),
         AZURE.replace("2024-03-05 23", "3/5/2024 11").replace("00000,", " PM,"),
+        AZURE.replace("374", "3.74E+02"),
         AZURE.replace("2024-03-05", "5 Mar 2024"),
         "input_length,timestamp_s,output_length\n1313,9.5,142\n374,8,44\n",
     ],

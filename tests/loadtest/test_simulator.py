@@ -126,6 +126,17 @@ def test_the_plan_splits_for_a_tight_gap_and_no_smaller_fleet_holds(run_plan, tm
     assert not any(simulate(*prepare(**flags), n, fewer - n).run.held for n in range(fewer))
 
 
+def test_a_sweep_too_short_to_reach_its_rate_claims_no_limit(tmp_path, capsys):
+    made_up_profile().write(path := tmp_path / "profile.json")
+    flags = WorkloadOptions(num_prompts=40, request_rate=50, turns="20", slo="ttft_p99<1s")
+    plan(
+        WorkerModelOptions(profile=str(path)), PlanOptions(decode=1), flags, RunOptions(sweep=True)
+    )
+    said = capsys.readouterr().out
+    assert "several conversations long" in said
+    assert "The limit was not found" in said
+
+
 def test_the_plan_fails_for_an_slo_that_no_fleet_can_hold(run_plan):
     found = run_plan({"max_workers": 4}, request_rate=2, num_prompts=10, slo="tpot_p50<1ms")
     assert found == (1, "No fleet of up to 4 workers holds the SLO.")

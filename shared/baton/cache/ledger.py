@@ -33,9 +33,12 @@ class Ledger:
 
     def take(self, count: int) -> list[int]:
         """Free ids, each with one user. Sorted, so that neighbours travel as one piece."""
-        taken = sorted(self._free.pop() for _ in range(count))
+        users, left = self.users, len(self._free) - count
+        assert left >= 0, "too few are free"
+        taken = sorted(self._free[left:])
+        del self._free[left:]
         for id in taken:
-            self.users[id] = 1
+            users[id] = 1
         return taken
 
     def use(self, ids: Iterable[int]) -> None:
@@ -59,9 +62,10 @@ class Ledger:
                 self._free.append(id)
 
     def hold(self, ids: Iterable[int]) -> None:
+        users, holds = self.users, self._holds
         for id in ids:
-            assert self.users[id] or self._holds[id], f"{id} is free"
-            self._holds[id] += 1
+            assert users[id] or holds[id], f"{id} is free"
+            holds[id] += 1
 
     def drop(self, ids: Iterable[int]) -> None:
         holds = self._holds

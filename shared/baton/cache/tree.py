@@ -18,7 +18,7 @@ from baton.protocol.messages import Cached, CacheEvent, Evicted
 from baton.protocol.tokens import count, cut
 
 # A checkpoint's claim to stay halves this many times while the whole cache turns over once.
-HALVINGS_PER_TURNOVER = 8
+HALVINGS_PER_TURNOVER = 4
 MAX_CREDITED_HITS = 15
 
 

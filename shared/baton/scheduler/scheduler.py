@@ -99,7 +99,8 @@ class Scheduler:
 
     def queued_tokens(self) -> int:
         queued = sum(len(sequence.tokens) - sequence.found for sequence in self.waiting)
-        return queued + sum(s.prefill_end - s.computed for s in self.seated if s.prefilling)
+        behind = [each for each in self.seated if each.computed < each.prefill_end]
+        return queued + sum(s.prefill_end - s.computed for s in behind if s.prefilling)
 
     # Planning.
 
@@ -246,12 +247,12 @@ class Scheduler:
                 self._vacate_if_idle(sequence)
 
     def _extend(self, sequence: Sequence, sampled: Sampled) -> None:
-        position = len(sequence.tokens)
+        position, job = len(sequence.tokens), sequence.job
         sequence.tokens.extend(sampled.tokens)
         if sequence.phase is Phase.ENDED:
             return  # recorded only because a step in flight may take it in
         finish = sequence.finish()
-        output = Output(*sequence.key, position, sampled.tokens, sampled.logprobs, finish)
+        output = Output(job.request, job.attempt, position, sampled.tokens, sampled.logprobs, finish)
         self.outbox.append((sequence.router, output))
         if finish:
             self.end(sequence)

@@ -71,7 +71,7 @@ class Sequence:
 
     def finish(self) -> Finish | None:
         """Why the newest token ends the reply, if it does."""
-        sampling = self.job.sampling
-        if self.tokens[-1] in sampling.stop_tokens and self.generated > sampling.min_tokens:
+        sampling, generated = self.job.sampling, len(self.tokens) - self.job.prompt_len
+        if self.tokens[-1] in sampling.stop_tokens and generated > sampling.min_tokens:
             return "stop"
-        return "length" if self.generated >= sampling.max_tokens else None
+        return "length" if generated >= sampling.max_tokens else None
