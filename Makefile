@@ -5,7 +5,7 @@ ARGS ?=
 BIN := .venv/bin
 SETUP := pyproject.toml constraints.txt scripts/install
 
-.PHONY: serve test test-clients test-cluster test-ray dashboards chaos lint install redis chart-tools
+.PHONY: serve test bench test-clients test-cluster test-ray dashboards chaos lint install redis chart-tools
 
 serve: .venv/.serve
 	@exec $(BIN)/baton serve $(MODEL) --prefill 1 --decode 1 $(ARGS)
@@ -29,6 +29,9 @@ dashboards: .venv/.dev
 
 chaos: install
 	CHAOS_SCALE=10 $(BIN)/pytest -s --timeout 3600 tests/chaos
+
+bench: install
+	$(BIN)/python benchmarks/serving.py $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check

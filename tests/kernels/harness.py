@@ -70,8 +70,8 @@ class Traffic:
                 shape = shape_for(exact.tokens + 7, SEATS, exact.chunks + 1, MAX_SEGMENTS)
             elif padded:
                 shape = shape_for(exact.rows + 1, exact.rows + 1, 0, 0)
-            self._packer.pack(step, shape)
-            yield step, self._packer.batch(shape), exact.tokens
+            long_chunk = self._packer.pack(step, shape)
+            yield step, self._packer.batch(shape, None if padded else long_chunk), exact.tokens
             self.scheduler.confirm(step, [Sampled([0]) for _ in step.rows()])
 
 

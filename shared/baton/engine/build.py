@@ -112,7 +112,7 @@ def _warm_up(runner: Runner, capture: bool) -> None:
         torch.cuda.empty_cache()
         if capture:
             start = time.monotonic()
-            runner.rehearse(capture=True)
+            runner.capture()
             log.info("Captured CUDA graphs in %.1f s", time.monotonic() - start)
     torch.cuda.synchronize()
 

@@ -65,6 +65,10 @@ def graph_shapes(seats: int, max_tokens: int, rounds: bool) -> list[Shape]:
 def fit(exact: Shape, shapes: list[Shape]) -> Shape:
     """The first of `shapes` that holds a step of the shape `exact`, or else that one."""
     for shape in shapes:
-        if exact.tokens <= shape.tokens and exact.rows <= shape.rows and exact.chunks <= shape.chunks:
+        if (
+            exact.tokens <= shape.tokens
+            and exact.rows <= shape.rows
+            and exact.chunks <= shape.chunks
+        ):
             return shape
     return exact

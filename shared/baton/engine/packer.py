@@ -8,11 +8,19 @@ import torch
 from numpy.typing import NDArray
 
 from baton.engine.staging import Staging
-from baton.kernels.batch import JOURNAL_STEPS, SCAN_BLOCK_TOKENS, TILE_TOKENS, Batch, Shape
+from baton.kernels.batch import (
+    JOURNAL_STEPS,
+    SCAN_BLOCK_TOKENS,
+    TILE_TOKENS,
+    Batch,
+    LongChunk,
+    Shape,
+)
 from baton.scheduler.step import MAX_SEGMENTS, Chunk, Decode, Step
 
 # Decode rows' pages are cut into about this many spans, so a step has at most that plus its rows.
 SPANS_WANTED = 128
+LONG_CHUNK_PAIRS = 1 << 23  # of a query and a key
 
 Fields = dict[str, NDArray[np.int32]]
 
@@ -56,14 +64,12 @@ class Packer:
         # The tokens whose logits are wanted. They come first, so their place suits every shape.
         self.result_tokens = self._staging.on_device[:seats]
 
-    def batch(self, shape: Shape) -> Batch:
+    def batch(self, shape: Shape, long_chunk: LongChunk | None = None) -> Batch:
         """The device's view of whichever step was packed last, if that was in this shape."""
-        places, size = _plan(shape, self._front)
-        return Batch(
-            shape, **_view(self._staging.on_device, places), pages=self._staging.on_device[size:]
-        )
+        (places, size), buffer = _plan(shape, self._front), self._staging.on_device
+        return Batch(shape, **_view(buffer, places), pages=buffer[size:], long_chunk=long_chunk)
 
-    def pack(self, step: Step, shape: Shape) -> None:
+    def pack(self, step: Step, shape: Shape) -> LongChunk | None:
         places, size = _plan(shape, self._front)
         host = self._staging.begin()
         host[:size] = 0
@@ -78,6 +84,7 @@ class Packer:
         joined = np.frombuffer(b"".join(pages), np.int32)
         host[size : size + len(joined)] = joined
         self._staging.send(size + len(joined))
+        return _long_chunk(step.chunks, fields)
 
     def _pack_decodes(self, decodes: list[Decode], fields: Fields, pages: list[bytes]) -> int:
         size, rows = self._page_tokens, len(decodes)
@@ -137,6 +144,14 @@ class Packer:
             pages.append(own.tobytes())
             index, tile, used = index + length, tile + len(offsets), used + len(own)
         _pack_segments(step.chunks, fields)
+
+
+def _long_chunk(chunks: list[Chunk], fields: Fields) -> LongChunk | None:
+    pairs = [(chunk.end**2 - chunk.start**2) // 2 for chunk in chunks]
+    if max(pairs, default=0) < LONG_CHUNK_PAIRS:
+        return None
+    number = pairs.index(max(pairs))
+    return LongChunk(number, *(int(fields[name][number]) for name in _PER_CHUNK))
 
 
 def _pack_segments(chunks: list[Chunk], fields: Fields) -> None:

@@ -16,7 +16,7 @@ from baton.engine.pools import Pools
 from baton.engine.sampler import Draw, Sampler
 from baton.engine.sizing import Sizes
 from baton.engine.staging import upload
-from baton.kernels.batch import Shape
+from baton.kernels.batch import LongChunk, Shape
 from baton.kernels.interface import Kernels
 from baton.models.decoder import Decoder
 from baton.scheduler.step import Chunk, Step
@@ -66,8 +66,8 @@ class Runner:
         launch = Launch(step)
         if rows := len(step.decodes) + len(step.chunks):
             shape = fit(measure(step), self._shapes)
-            self._packer.pack(step, shape)
-            self.graphs.run(shape, partial(self._forward, shape))
+            long_chunk = self._packer.pack(step, shape)
+            self.graphs.run(shape, partial(self._forward, shape, long_chunk))
             launch.rows = next((size for size in self._row_buckets if size >= rows), rows)
             self.graphs.run(("head", launch.rows), partial(self._head, launch.rows))
             start = len(step.decodes)
@@ -84,45 +84,48 @@ class Runner:
             launch.ended = torch.cuda.Event()
             launch.ended.record()
 
-    def rehearse(self, capture: bool = False) -> None:
-        """Run, on no sequence, every kernel that a step can need. `capture` also makes graphs."""
-        sizes, layout = self.sizes, self.model.layout
-        shapes = graph_shapes(sizes.seats, sizes.step_tokens, bool(layout.slot))
-        buckets = row_buckets(sizes.seats)
+    def rehearse(self) -> None:
+        """Run, on no sequence, every kernel that a step can need."""
+        sizes = self.sizes
+        # It comes last, so that Triton compiles the rest while FlashInfer compiles for this one.
+        largest = shape_for(sizes.step_tokens, 1, 1, 1)
+        shapes = [*self._graph_shapes(), largest]
+        for shape in {(shape.tokens, bool(shape.chunks)): shape for shape in shapes}.values():
+            torch.cuda.synchronize()
+            self._packer.pack(Step(), shape)
+            self._forward(shape, LongChunk(0, 0, 1, 0, 0) if shape is largest else None)
+        for work in self._after_forward().values():
+            work()
+        for rows in row_buckets(SCORED_AT_ONCE):
+            self._score_rows(0, torch.zeros(rows, dtype=torch.int32, device=self.device), 1)
+        if self.model.layout.journal:
+            self._settle([(0, 0, 1)])
+
+    def capture(self) -> None:
+        """Make the graphs. Call it after `rehearse`, on a stream other than the default one."""
+        self._shapes, self._row_buckets = self._graph_shapes(), row_buckets(self.sizes.seats)
+        for shape in reversed(self._shapes):  # the largest first: the rest reuse its memory
+            self.graphs.capture(shape, partial(self._forward, shape))
+        for key, work in self._after_forward().items():
+            self.graphs.capture(key, work)
+
+    def _graph_shapes(self) -> list[Shape]:
+        return graph_shapes(self.sizes.seats, self.sizes.step_tokens, bool(self.model.layout.slot))
+
+    def _after_forward(self) -> dict[Hashable, Callable[[], None]]:
         works: dict[Hashable, Callable[[], None]] = {}
-        for shape in reversed(shapes):  # the largest first, so that the rest reuse its memory
-            works[shape] = partial(self._forward, shape)
-        for rows in buckets:
+        for rows in row_buckets(self.sizes.seats):
             works["head", rows] = partial(self._head, rows)
             for greedy in (True, False):
                 works["sample", rows, greedy] = partial(self._sampler.sample, rows, greedy)
-        for key, work in works.items():
-            if isinstance(key, Shape) and not capture:
-                torch.cuda.synchronize()
-                self._packer.pack(Step(), key)
-            if capture:
-                self.graphs.capture(key, work)
-            else:
-                work()
-        if capture:
-            self._shapes, self._row_buckets = shapes, buckets
-            return
-
-        torch.cuda.synchronize()
-        largest = shape_for(sizes.step_tokens, 1, 1, 1)
-        self._packer.pack(Step(), largest)
-        self._forward(largest)
-        for rows in row_buckets(SCORED_AT_ONCE):
-            self._score_rows(0, torch.zeros(rows, dtype=torch.int32, device=self.device), 1)
-        if layout.journal:
-            self._settle([(0, 0, 1)])
+        return works
 
     def _settle(self, journals: list[tuple[int, int, int]]) -> None:
         table = upload(np.array(journals, np.int32), self.device)
         self.model.settle(table, self.pools.views, self.ops)
 
-    def _forward(self, shape: Shape) -> None:
-        batch, residual = self._packer.batch(shape), self._residual[: shape.tokens]
+    def _forward(self, shape: Shape, long_chunk: LongChunk | None = None) -> None:
+        batch, residual = self._packer.batch(shape, long_chunk), self._residual[: shape.tokens]
         self.model.forward(batch, self._newest, residual, self.pools.views, self.ops)
 
     def _head(self, rows: int) -> None:
@@ -142,5 +145,7 @@ class Runner:
     def _score_rows(self, start: int, targets: Tensor, alternatives: int) -> Scores:
         rows = torch.arange(start, start + len(targets), dtype=torch.int32, device=self.device)
         logits = self._logits.new_empty((len(rows), self._logits.shape[1]))
-        self.model.logits(self._residual, rows.clamp_(max=len(self._residual) - 1), logits, self.ops)
+        self.model.logits(
+            self._residual, rows.clamp_(max=len(self._residual) - 1), logits, self.ops
+        )
         return Scores(logits.log_softmax(-1), targets, alternatives)

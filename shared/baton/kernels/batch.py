@@ -25,6 +25,16 @@ class Shape(NamedTuple):
     rounds: int
 
 
+class LongChunk(NamedTuple):
+    """One chunk's columns, known on the host, so that it can have a kernel launch of its own."""
+
+    number: int
+    start: int
+    length: int
+    position: int
+    pages: int
+
+
 @dataclass(slots=True)
 class Batch:
     shape: Shape
@@ -61,6 +71,7 @@ class Batch:
     segment_write: Tensor  # [rounds, chunks]
 
     pages: Tensor  # every sequence's pages, one after the other
+    long_chunk: LongChunk | None  # the one with the most attention, in a step that is no graph
 
 
 @dataclass(slots=True)

@@ -11,6 +11,14 @@ NOT_FINITE = -1  # sampled in place of a token from a row with NaN, +inf or noth
 
 
 @dataclass(slots=True)
+class Residual:
+    """The stream that layers add to. Change it only through `add_linear`."""
+
+    values: Tensor  # [tokens, hidden]
+    squares: Tensor | None = None  # [parts, rows] sums for the next norm, if they came for free
+
+
+@dataclass(slots=True)
 class AttentionSpec:
     """One layer. Its input holds, side by side, q, k, v and perhaps an output gate."""
 
@@ -62,12 +70,12 @@ class Kernels(Protocol):
     def embed(self, table: Tensor, newest: Tensor, batch: Batch, out: Tensor) -> None:
         """`newest` has each seat's last sampled token."""
 
-    def norm_linear(self, x: Tensor, weight: Tensor, eps: float) -> Tensor: ...
+    def norm_linear(self, residual: Residual, weight: Tensor, eps: float) -> Tensor: ...
 
-    def norm_swiglu(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    def norm_swiglu(self, residual: Residual, weight: Tensor, eps: float) -> Tensor:
         """`weight` has the gate's rows, then those of the up projection."""
 
-    def add_linear(self, residual: Tensor, x: Tensor, weight: Tensor) -> None:
+    def add_linear(self, residual: Residual, x: Tensor, weight: Tensor) -> None:
         """Add the product to `residual` in place."""
 
     def logits(

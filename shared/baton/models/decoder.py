@@ -7,7 +7,7 @@ from torch import Tensor
 from baton.cache.layout import CacheLayout
 from baton.errors import SetupError
 from baton.kernels.batch import Batch
-from baton.kernels.interface import Kernels
+from baton.kernels.interface import Kernels, Residual
 from baton.models.layers import Attention, DeltaNet, Layer, SwiGLU, Views
 from baton.models.source import ModelSource
 from baton.models.weights import Weights
@@ -46,8 +46,9 @@ class Decoder:
     ) -> None:
         """Fill `residual`, [tokens, hidden], with the stream after the last layer."""
         ops.embed(self.embedding, newest, batch, residual)
+        stream = Residual(residual)
         for layer in self.layers:
-            layer(residual, batch, views, ops)
+            layer(stream, batch, views, ops)
 
     def logits(self, residual: Tensor, rows: Tensor, out: Tensor, ops: Kernels) -> None:
         ops.logits(residual, rows, self.norm, self.head, self.eps, out)

@@ -7,13 +7,13 @@ from torch import Tensor
 
 from baton.cache.layout import CacheTensor
 from baton.kernels.batch import JOURNAL_STEPS, Batch
-from baton.kernels.interface import AttentionSpec, DeltaNetMemory, DeltaNetSpec, Kernels
+from baton.kernels.interface import AttentionSpec, DeltaNetMemory, DeltaNetSpec, Kernels, Residual
 
 Views = dict[str, Tensor]  # by the layout's names: [pages, slots or seats, layers, ...]
 
 
 class Layer(Protocol):
-    def __call__(self, residual: Tensor, batch: Batch, views: Views, ops: Kernels) -> None: ...
+    def __call__(self, residual: Residual, batch: Batch, views: Views, ops: Kernels) -> None: ...
 
 
 @dataclass
@@ -22,7 +22,7 @@ class SwiGLU:
     down: Tensor
     eps: float
 
-    def __call__(self, residual: Tensor, batch: Batch, views: Views, ops: Kernels) -> None:
+    def __call__(self, residual: Residual, batch: Batch, views: Views, ops: Kernels) -> None:
         ops.add_linear(residual, ops.norm_swiglu(residual, self.gate_up, self.eps), self.down)
 
 
@@ -33,7 +33,7 @@ class Attention:
     project: Tensor
     output: Tensor
 
-    def __call__(self, residual: Tensor, batch: Batch, views: Views, ops: Kernels) -> None:
+    def __call__(self, residual: Residual, batch: Batch, views: Views, ops: Kernels) -> None:
         x = ops.norm_linear(residual, self.project, self.spec.eps)
         keys, values = views["keys"][:, self.index], views["values"][:, self.index]
         ops.add_linear(residual, ops.attention(x, self.spec, keys, values, batch), self.output)
@@ -52,7 +52,7 @@ class DeltaNet:
     project: Tensor
     output: Tensor
 
-    def __call__(self, residual: Tensor, batch: Batch, views: Views, ops: Kernels) -> None:
+    def __call__(self, residual: Residual, batch: Batch, views: Views, ops: Kernels) -> None:
         x = ops.norm_linear(residual, self.project, self.spec.eps)
         memory = self.memory(views, self.index)
         ops.add_linear(residual, ops.delta_net(x, self.spec, memory, batch), self.output)

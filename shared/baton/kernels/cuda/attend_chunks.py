@@ -1,7 +1,6 @@
 """Attention for prefill chunks, a tile of tokens at a time, straight from the pages."""
 
 import math
-from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -12,13 +11,6 @@ from baton.kernels.batch import TILE_TOKENS, Batch
 from baton.kernels.cuda.launch import chip, launch, wait
 
 
-class Tiling(NamedTuple):
-    heads: int  # that share one pass over their keys and values
-    stages: int
-    warps: int
-    bulk: bool  # read whole pages with the copy engine
-
-
 def attend_chunks(
     q: Tensor,
     gate: Tensor | None,
@@ -26,32 +18,31 @@ def attend_chunks(
     values: Tensor,
     batch: Batch,
     out: Tensor,
-    tiling: Tiling | None = None,
+    skipped: int | None,
 ) -> None:
     (_, heads, dim), (_, page, kv_heads, _) = q.shape, keys.shape
-    if tiling is None:
-        paired = heads // kv_heads % 2 == 0 and (chip().hopper or dim <= 128)
-        stages = 2 if chip().hopper or dim <= 128 else 1
-        tiling = Tiling(1 + paired, stages, 4 + 4 * paired, chip().hopper)
+    roomy = chip().hopper or dim <= 128  # in shared memory
+    together = 2 if roomy and heads // kv_heads % 2 == 0 else 1  # heads that share one pass
     key_pages, value_pages = (
-        TensorDescriptor.from_tensor(pool.flatten(2), [1, page, dim]) if tiling.bulk else None
+        TensorDescriptor.from_tensor(pool.flatten(2), [1, page, dim]) if chip().hopper else None
         for pool in (keys, values)
     )
     launch(
         _attend_tile,
-        (heads // tiling.heads, batch.shape.tiles),
+        (heads // together, batch.shape.tiles),
         *(q, gate, keys, values, key_pages, value_pages, out, batch.tile_chunk, batch.tile_offset),
         *(batch.chunk_start, batch.chunk_length, batch.chunk_position, batch.chunk_pages),
         *(batch.pages, 0 if gate is None else gate.stride(0), keys.stride(0)),
         math.log2(math.e) / math.sqrt(dim),
+        -1 if skipped is None else skipped,
         HEADS=heads,
         KV_HEADS=kv_heads,
-        TOGETHER=tiling.heads,
+        TOGETHER=together,
         DIM=dim,
         PAGE=page,
         TILE=TILE_TOKENS,
-        num_stages=tiling.stages,
-        num_warps=tiling.warps,
+        num_stages=1 + roomy,
+        num_warps=4 * together,
     )
 
 
@@ -64,10 +55,11 @@ def _absorb(scores, v, peak, mass, total, scale):
     return higher, mass * shrink + tl.sum(shares, 1), total
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["skipped"])
 def _attend_tile(
     q, gate, keys, values, key_pages, value_pages, out, tile_chunk, tile_offset,
     chunk_start, chunk_length, chunk_position, chunk_pages, pages, gate_stride, page_stride, scale,
+    skipped,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, TOGETHER: tl.constexpr, DIM: tl.constexpr,
     PAGE: tl.constexpr, TILE: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
@@ -76,7 +68,7 @@ def _attend_tile(
     begin = tl.load(chunk_position + chunk) + offset
     own = pages + tl.load(chunk_pages + chunk)
     wait(OVERLAP)
-    if length <= 0:
+    if (length <= 0) | (chunk == skipped):
         return
     m, d, t = tl.arange(0, TOGETHER * TILE), tl.arange(0, DIM), tl.arange(0, PAGE)
     step = tl.minimum(m % TILE, length - 1)

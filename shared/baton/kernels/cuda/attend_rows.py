@@ -4,7 +4,6 @@ Which spans there are is data on the device, so one graph serves every length of
 """
 
 import math
-from typing import NamedTuple
 
 import torch
 import triton
@@ -15,13 +14,6 @@ from baton.kernels.batch import Batch
 from baton.kernels.cuda.launch import launch, release, wait
 
 
-
-class Tiling(NamedTuple):
-    tokens: int = 64
-    stages: int = 2
-    warps: int = 4
-
-
 def attend_rows(
     q: Tensor,
     gate: Tensor | None,
@@ -29,7 +21,6 @@ def attend_rows(
     values: Tensor,
     batch: Batch,
     out: Tensor,
-    tiling: Tiling = Tiling(),  # noqa: B008
 ) -> None:
     (_, heads, dim), kv_heads, shape = q.shape, keys.shape[2], batch.shape
     parts = q.new_empty((shape.spans, heads, dim), dtype=torch.float32)
@@ -44,9 +35,8 @@ def attend_rows(
         PADDED=max(triton.next_power_of_2(heads // kv_heads), 16),
         DIM=dim,
         PAGE=keys.shape[1],
-        BLOCK=tiling.tokens,
-        num_stages=tiling.stages,
-        num_warps=tiling.warps,
+        BLOCK=64,
+        num_stages=2,
     )
     launch(
         _merge_spans,

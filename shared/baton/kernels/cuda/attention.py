@@ -7,6 +7,7 @@ from torch import Tensor
 from baton.errors import SetupError
 from baton.kernels.batch import Batch
 from baton.kernels.cuda.attend_chunks import attend_chunks
+from baton.kernels.cuda.attend_long import attend_long
 from baton.kernels.cuda.attend_rows import attend_rows
 from baton.kernels.cuda.launch import launch, release, wait
 from baton.kernels.interface import AttentionSpec
@@ -17,7 +18,8 @@ def attention(x: Tensor, spec: AttentionSpec, keys: Tensor, values: Tensor, batc
     gate = x[:, (spec.heads + 2 * spec.kv_heads) * spec.head_dim :] if spec.gated else None
     out = x.new_empty((len(x), spec.heads * spec.head_dim))
     if batch.shape.chunks:
-        attend_chunks(q, gate, keys, values, batch, out)
+        apart = attend_long(q, gate, keys, values, batch, out) and batch.long_chunk
+        attend_chunks(q, gate, keys, values, batch, out, apart.number if apart else None)
     if batch.shape.rows:
         attend_rows(q, gate, keys, values, batch, out)
     return out

@@ -16,7 +16,7 @@ from baton.kernels.cuda.delta_scan import scan
 from baton.kernels.cuda.launch import launch, silu, wait
 from baton.kernels.interface import DeltaNetMemory, DeltaNetSpec
 
-BLOCK_TOKENS = 16
+BLOCK_TOKENS = 8
 
 
 def run_chunks(
@@ -25,13 +25,17 @@ def run_chunks(
     q, k, v, decay, beta = convolve(x, spec, memory, batch)
     answers = torch.empty_like(v)
     for round in range(batch.shape.rounds):
-        segments = batch.segment_bounds[round], batch.segment_read[round], batch.segment_write[round]
+        segments = (
+            batch.segment_bounds[round],
+            batch.segment_read[round],
+            batch.segment_write[round],
+        )
         scan(q, k, v, decay, beta, memory.state, *segments, answers)
     gated_norm(answers, x, spec, batch, out)
 
 
 def convolve(
-    x: Tensor, spec: DeltaNetSpec, memory: DeltaNetMemory, batch: Batch, block: int = BLOCK_TOKENS, warps: int = 4, stages: int = 1
+    x: Tensor, spec: DeltaNetSpec, memory: DeltaNetMemory, batch: Batch
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     """The scan's inputs. It also leaves each segment's window in the slot that it writes."""
     key_heads, heads, dim = spec.key_heads, spec.value_heads, spec.key_dim
@@ -53,9 +57,7 @@ def convolve(
         HEADS=heads,
         DIM=dim,
         TILE=TILE_TOKENS,
-        BLOCK=block,
-        STAGES=stages,
-        num_warps=warps,
+        BLOCK=BLOCK_TOKENS,
     )
     return q, k, v, decay, beta
 
@@ -99,7 +101,7 @@ def _convolve(
     tile_chunk, tile_offset, chunk_start, chunk_length, scan_index,
     bounds, sizes, reads, writes, rounds, bounds_stride, segment_stride, x_stride, slot_stride,
     KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr, TILE: tl.constexpr,
-    BLOCK: tl.constexpr, STAGES: tl.constexpr, OVERLAP: tl.constexpr,
+    BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     CHANNELS: tl.constexpr = (2 * KEY_HEADS + HEADS) * DIM
     part, d = tl.program_id(0), tl.arange(0, DIM)[None, :]
@@ -138,7 +140,7 @@ def _convolve(
         mixed += _input_at(inputs, window, at - 1, valid, fresh, x_stride, CHANNELS) * tap_2
         mixed += _input_at(inputs, window, at, valid, fresh, x_stride, CHANNELS) * tap_3
         _activate(mixed, part < 2 * KEY_HEADS, target, width, scan_index + start + at, valid)
-    for first in tl.range(begin, tl.minimum(offset + TILE, length), BLOCK, num_stages=STAGES):
+    for first in tl.range(begin, tl.minimum(offset + TILE, length), BLOCK, num_stages=1):
         at = first + tl.arange(0, BLOCK)
         valid = at < length
         rows = own + tl.minimum(at, length - 1).to(tl.int64)[:, None] * x_stride + channel
@@ -161,7 +163,9 @@ def _convolve(
                 tl.store(decay + filler * HEADS + part - 2 * KEY_HEADS, 1.0, unused)
             end += size
             kept = (entry < 3) & (size > 0)
-            last = _input_at(own + channel, window, end - 3 + entry, kept, read < 0, x_stride, CHANNELS)
+            last = _input_at(
+                own + channel, window, end - 3 + entry, kept, read < 0, x_stride, CHANNELS
+            )
             tl.debug_barrier()
             write = tl.load(writes + round * segment_stride + chunk).to(tl.int64)
             new = windows + write * slot_stride + entry[:, None] * CHANNELS + channel

@@ -25,5 +25,3 @@ def delta_net(x: Tensor, spec: DeltaNetSpec, memory: DeltaNetMemory, batch: Batc
     if batch.shape.rows:
         run_rows(x, spec, memory, batch, out)
     return out
-
-

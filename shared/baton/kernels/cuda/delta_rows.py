@@ -1,4 +1,4 @@
-"""One decode step of gated DeltaNet, from the convolution to the gated norm, in one kernel.
+"""One decode step of gated DeltaNet, from the convolution to the gated norm.
 
 Writing the state back would double the step's largest traffic. So a step only appends its key k,
 its update u and its decay to the sequence's journal. With G the running sum of log decay,
@@ -6,34 +6,39 @@ its update u and its decay to the sequence's journal. With G the running sum of 
     S_t = exp(G_t) S_0 + sum_j exp(G_t - G_j) u_j k_j^T,
 
 which gives S_t k and S_t q from one read of S_0. Settling replaces S_0 with S_t.
+
+One kernel does all that needs no S_0, and leaves the update and the output each in the form
+b + S_0 p. A second streams S_0 through. As one kernel, the many small steps kept memory idle.
 """
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from baton.kernels.batch import JOURNAL_STEPS, Batch
-from baton.kernels.cuda.launch import launch, prefetch, release, silu, wait
+from baton.kernels.cuda.launch import launch, release, silu, wait
 from baton.kernels.interface import DeltaNetMemory, DeltaNetSpec
-
-KNOBS = dict(MODE=1, AHEAD=0, num_warps=4, maxnreg=255)
 
 
 def run_rows(
     x: Tensor, spec: DeltaNetSpec, memory: DeltaNetMemory, batch: Batch, out: Tensor
 ) -> None:
-    dim = spec.key_dim
-    bulk = TensorDescriptor.from_tensor(memory.state.flatten(1, 2), [1, dim, dim]) if KNOBS["MODE"] == 4 else None
+    grid, sizes = (spec.value_heads, batch.shape.rows), _sizes(memory)
+    terms = x.new_empty((batch.shape.rows, spec.value_heads, 4, spec.key_dim), dtype=torch.float32)
+    rows = batch.row_count, batch.row_seat, batch.row_slot, batch.row_journaled, x.stride(0)
+    weights = spec.conv, spec.decay_rate, spec.dt_bias
+    launch(_prepare_terms, grid, x, terms, *weights, *_pools(memory), *rows, **sizes, num_warps=1)
     launch(
-        _decode,
-        (spec.value_heads, batch.shape.rows),
-        bulk,
-        *(x, out, spec.conv, spec.decay_rate, spec.dt_bias, spec.norm, spec.eps, *_pools(memory)),
-        *(batch.row_count, batch.row_seat, batch.row_slot, batch.row_journaled, x.stride(0)),
-        **_sizes(memory),
-        **KNOBS,
-        num_stages=1,
+        _apply_state,
+        grid,
+        *(x[:, spec.channels :], terms, out, spec.norm, spec.eps, memory.state, memory.updates),
+        *(memory.state.stride(0), memory.updates.stride(0), *rows),
+        HEADS=spec.value_heads,
+        DIM=spec.key_dim,
+        STEPS=JOURNAL_STEPS,
+        num_warps=8,
+        maxnreg=128,  # two programs to a processor
     )
 
 
@@ -86,103 +91,105 @@ def _convolve_past(window, inputs, conv, channel, steps, CHANNELS: tl.constexpr)
 
 
 @triton.jit
-def _add_triples(a, b, c, x, y, z):
-    return a + x, b + y, c + z
-
-
-@triton.jit
-def _decode(
-    bulk, x, out, conv, decay_rate, dt_bias, norm, eps, states, windows, all_inputs, all_keys,
+def _prepare_terms(
+    x, terms, conv, decay_rate, dt_bias, states, windows, all_inputs, all_keys,
     all_updates, all_decays, slot_stride, seat_stride, narrow_slot_stride, narrow_seat_stride,
     row_count, row_seat, row_slot, row_journaled, x_stride,
     KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr, STEPS: tl.constexpr,
-    MODE: tl.constexpr, AHEAD: tl.constexpr, OVERLAP: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ):  # fmt: skip
     CHANNELS: tl.constexpr = (2 * KEY_HEADS + HEADS) * DIM
-    head, row, rows = tl.program_id(0), tl.program_id(1), tl.load(row_count)
-    key_head, d, j = head // (HEADS // KEY_HEADS), tl.arange(0, DIM), tl.arange(0, STEPS)
-    leads = head % (HEADS // KEY_HEADS) == 0  # of the heads that share q and k, it stores them
-    at_q, at_k = key_head * DIM + d, (KEY_HEADS + key_head) * DIM + d
-    at_v = (2 * KEY_HEADS + head) * DIM + d
-    seat, slot, steps = tl.load(row_seat + row), tl.load(row_slot + row), tl.load(row_journaled + row)
-    if row >= rows:
+    head, row = tl.program_id(0), tl.program_id(1)
+    seat, slot = tl.load(row_seat + row).to(tl.int64), tl.load(row_slot + row).to(tl.int64)
+    steps = tl.load(row_journaled + row)
+    if row >= tl.load(row_count):
         wait(OVERLAP)
         return
-    cells = states + slot.to(tl.int64) * slot_stride + head * DIM * DIM
-    window = windows + slot.to(tl.int64) * narrow_slot_stride
-    inputs = all_inputs + seat.to(tl.int64) * narrow_seat_stride
-    keys = all_keys + seat.to(tl.int64) * seat_stride + key_head * STEPS * DIM
-    updates = all_updates + seat.to(tl.int64) * seat_stride + head * STEPS * DIM
-    decays = all_decays + seat.to(tl.int64) * seat_stride + head * STEPS
-    kept = j < steps
-    if MODE >= 3:
-        prefetch(cells + d * DIM, DIM * 4)
-    if AHEAD > 0:
-        if row + AHEAD < rows:
-            later = tl.load(row_slot + row + AHEAD).to(tl.int64)
-            prefetch(states + later * slot_stride + (head * DIM + d) * DIM, DIM * 4)
-
-    past_keys = tl.load(keys + j[:, None] * DIM + d[None, :], kept[:, None], other=0.0)
-    past_updates = tl.load(updates + j[None, :] * DIM + d[:, None], kept[None, :], other=0.0)
+    key_head, d, j = head // (HEADS // KEY_HEADS), tl.arange(0, DIM), tl.arange(0, STEPS)
+    at_q, at_k = key_head * DIM + d, (KEY_HEADS + key_head) * DIM + d
+    at_v = (2 * KEY_HEADS + head) * DIM + d
+    window, inputs = windows + slot * narrow_slot_stride, all_inputs + seat * narrow_seat_stride
+    keys = all_keys + seat * seat_stride + key_head * STEPS * DIM
+    updates = all_updates + seat * seat_stride + head * STEPS * DIM
+    decays = all_decays + seat * seat_stride + head * STEPS
+    entries, kept = j[:, None] * DIM + d[None, :], j < steps
+    past_keys = tl.load(keys + entries, kept[:, None], other=0.0)
+    past_updates = tl.load(updates + entries, kept[:, None], other=0.0)
     past_decays = tl.load(decays + j, kept, other=0.0)
     decayed = tl.load(decays + steps - 1, steps > 0, other=0.0)
     q, q_tap = _convolve_past(window, inputs, conv, at_q, steps, CHANNELS)
     k, k_tap = _convolve_past(window, inputs, conv, at_k, steps, CHANNELS)
     v, v_tap = _convolve_past(window, inputs, conv, at_v, steps, CHANNELS)
-    weight, rate, bias = tl.load(norm + d), tl.load(decay_rate + head), tl.load(dt_bias + head)
-    if MODE == 4:
-        state = bulk.load([slot, head * DIM, 0]).reshape(DIM, DIM)
-    elif MODE != 3:
-        state = tl.load(cells + d[:, None] * DIM + d[None, :], eviction_policy="evict_first")
+    rate, bias = tl.load(decay_rate + head), tl.load(dt_bias + head)
     wait(OVERLAP)
     release(OVERLAP)
 
     own = x + row * x_stride
     new_q, new_k, new_v = tl.load(own + at_q), tl.load(own + at_k), tl.load(own + at_v)
-    z = tl.load(own + CHANNELS + head * DIM + d).to(tl.float32)
     scalars = own + CHANNELS + HEADS * DIM + head
     beta, log_decay = gates(tl.load(scalars), tl.load(scalars + HEADS), rate, bias)
     q, k, v = silu(q + new_q * q_tap), silu(k + new_k * k_tap), silu(v + new_v * v_tap)
-    qq, kk, qk = tl.reduce((q * q, k * k, q * k), 0, _add_triples)
-    q_scale, k_scale = tl.rsqrt(qq + 1e-6) * DIM**-0.5, tl.rsqrt(kk + 1e-6)
-    q, k, total = q * q_scale, k * k_scale, decayed + log_decay
+    q *= tl.rsqrt(tl.sum(q * q) + 1e-6) * DIM**-0.5
+    k *= tl.rsqrt(tl.sum(k * k) + 1e-6)
+    total, overlap = decayed + log_decay, tl.sum(q * k)
+    # With S the decayed state before this token: u = beta v + S p, and the output is
+    # S q + (q.k) u = (q.k) beta v + S r.
+    p = -beta * k
+    r = q + overlap * p
+    fades = tl.exp(total - past_decays)
+    by_p, by_r = (
+        fades * tl.sum(past_keys * p[None, :], 1),
+        fades * tl.sum(past_keys * r[None, :], 1),
+    )
+    result = terms + (row * HEADS + head) * 4 * DIM + d
+    tl.store(result, beta * v + tl.sum(by_p[:, None] * past_updates, 0))
+    tl.store(result + DIM, tl.exp(total) * p)
+    tl.store(result + 2 * DIM, overlap * beta * v + tl.sum(by_r[:, None] * past_updates, 0))
+    tl.store(result + 3 * DIM, tl.exp(total) * r)
 
-    # k and q are the two columns of one operand, so that the tensor cores do all the sums.
-    column = tl.arange(0, 16)[None, :]
-    probes = tl.where(column == 0, k[:, None], tl.where(column == 1, q[:, None], 0.0))
-    if MODE == 2:
-        narrow = probes.to(tl.bfloat16)
-        overlaps = tl.dot(past_keys.to(tl.bfloat16), narrow) * tl.exp(total - past_decays)[:, None]
-        found = tl.dot(past_updates.to(tl.bfloat16), overlaps.to(tl.bfloat16), tl.dot(state.to(tl.bfloat16), narrow) * tl.exp(total))
-    elif MODE == 3:
-        overlaps = tl.dot(past_keys, probes) * tl.exp(total - past_decays)[:, None]
-        found = tl.dot(past_updates, overlaps)
-        band = tl.arange(0, 32)
-        # k and q go through memory, to be read back a band at a time.
-        tl.store(keys + steps * DIM + d, k)
-        tl.store(updates + steps * DIM + d, q)
-        tl.debug_barrier()
-        source = tl.where(column == 0, keys + steps * DIM, updates + steps * DIM)
-        direct = tl.zeros((DIM, 16), tl.float32)
-        for first in tl.range(0, DIM, 32, num_stages=3):
-            part = tl.load(source + (first + band)[:, None], column < 2, other=0.0)
-            direct = tl.dot(tl.load(cells + d[:, None] * DIM + (first + band)[None, :]), part, direct)
-        found += direct * tl.exp(total)
-    else:
-        overlaps = tl.dot(past_keys, probes) * tl.exp(total - past_decays)[:, None]
-        found = tl.dot(past_updates, overlaps, tl.dot(state, probes) * tl.exp(total))
-    update = beta * (v - tl.sum(tl.where(column == 0, found, 0.0), 1))
-    answer = tl.sum(tl.where(column == 1, found, 0.0), 1) + update * qk * q_scale * k_scale
-    answer *= tl.rsqrt(tl.sum(answer * answer) / DIM + eps) * weight * silu(z)
-    tl.store(out + (row * HEADS + head) * DIM + d, answer)
-
+    leads = head % (HEADS // KEY_HEADS) == 0  # of the heads that share q and k, it stores them
     newest = inputs + (steps & 3) * CHANNELS
     tl.store(newest + at_q, new_q, leads)
     tl.store(newest + at_k, new_k, leads)
     tl.store(newest + at_v, new_v)
     tl.store(keys + steps * DIM + d, k, leads)
-    tl.store(updates + steps * DIM + d, update)
     tl.store(decays + steps, total)
+
+
+@triton.jit
+def _apply_state(
+    z, terms, out, norm, eps, states, all_updates, slot_stride, seat_stride,
+    row_count, row_seat, row_slot, row_journaled, z_stride,
+    HEADS: tl.constexpr, DIM: tl.constexpr, STEPS: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    head, row = tl.program_id(0), tl.program_id(1)
+    seat, slot = tl.load(row_seat + row).to(tl.int64), tl.load(row_slot + row).to(tl.int64)
+    steps = tl.load(row_journaled + row)
+    if row >= tl.load(row_count):
+        wait(OVERLAP)
+        return
+    # In four bands of columns, so that most of each sum stays inside one thread.
+    BAND: tl.constexpr = DIM // 4
+    d, band = tl.arange(0, DIM), tl.arange(0, BAND)[None, :]
+    cells = states + slot * slot_stride + (head * DIM + d[:, None]) * DIM + band
+    state = ()
+    for index in tl.static_range(4):
+        state += (tl.load(cells + index * BAND, eviction_policy="evict_first"),)
+    wait(OVERLAP)
+    release(OVERLAP)
+
+    own = terms + (row * HEADS + head) * 4 * DIM
+    update, answer = tl.load(own + d), tl.load(own + 2 * DIM + d)
+    gate = silu(tl.load(z + row * z_stride + head * DIM + d).to(tl.float32)) * tl.load(norm + d)
+    by_p, by_r = tl.zeros((DIM, BAND), tl.float32), tl.zeros((DIM, BAND), tl.float32)
+    for index in tl.static_range(4):
+        by_p += state[index] * tl.load(own + DIM + index * BAND + band)
+        by_r += state[index] * tl.load(own + 3 * DIM + index * BAND + band)
+    updates = all_updates + seat * seat_stride + (head * STEPS + steps) * DIM
+    tl.store(updates + d, update + tl.sum(by_p, 1))
+    answer += tl.sum(by_r, 1)
+    answer *= tl.rsqrt(tl.sum(answer * answer) / DIM + eps)
+    tl.store(out + (row * HEADS + head) * DIM + d, answer * gate)
 
 
 @triton.jit

@@ -7,10 +7,9 @@ import triton.language as tl
 from torch import Tensor
 
 from baton.kernels.batch import Batch
-from baton.kernels.cuda import skinny
+from baton.kernels.interface import Residual
+from baton.kernels.cuda import skinny, wide_swiglu
 from baton.kernels.cuda.launch import launch, release, silu, wait
-
-FUSED_NORM_ROWS = 16  # with more, every program redoing the norm costs more than one more kernel
 
 
 def embed(table: Tensor, newest: Tensor, batch: Batch, out: Tensor) -> None:
@@ -19,26 +18,30 @@ def embed(table: Tensor, newest: Tensor, batch: Batch, out: Tensor) -> None:
     launch(_embed, (tokens,), *arguments, WIDTH=width, BLOCK=triton.next_power_of_2(width))
 
 
-def norm_linear(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    if len(x) > skinny.MAX_ROWS:
-        return F.linear(normalize(x, eps), weight)
-    return _skinny_after_norm(x, weight, eps, gated=False)
+def norm_linear(residual: Residual, weight: Tensor, eps: float) -> Tensor:
+    if len(residual.values) <= skinny.MAX_ROWS:
+        return _skinny_after_norm(residual, weight, eps, gated=False)
+    return F.linear(normalize(residual.values, eps), weight)
 
 
-def norm_swiglu(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    if len(x) <= skinny.MAX_ROWS:
-        return _skinny_after_norm(x, weight, eps, gated=True)
-    both, width, block = F.linear(normalize(x, eps), weight), len(weight) // 2, 1024
-    out = x.new_empty((len(x), width))
-    launch(_swiglu, (len(x) * triton.cdiv(width, block),), both, out, WIDTH=width, BLOCK=block)
+def norm_swiglu(residual: Residual, weight: Tensor, eps: float) -> Tensor:
+    rows, width, block = len(residual.values), len(weight) // 2, 1024
+    if rows <= skinny.MAX_ROWS:
+        return _skinny_after_norm(residual, weight, eps, gated=True)
+    normed, out = normalize(residual.values, eps), weight.new_empty((rows, width))
+    if wide_swiglu.suits(rows, width):
+        wide_swiglu.wide_swiglu(normed, weight, out)
+    else:
+        both = F.linear(normed, weight)
+        launch(_swiglu, (rows * triton.cdiv(width, block),), both, out, WIDTH=width, BLOCK=block)
     return out
 
 
-def add_linear(residual: Tensor, x: Tensor, weight: Tensor) -> None:
+def add_linear(residual: Residual, x: Tensor, weight: Tensor) -> None:
     if len(x) <= skinny.MAX_ROWS:
-        skinny.product(x, weight, residual, add=True)
+        residual.squares = skinny.product(x, weight, residual.values, add=True)
     else:
-        residual.addmm_(x, weight.T)
+        residual.values.addmm_(x, weight.T)
 
 
 def logits(x: Tensor, rows: Tensor, norm: Tensor, weight: Tensor, eps: float, out: Tensor) -> None:
@@ -59,12 +62,11 @@ def normalize(
     return out
 
 
-def _skinny_after_norm(x: Tensor, weight: Tensor, eps: float, gated: bool) -> Tensor:
+def _skinny_after_norm(residual: Residual, weight: Tensor, eps: float, gated: bool) -> Tensor:
+    x, squares = residual.values, residual.squares
     out = x.new_empty((len(x), len(weight) // (1 + gated)))
-    if len(x) <= FUSED_NORM_ROWS:
-        skinny.product(x, weight, out, eps=eps, gated=gated)
-    else:
-        skinny.product(normalize(x, eps), weight, out, gated=gated)
+    x = normalize(x, eps) if squares is None else x
+    skinny.product(x, weight, out, squares=squares, eps=eps, gated=gated)
     return out
 
 

@@ -45,7 +45,9 @@ def sample(logits: Tensor, batch: SampleBatch, newest: Tensor, out: Tensor) -> N
     for round in range(1, PARALLEL_ROUNDS + 1):
         launch(_propose, (blocks, rows), logits, found, known, *noise, **sizes)
         last = round == PARALLEL_ROUNDS
-        launch(_judge, (rows,), logits, found, known, *noise, batch.top_p, *result, LAST=last, **sizes)
+        launch(
+            _judge, (rows,), logits, found, known, *noise, batch.top_p, *result, LAST=last, **sizes
+        )
 
 
 @triton.jit
@@ -134,7 +136,14 @@ def _prepare(
         if (k > 0) & ~done:
             scratch = row * GROUPS
             floor, total = kth_logit(
-                logits + row * VOCAB, peaks + scratch, shortlist + scratch, k, peak, heat, VOCAB, GROUPS
+                logits + row * VOCAB,
+                peaks + scratch,
+                shortlist + scratch,
+                k,
+                peak,
+                heat,
+                VOCAB,
+                GROUPS,
             )
         own = known + row * FIELDS
         tl.store(own + PEAK, peak)
@@ -206,7 +215,17 @@ def _judge(
             best, mass = float("-inf"), 0.0
             for block in range(tl.cdiv(VOCAB, BLOCK)):
                 score, chosen, part = _scan_block(
-                    logits, known, row, block, pivot, temperature, min_p, key_low, key_high, VOCAB, OVERLAP
+                    logits,
+                    known,
+                    row,
+                    block,
+                    pivot,
+                    temperature,
+                    min_p,
+                    key_low,
+                    key_high,
+                    VOCAB,
+                    OVERLAP,
                 )
                 proposal = tl.where(score > best, chosen, proposal)
                 best, mass = tl.maximum(best, score), mass + part

@@ -11,17 +11,16 @@ from torch import Tensor
 from baton.kernels.cuda.launch import chip, launch, prefetch, release, silu, wait
 
 MAX_ROWS = 64
-MAX_PROGRAMS = 1024  # of a product that is split along its inner dimension
+TILE_OUTPUTS = 64
+MAX_SPLITS = tl.constexpr(8)
 
 
 class Tiling(NamedTuple):
     rows: int
-    outputs: int
     depth: int
     stages: int
-    splits: int = 1
-    prefetch: int = 0  # bytes of each weight row to start reading before the input is ready
-    warps: int = 4
+    prefetch: int  # bytes of each weight row to start reading before the input is ready
+    splits: int = 1  # of the inner dimension, where there are too few tiles to fill the device
 
 
 def product(
@@ -29,56 +28,61 @@ def product(
     weight: Tensor,
     out: Tensor,
     *,
-    eps: float | None = None,
+    squares: Tensor | None = None,
+    eps: float = 0.0,
     gated: bool = False,
     add: bool = False,
-    tiling: Tiling | None = None,
-) -> None:
-    """out = x W^T. `eps` normalises x first, `gated` applies SwiGLU, and `add` adds to `out`."""
+) -> Tensor | None:
+    """out = x W^T, after an RMS norm if x's `squares` are given, and with SwiGLU if `gated`.
+
+    With `add` the product is added to `out`, and the result is the squares of the new `out`.
+    """
     (rows, depth), outputs = x.shape, out.shape[1]
-    tiling = tiling or choose_tiling(rows, outputs, depth, gated, add)
-    partials, tickets = _workspace(x.device)
+    tiling = choose_tiling(rows, outputs, depth, gated, add)
+    tiles, (partials, tickets) = triton.cdiv(outputs, TILE_OUTPUTS), _workspace(x.device)
+    new_squares = x.new_empty((tiles, tiling.rows), dtype=torch.float32) if add else None
     launch(
         _product,
-        (triton.cdiv(outputs, tiling.outputs), tiling.splits),
-        *(x, weight, out, partials, tickets, rows, outputs, depth, eps or 0.0),
+        (tiles, tiling.splits),
+        *(x, weight, out, squares, new_squares, partials, tickets, rows, outputs, depth, eps),
         triton.cdiv(triton.cdiv(depth, tiling.depth), tiling.splits) * tiling.depth,
         tiling.prefetch,
-        NORM=eps is not None,
+        PARTS=0 if squares is None else triton.next_power_of_2(len(squares)),
         GATED=gated,
-        ADD=add,
         SPLIT=tiling.splits > 1,
         EVEN=depth % tiling.depth == 0,
         BM=tiling.rows,
-        BN=tiling.outputs,
+        BN=TILE_OUTPUTS,
         BK=tiling.depth,
         num_stages=tiling.stages,
-        num_warps=tiling.warps,
     )
+    return new_squares
 
 
 @cache
 def choose_tiling(rows: int, outputs: int, depth: int, gated: bool, add: bool) -> Tiling:
     """As measured on an H100. Stages are sized so that two programs share a processor."""
-    block_rows, tiles = max(triton.next_power_of_2(rows), 16), triton.cdiv(outputs, 64)
+    block_rows = max(triton.next_power_of_2(rows), 16)
     if add:
-        splits = min(round(1.2 * chip().processors / tiles), depth // 256, 8)
-        return Tiling(block_rows, 64, 128, 3, max(splits, 1), prefetch=512)
+        splits = round(1.2 * chip().processors / triton.cdiv(outputs, TILE_OUTPUTS))
+        splits = max(min(splits, depth // 256, MAX_SPLITS.value), 1)
+        return Tiling(block_rows, 128, 4 if rows <= 32 else 3, 512, splits)
     if gated and (rows > 16 or not chip().hopper):
-        return Tiling(block_rows, 64, 64, 4)
-    return Tiling(block_rows, 64, 128, 3)
+        return Tiling(block_rows, 64, 4, 256)
+    return Tiling(block_rows, 128, 3, 256)
 
 
 @cache
 def _workspace(device: torch.device) -> tuple[Tensor, Tensor]:
-    partials = torch.empty(MAX_PROGRAMS * MAX_ROWS * 64, device=device)
-    return partials, torch.zeros(MAX_PROGRAMS, dtype=torch.int32, device=device)
+    programs = 4 * chip().processors  # more than any split product has
+    partials = torch.empty((programs, MAX_ROWS, TILE_OUTPUTS), device=device)
+    return partials, torch.zeros(programs, dtype=torch.int32, device=device)
 
 
 @triton.jit(do_not_specialize=["M", "ahead"])
 def _product(
-    x, w, out, partials, tickets, M, N, K, eps, span, ahead,
-    NORM: tl.constexpr, GATED: tl.constexpr, ADD: tl.constexpr, SPLIT: tl.constexpr,
+    x, w, out, squares, new_squares, partials, tickets, M, N, K, eps, span, ahead,
+    PARTS: tl.constexpr, GATED: tl.constexpr, SPLIT: tl.constexpr,
     EVEN: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
     OVERLAP: tl.constexpr,
 ):  # fmt: skip
@@ -104,7 +108,9 @@ def _product(
     xs = x + m[None, :] * K + (first + k)[:, None]
     total = tl.zeros((BN, BM), tl.float32)
     lifted = tl.zeros((BN, BM), tl.float32)
-    squares = tl.zeros((BM, BK), tl.float32)
+    if squares is not None:
+        part = tl.arange(0, PARTS)[:, None]
+        known = tl.load(squares + part * BM + m[None, :], part * BN < K, other=0.0)
     for at in range(first, last, BK):
         inside = tl.full((BK,), 1, tl.int1) if EVEN else at + k < K
         inputs = tl.load(xs, (m < M)[None, :] & inside[:, None], other=0.0)
@@ -113,18 +119,12 @@ def _product(
         if GATED:
             weights = tl.load(ws + up, inside[None, :], other=0.0, eviction_policy="evict_first")
             lifted = tl.dot(weights, inputs, lifted)
-        if NORM:
-            # Loaded again: with a second use of `inputs`, Triton 3.6 refills their buffer while
-            # the product still reads it.
-            again = x + m[:, None] * K + (at + k)[None, :]
-            values = tl.load(again, (m < M)[:, None] & inside[None, :], other=0.0).to(tl.float32)
-            squares += values * values
         ws += BK
         xs += BK
     release(OVERLAP)
 
-    if NORM:
-        scale = tl.rsqrt(tl.sum(squares, 1) / K + eps)[None, :]
+    if squares is not None:
+        scale = tl.rsqrt(tl.sum(known, 0) / K + eps)[None, :]
         total *= scale
         lifted *= scale
     if GATED:
@@ -140,14 +140,15 @@ def _product(
         tl.debug_barrier()
         finishes = tl.atomic_add(tickets + tile, 1, sem="acq_rel") == splits - 1
     if finishes:
-        if ADD:
+        if new_squares is not None:
             before = tl.load(outs, valid, other=0.0).to(tl.float32)
         if SPLIT:
             tl.store(tickets + tile, 0)
             total = tl.zeros((BN, BM), tl.float32)
-            for part in tl.static_range(8):
-                wanted = valid & (part < splits)
-                total += tl.load(parts + part * BM * BN, wanted, other=0.0, cache_modifier=".cg")
-        if ADD:
+            for other in tl.static_range(MAX_SPLITS):
+                wanted = valid & (other < splits)
+                total += tl.load(parts + other * BM * BN, wanted, other=0.0, cache_modifier=".cg")
+        if new_squares is not None:
             total += before
+            tl.store(new_squares + tile * BM + m, tl.sum(tl.where(valid, total * total, 0.0), 0))
         tl.store(outs, total, valid)

@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from baton.kernels.batch import Batch
+from baton.kernels.interface import Residual
 
 
 def rms(x: Tensor, eps: float) -> Tensor:
@@ -18,17 +19,17 @@ def embed(table: Tensor, newest: Tensor, batch: Batch, out: Tensor) -> None:
     torch.index_select(table, 0, tokens, out=out)
 
 
-def norm_linear(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    return F.linear(rms(x, eps).to(x.dtype), weight)
+def norm_linear(residual: Residual, weight: Tensor, eps: float) -> Tensor:
+    return F.linear(rms(residual.values, eps).to(weight.dtype), weight)
 
 
-def norm_swiglu(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    gate, up = norm_linear(x, weight, eps).chunk(2, dim=-1)
+def norm_swiglu(residual: Residual, weight: Tensor, eps: float) -> Tensor:
+    gate, up = norm_linear(residual, weight, eps).chunk(2, dim=-1)
     return F.silu(gate).mul_(up)
 
 
-def add_linear(residual: Tensor, x: Tensor, weight: Tensor) -> None:
-    residual.addmm_(x, weight.T)
+def add_linear(residual: Residual, x: Tensor, weight: Tensor) -> None:
+    residual.values.addmm_(x, weight.T)
 
 
 def logits(x: Tensor, rows: Tensor, norm: Tensor, weight: Tensor, eps: float, out: Tensor) -> None:

@@ -1,0 +1,162 @@
+"""Starts Baton on one GPU and times it through HTTP, as docs/performance.md describes.
+
+    python benchmarks/serving.py [--shape qwen3.5-4b] [--only colocated,split,drain]
+
+With --url, it times a server that is already running instead: --only then names workloads.
+"""
+
+import argparse
+import asyncio
+import contextlib
+import json
+import random
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from itertools import pairwise
+from pathlib import Path
+from statistics import median, quantiles
+
+import aiohttp
+from shapes import SHAPES, write_shape
+
+Times = list[float]  # when a request was sent, and then when each of its chunks came
+
+
+async def stream(http: aiohttp.ClientSession, prompt: int, reply: int, **fields: object) -> Times:
+    body = {
+        "prompt": [random.randrange(1000, 30000) for _ in range(prompt)],
+        "max_tokens": reply,
+        "temperature": 0,
+        "ignore_eos": True,
+        "stream": True,
+    }
+    times, last = [time.perf_counter()], b""
+    async with http.post("/v1/completions", json=body | fields, raise_for_status=True) as response:
+        async for line in response.content:
+            if line.startswith(b"data: {"):
+                times.append(time.perf_counter())
+                last = line
+    if json.loads(last[6:])["choices"][0]["finish_reason"] != "length":
+        raise RuntimeError(f"a stream ended early: {last!r}")
+    return times
+
+
+def gaps(streams: list[Times]) -> list[float]:
+    return [after - before for times in streams for before, after in pairwise(times[1:])]
+
+
+async def closed(http: aiohttp.ClientSession) -> None:
+    async def client() -> None:
+        for _ in range(3):
+            await stream(http, 1024, 512)
+
+    for clients in (1, 8, 32, 128):
+        await asyncio.gather(*(stream(http, 1024, 8) for _ in range(clients)))
+        start = time.perf_counter()
+        await asyncio.gather(*(client() for _ in range(clients)))
+        rate = clients * 3 * 512 / (time.perf_counter() - start)
+        print(f"closed, {clients} clients: {rate:.0f} tokens/s")
+
+
+async def prefill(http: aiohttp.ClientSession) -> None:
+    for size in (128, 1024, 8192, 30000):
+        runs = [await stream(http, size, 2) for _ in range(6)][1:]
+        first = median(times[1] - times[0] for times in runs) * 1e3
+        second = median(times[-1] - times[1] for times in runs) * 1e3
+        print(f"prefill, {size} tokens: first token in {first:.1f} ms, next in {second:.1f} ms")
+
+
+async def mixed(http: aiohttp.ClientSession) -> None:
+    running = asyncio.gather(*(stream(http, 128, 1200) for _ in range(32)))
+    long = []
+    for _ in range(40):
+        await asyncio.sleep(0.5)
+        if running.done():
+            break
+        long.append(asyncio.create_task(stream(http, 8192, 2)))
+    gap = quantiles(gaps(await running), n=100)[-1] * 1e3
+    first = median(times[1] - times[0] for times in await asyncio.gather(*long)) * 1e3
+    print(f"mixed: p99 gap {gap:.1f} ms, long prompts' first token in {first:.0f} ms")
+
+
+async def drain(http: aiohttp.ClientSession) -> None:
+    """Of two decode workers with 64 streams between them, drain the busier."""
+
+    async def workers() -> list[dict]:
+        async with http.get("/admin/workers", raise_for_status=True) as response:
+            return await response.json()
+
+    running = asyncio.gather(*(stream(http, 1024, 800) for _ in range(64)))
+    await asyncio.sleep(3)
+    before = await workers()
+    leaver, start = max(before, key=lambda worker: worker["running"]), time.perf_counter()
+    await http.post(f"/admin/workers/{leaver['id']}/drain", raise_for_status=True)
+    while any(each["id"] == leaver["id"] and each["running"] for each in await workers()):
+        await asyncio.sleep(0.01)
+    emptied = time.perf_counter() - start
+    streams = [[start, *(at for at in times if at > start - 0.2)] for times in await running]
+    counts = {worker["id"]: worker["prefilled_tokens"] for worker in before}
+    again = sum(each["prefilled_tokens"] - counts[each["id"]] for each in await workers())
+    print(
+        f"drain: {leaver['running']} streams, empty in {emptied:.2f} s, "
+        f"longest gap {max(gaps(streams)) * 1e3:.0f} ms, {again} tokens computed again"
+    )
+
+
+WORKLOADS = {work.__name__: work for work in (closed, prefill, mixed, drain)}
+FLEETS = {
+    "colocated": (["--prefill", "0"], ["closed", "prefill"]),
+    "split": (["--prefill", "1"], ["closed", "prefill", "mixed"]),
+    "drain": (["--prefill", "0", "--decode", "2"], ["drain"]),
+}
+
+
+async def run(url: str, workloads: list[str]) -> None:
+    connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=2)
+    async with aiohttp.ClientSession(url, connector=connector) as http:
+        for name in workloads:
+            await WORKLOADS[name](http)
+
+
+@contextlib.contextmanager
+def serving(folder: Path, flags: list[str]) -> Iterator[str]:
+    command = [sys.executable, "-m", "baton_launcher", "serve", str(folder), "--port", "0"]
+    log, start = folder / "serve.log", time.perf_counter()
+    with log.open("w") as file:
+        server = subprocess.Popen(
+            [*command, "--load-format", "dummy", *flags], stdout=file, stderr=file
+        )
+    try:
+        while not (ready := re.search(r"is serving .* at (http://\S+)", log.read_text())):
+            if server.poll() is not None:
+                sys.exit(log.read_text())
+            time.sleep(0.1)
+        print(f"\n{' '.join(flags)}: ready in {time.perf_counter() - start:.0f} s")
+        yield ready[1]
+    finally:
+        server.terminate()
+        server.wait()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--shape", choices=SHAPES, default="qwen3.5-4b")
+    parser.add_argument("--only", type=lambda text: text.split(","))
+    parser.add_argument("--url")
+    arguments = parser.parse_args()
+    if arguments.url:
+        asyncio.run(run(arguments.url, arguments.only or FLEETS["split"][1]))
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = write_shape(arguments.shape, Path(scratch))
+        for flags, workloads in (FLEETS[name] for name in arguments.only or FLEETS):
+            with serving(folder, flags) as url:
+                asyncio.run(run(url, workloads))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,75 @@
+"""Makes a model folder with a published model's shape, to serve with --load-format dummy.
+
+    python benchmarks/shapes.py qwen3.5-4b FOLDER
+
+Every id of its made-up tokenizer decodes to a word, so streaming costs what it usually does.
+"""
+
+import json
+import sys
+from pathlib import Path
+
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+
+def qwen(
+    layers: int, hidden: int, inner: int, heads: int, kv: int, values: int, tied: bool
+) -> dict:
+    return {
+        "architectures": ["Qwen3_5ForCausalLM"],
+        "model_type": "qwen3_5_text",
+        "vocab_size": 248320,
+        "max_position_embeddings": 262144,
+        "num_hidden_layers": layers,
+        "hidden_size": hidden,
+        "intermediate_size": inner,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv,
+        "head_dim": 256,
+        "linear_num_key_heads": 16,
+        "linear_num_value_heads": values,
+        "linear_key_head_dim": 128,
+        "linear_value_head_dim": 128,
+        "linear_conv_kernel_dim": 4,
+        "rope_parameters": {"rope_theta": 1e7, "partial_rotary_factor": 0.25},
+        "tie_word_embeddings": tied,
+    }
+
+
+SHAPES = {
+    "qwen3.5-0.8b": qwen(24, 1024, 3584, 8, 2, 16, tied=True),
+    "qwen3.5-4b": qwen(32, 2560, 9216, 16, 4, 32, tied=True),
+    "qwen3.5-9b": qwen(32, 4096, 12288, 16, 4, 32, tied=False),
+    "qwen3.5-27b": qwen(64, 5120, 17408, 24, 4, 48, tied=False),
+    "llama-3.1-8b": {
+        "architectures": ["LlamaForCausalLM"],
+        "model_type": "llama",
+        "vocab_size": 128256,
+        "max_position_embeddings": 131072,
+        "num_hidden_layers": 32,
+        "hidden_size": 4096,
+        "intermediate_size": 14336,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+        "rope_theta": 5e5,
+    },
+}
+
+
+def write_shape(name: str, folder: Path) -> Path:
+    config = SHAPES[name]
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config))
+    vocabulary = {byte: id for id, byte in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}
+    vocabulary |= {f"Ġ{id}": id for id in range(len(vocabulary), config["vocab_size"])}
+    tokenizer = Tokenizer(models.BPE(vocabulary, merges=[]))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.save(str(folder / "tokenizer.json"))
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    return folder
+
+
+if __name__ == "__main__":
+    write_shape(sys.argv[1], Path(sys.argv[2]))
