@@ -3,7 +3,8 @@
     python benchmarks/cpu_stream.py [MODEL] [--prompt-tokens 64] [--reply-tokens 128] [--rounds 5]
 
 The contestants take turns, so that a busy machine slows them alike. It exits with 1 if Baton's
-median is the slower one.
+median is the slower one. On a machine that is not idle, set GOMP_SPINCOUNT=10000, as Baton does for
+its workers, or `transformers` loses most of its time to spinning threads.
 """
 
 import argparse

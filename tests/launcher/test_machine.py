@@ -17,24 +17,24 @@ def shares(gpus, device="auto", has_nixl=True, **fleet):
 def test_the_default_is_split_only_with_two_gpus_or_more():
     assert shares(0) == [("decode-0", "cpu", 0.8, 8)]
     assert shares(1) == [("decode-0", "cuda:0", 0.8, 8)]
-    assert shares(2) == [("decode-0", "cuda:0", 0.8, 4), ("prefill-0", "cuda:1", 0.8, 4)]
+    assert shares(2) == [("decode-0", "cuda:0", 0.8, 8), ("prefill-0", "cuda:1", 0.8, 8)]
     assert shares(2, "cuda:1") == [("decode-0", "cuda:1", 0.8, 8)]
 
 
 def test_workers_on_one_device_share_its_memory():
     assert shares(2, prefill=1, decode=2) == [
-        ("decode-0", "cuda:0", 0.4, 2),
-        ("decode-1", "cuda:1", 0.8, 2),
-        ("prefill-0", "cuda:0", 0.4, 2),
+        ("decode-0", "cuda:0", 0.4, 4),
+        ("decode-1", "cuda:1", 0.8, 4),
+        ("prefill-0", "cuda:0", 0.4, 8),
     ]
     assert shares(2, "cpu", prefill=1) == [
-        ("decode-0", "cpu", 0.4, 4),
-        ("prefill-0", "cpu", 0.4, 4),
+        ("decode-0", "cpu", 0.4, 8),
+        ("prefill-0", "cpu", 0.4, 8),
     ]
 
 
 def test_every_worker_gets_a_thread_when_cores_are_few():
-    assert {threads for *_, threads in shares(0, prefill=8, decode=8)} == {1}
+    assert {threads for *_, threads in shares(0, prefill=9, decode=9)} == {1}
 
 
 def test_without_nixl_the_fleet_is_colocated_and_says_why(caplog):

@@ -58,12 +58,12 @@ def divide(machine: Machine, fleet: FleetOptions, engine: EngineOptions) -> list
     counts: dict[Role, int] = {"decode": fleet.decode, "prefill": prefill}
     workers = [(f"{role}-{n}", role) for role, count in counts.items() for n in range(count)]
     places = [devices[n % len(devices)] for n in range(len(workers))]
-    threads = max(1, machine.cores // len(workers))
     shares = []
     for (name, role), device in zip(workers, places, strict=True):
         memory = engine.gpu_memory_utilization / places.count(device)
         own = replace(engine, device=device, gpu_memory_utilization=memory)
-        shares.append(Share(name, role, own, threads))
+        # Each role gets all the cores, since a lone stream keeps only one role busy at a time.
+        shares.append(Share(name, role, own, max(1, machine.cores // counts[role])))
     return shares
 
 

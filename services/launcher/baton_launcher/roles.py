@@ -34,6 +34,9 @@ class Worker(Struct, frozen=True, tag=True):
         if self.worker.host in (LOOPBACK, "::1", "localhost"):
             # UCX would otherwise listen on every interface, and it checks no token.
             os.environ.setdefault("UCX_NET_DEVICES", "lo")
+        # By default torch's idle threads spin for milliseconds. With one core taken by another
+        # process, that makes a step on the CPU ten times slower.
+        os.environ.setdefault("GOMP_SPINCOUNT", "10000")
         if self.role == "prefill":
             from baton_prefill import run
         else:
