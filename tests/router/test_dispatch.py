@@ -19,7 +19,7 @@ from baton.protocol.messages import (
     Started,
 )
 from baton.protocol.tokens import pack
-from baton_router import pushes
+from baton_router import pushes, requests
 from baton_router.generation import GenerationError
 from tests.router.scripted import ScriptedWorker, read, routing, until
 
@@ -170,6 +170,17 @@ async def test_an_update_that_makes_no_sense_costs_only_a_new_snapshot(caplog):
         await until(lambda: d.hellos == 2 and router.ready)
         assert router.fleet.cached.match("", pack(SYSTEM)).checkpoints == {"d": len(SYSTEM)}
         assert "cannot apply" in caplog.text
+
+
+async def test_a_reply_sent_back_before_its_checkpoint_is_reported_finds_its_worker(monkeypatch):
+    monkeypatch.setattr(requests, "PRESUMED_S", 0.2)
+    async with routing("p", "d") as (router, p, d):
+        asked = router.ask()
+        d.emit((await d.expect(Generate)).job, 0, SYSTEM, "stop")
+        asked = router.ask([1, 2, 3, *await read(await asked), 7, 7])
+        d.emit((await d.expect(Generate)).job, 0, [10], "length")
+        assert await read(await asked) == [10] and p.commands.empty()
+        await until(lambda: router.fleet.cached.size() == (0, 0))
 
 
 def busy_holder():

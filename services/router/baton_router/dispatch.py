@@ -156,6 +156,8 @@ class Dispatcher:
         for output in due:
             reply.put(sequence, output)
         if output.finish:
+            if output.finish == "stop" and sequence.source and not sequence.target:
+                self.requests.presume_cached(sequence, sequence.source)
             self.requests.end(sequence, cancel=False)
         elif reply.overflows:
             self.requests.release(sequence)

@@ -23,6 +23,7 @@ from baton_router.reply import ReplyQueue
 from baton_router.sequence import Sequence, Worker
 
 MAX_RETRY_AFTER_S = 30
+PRESUMED_S = 1.0  # longer than a step
 
 
 class Requests:
@@ -84,6 +85,16 @@ class Requests:
         if len(sequence.generated) > 1:
             decoding_s = sequence.last_token_at - sequence.first_token_at
             self._metrics.tpot.observe(decoding_s / (len(sequence.generated) - 1))
+
+    def presume_cached(self, sequence: Sequence, worker: Worker) -> None:
+        """File the checkpoint at a reply's end, until the worker has had time to report it.
+
+        After a stop token the worker files it a step later, and an agent may be back before that.
+        """
+        if worker.view.info.prefix_caching:
+            cached, key = self._fleet.cached, (worker.view.id, -sequence.number)
+            cached.add(*key, sequence.generation.salt, sequence.tokens)
+            asyncio.get_running_loop().call_later(PRESUMED_S, cached.remove, *key)
 
     def fail(self, sequence: Sequence, error: GenerationError) -> None:
         """End the sequence and the other choices of its reply."""
