@@ -13,6 +13,7 @@ from baton_loadtest.workload import Workload
 
 BUDGET_GRAIN = 128
 BUSY_ROWS = 24  # the streams that a decode worker is taken to have while it prefills
+HEADROOM = 0.8  # of the limit: some steps have more streams and longer prompts than the mean
 SAMPLED_CONVERSATIONS = 2000
 
 
@@ -53,6 +54,6 @@ class Setup:
         # Weighted by length, since most chunks belong to the long prompts.
         history = sum(length**2 for length in lengths) // sum(lengths)
         for tokens in range(most, 2 * BUDGET_GRAIN, -BUDGET_GRAIN):
-            if self.timing.step_s(chunk_work(history, tokens, BUSY_ROWS, context)) <= min(limits):
+            if self.timing.step_s(chunk_work(history, tokens, BUSY_ROWS, context)) <= HEADROOM * min(limits):
                 return tokens
         return min(2 * BUDGET_GRAIN, most)
