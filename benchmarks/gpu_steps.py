@@ -7,6 +7,7 @@ pages, once at the bandwidth that a large sum reaches on the same GPU.
 """
 
 import argparse
+import gc
 import itertools
 import logging
 import random
@@ -131,6 +132,7 @@ def main() -> None:
     print(f"{torch.cuda.get_device_name()} reads {bandwidth / 1e12:.2f} TB/s")
     model = ModelOptions(model=arguments.model, load_format="dummy")
     engine = build_engine(resolve(model, weights=True), model, EngineOptions())
+    gc.freeze()  # as in a worker
     for rows in arguments.rows:
         time_decode(engine, rows, bandwidth, arguments.kernels)
     for length in arguments.prompts:

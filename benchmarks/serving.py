@@ -83,6 +83,19 @@ async def mixed(http: aiohttp.ClientSession) -> None:
     print(f"mixed: p99 gap {gap:.1f} ms, long prompts' first token in {first:.0f} ms")
 
 
+async def grammar(http: aiohttp.ClientSession) -> None:
+    """32 free streams, alone and then beside 8 that follow a JSON schema."""
+    schema = {"type": "array", "items": {"type": "string", "maxLength": 40}, "minItems": 400}
+    shaped = {"type": "json_schema", "json_schema": {"name": "words", "schema": schema}}
+    for name, fields in (("free", {}), ("JSON", {"response_format": shaped, "ignore_eos": False})):
+        await stream(http, 128, 2, **fields)
+        others = asyncio.gather(*(stream(http, 128, 300, **fields) for _ in range(8)))
+        free = await asyncio.gather(*(stream(http, 128, 300) for _ in range(32)))
+        await others
+        pace = median((times[-1] - times[1]) / 299 for times in free) * 1e3
+        print(f"grammar: {pace:.2f} ms a token beside 8 {name} streams")
+
+
 async def drain(http: aiohttp.ClientSession) -> None:
     """Of two decode workers with 64 streams between them, drain the busier."""
 
@@ -107,9 +120,9 @@ async def drain(http: aiohttp.ClientSession) -> None:
     )
 
 
-WORKLOADS = {work.__name__: work for work in (closed, prefill, mixed, drain)}
+WORKLOADS = {work.__name__: work for work in (closed, prefill, mixed, grammar, drain)}
 FLEETS = {
-    "colocated": (["--prefill", "0"], ["closed", "prefill"]),
+    "colocated": (["--prefill", "0"], ["closed", "prefill", "grammar"]),
     "split": (["--prefill", "1"], ["closed", "prefill", "mixed"]),
     "drain": (["--prefill", "0", "--decode", "2"], ["drain"]),
 }

@@ -13,6 +13,8 @@ from baton.protocol.peers import Target
 # NIXL's Python wrapper sets this to 0, which makes its progress thread spin when idle.
 PROGRESS_DELAY_US = 100_000
 
+Run = tuple[int, int, int]  # the first own id, the peer's first, and how many
+
 
 class TransferError(Exception):
     """NIXL refused, or lost the peer."""
@@ -20,6 +22,17 @@ class TransferError(Exception):
 
 def nixl_available() -> bool:
     return importlib.util.find_spec("nixl") is not None
+
+
+def adjacent_runs(pairs: list[tuple[int, int]]) -> list[Run]:
+    """Join ids that are neighbours on both sides, since NIXL takes its time by the piece."""
+    runs: list[Run] = []
+    for own, theirs in pairs:
+        if runs and own - runs[-1][0] == theirs - runs[-1][1] == runs[-1][2]:
+            runs[-1] = *runs[-1][:2], runs[-1][2] + 1
+        else:
+            runs.append((own, theirs, 1))
+    return runs
 
 
 class Agent:
@@ -56,8 +69,9 @@ class Agent:
         self, target: Target, pages: list[tuple[int, int]], slots: list[tuple[int, int]]
     ) -> int:
         """A handle for writing each (own, peer's) page and slot. It has to be released."""
+        runs = adjacent_runs(pages), adjacent_runs(slots)
         local, remote = (
-            self._nixl.nixlXferDList(self._segment(side.gpu), self._pieces(side, end, pages, slots))
+            self._nixl.nixlXferDList(self._segment(side.gpu), self._pieces(side, end, *runs))
             for end, side in enumerate((self.target, target))
         )
         write = self._nixl.NIXL_WRITE
@@ -74,16 +88,16 @@ class Agent:
         self._call(self._agent.releaseXferReq, handle)
 
     def _pieces(
-        self, side: Target, end: int, pages: list[tuple[int, int]], slots: list[tuple[int, int]]
+        self, side: Target, end: int, pages: list[Run], slots: list[Run]
     ) -> NDArray[np.uint64]:
         pools = (
             (side.pages_address, self._pools.pages.shape[1], pages),
             (side.slots_address, self._pools.slots.shape[1], slots),
         )
         pieces = [
-            (address + pair[end] * size, size, side.gpu or 0)
-            for address, size, pairs in pools
-            for pair in pairs
+            (address + run[end] * size, run[2] * size, side.gpu or 0)
+            for address, size, runs in pools
+            for run in runs
         ]
         return np.array(pieces, np.uint64)
 

@@ -92,8 +92,6 @@ def test_twenty_tool_steps_and_a_user_turn_reuse_what_they_share(qwen_folder, se
 
 
 def test_a_reply_sent_back_unchanged_is_not_computed_again(server):
-    if len(server.workers()) > 1:
-        pytest.skip("a fleet may recompute a short reply where its measured rates make that faster")
     # The grammar forces every token, so the reply tokenizes again just as it came.
     tool = {
         "name": "dial",
@@ -105,6 +103,7 @@ def test_a_reply_sent_back_unchanged_is_not_computed_again(server):
     forced = {"tool_choice": "required", "parallel_tool_calls": False, "max_tokens": 400}
     messages.append(client.ask(messages, chat_template_kwargs=off, **forced))
     reply_end = len(client.seen[0])
+    server.assert_clean()  # the router ended this reply, and the worker files it on hearing so
     client.ask([*messages, {"role": "tool", "content": "Busy"}], chat_template_kwargs=off)
     assert client.shared >= reply_end - 1
     assert client.cached >= reply_end - 2

@@ -174,7 +174,7 @@ def _apply_state(
     cells = states + slot * slot_stride + (head * DIM + d[:, None]) * DIM + band
     state = ()
     for index in tl.static_range(4):
-        state += (tl.load(cells + index * BAND, eviction_policy="evict_first"),)
+        state += (tl.load(cells + index * BAND, eviction_policy="evict_first"),)  # type: ignore[assignment]
     wait(OVERLAP)
     release(OVERLAP)
 

@@ -7,9 +7,9 @@ import triton.language as tl
 from torch import Tensor
 
 from baton.kernels.batch import Batch
-from baton.kernels.interface import Residual
 from baton.kernels.cuda import skinny, wide_swiglu
 from baton.kernels.cuda.launch import launch, release, silu, wait
+from baton.kernels.interface import Residual
 
 
 def embed(table: Tensor, newest: Tensor, batch: Batch, out: Tensor) -> None:

@@ -159,7 +159,7 @@ def _scan_block(
     logits, known, row, block, pivot, temperature, min_p, key_low, key_high,
     VOCAB: tl.constexpr, ON_GPU: tl.constexpr,
 ):  # fmt: skip
-    """Of a block's tokens that are likelier than `pivot`: the best score, its id, and their mass."""
+    """Of a block's tokens above `pivot`: the best score, its id, and their mass."""
     token = block * BLOCK + tl.arange(0, BLOCK)
     values = tl.load(logits + row * VOCAB + token, token < VOCAB, other=float("-inf"))
     scaled = (values - tl.load(known + row * FIELDS + PEAK)) * (1 / tl.load(temperature + row))
