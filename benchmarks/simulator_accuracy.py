@@ -7,6 +7,7 @@ import json
 import sys
 from pathlib import Path
 
+from baton_loadtest.figures import number
 from baton_loadtest.options import WorkerModelOptions, WorkloadOptions
 from baton_loadtest.report import Summary
 from baton_loadtest.simulator.plan import simulate
@@ -29,7 +30,7 @@ def predict(profile: str, clients: int, each: int, prompt: int, reply: int) -> S
 
 def row(workload: str, figure: str, measured: float, predicted: float) -> None:
     error = predicted / measured - 1
-    print(f"| {workload} | {figure} | {measured:,.4g} | {predicted:,.4g} | {error:+.1%} |")
+    print(f"| {workload} | {figure} | {number(measured)} | {number(predicted)} | {error:+.1%} |")
 
 
 def main(profile: str, yardstick: str) -> None:

@@ -92,6 +92,18 @@ def test_a_prefix_is_computed_again_where_the_link_is_slower_than_that():
     assert plan.branch == len(SYSTEM)
 
 
+def test_full_caches_get_a_second_copy_only_for_a_much_shorter_queue():
+    def chosen(free, queued):
+        pages = PoolCount(10_000, free, 10_000 - free, 0)
+        fleet = fleet_of(d1={"pages": pages, "queued_tokens": queued}, d2={"pages": pages})
+        hold(fleet, "d1", SYSTEM)
+        return place(fleet, SYSTEM + fresh(200)).prefill.id
+
+    assert chosen(free=9_900, queued=4000) == "d2"
+    assert chosen(free=0, queued=4000) == "d1"
+    assert chosen(free=0, queued=16_000) == "d2"
+
+
 def test_a_checkpoint_beats_more_pages_without_one():
     fleet = fleet_of(d1={}, d2={})
     hold(fleet, "d1", SYSTEM + fresh(10))

@@ -1,6 +1,7 @@
 """`baton profile`: times an engine's own steps, and what a server adds around them."""
 
 import asyncio
+import gc
 import logging
 import random
 from itertools import count, pairwise
@@ -37,6 +38,8 @@ MIXED_ROWS = (6, 40, 120)
 MIXED_TOKENS = (200, 800, 1900, 5000)
 LONG_PROMPT = 72_000
 REQUEST_TOKENS = (64, 600, 6000, 24_000)
+WARMING_REQUESTS = 40  # a server that has just started is slower than it will be
+TIMED_REQUESTS = 11
 REPEATS = 5
 SLOW_STEP_S = 0.5  # a series stops growing here, which keeps a CPU's profile short
 
@@ -65,6 +68,7 @@ def profile_engine(engine: Engine, model: str) -> Profile:
     for checkpoint in list(own.memory.tree.checkpoints.values()):
         own.memory.tree.evict(checkpoint)
     bench, start = _Bench(engine), perf_counter()
+    gc.freeze()  # as in a worker: a full collection would walk all of torch inside a timing
     try:
         with torch.inference_mode():
             bench.time_prefills()
@@ -73,6 +77,7 @@ def profile_engine(engine: Engine, model: str) -> Profile:
             bench.time_mixed()
     finally:
         engine.scheduler = own
+        gc.unfreeze()
     if not any(timing.work.rows for timing in bench.steps):
         raise SetupError("No sequence that could be timed fits: raise --kv-cache-tokens.")
     log.info("Timed %d kinds of step in %.1f s", len(bench.steps), perf_counter() - start)
@@ -101,12 +106,12 @@ async def _time_requests(wanted: ProfileOptions, vocab: int, limit: int) -> list
             body = {"prompt": random.choices(range(vocab), k=length), "max_tokens": 3}
             body |= {"temperature": 0, "ignore_eos": True}
             records = []
-            for _ in range(2 + 2 * REPEATS):
+            for _ in range((2 if timings else WARMING_REQUESTS) + TIMED_REQUESTS):
                 records.append(record := Record(perf_counter()))
                 await client.ask(body, record)
                 if record.error:
                     raise SetupError(f"A request to {wanted.url} failed: {record.error}.")
-            seconds = median(record.ttft or 0 for record in records[2:])
+            seconds = median(record.ttft or 0 for record in records[-TIMED_REQUESTS:])
             timings.append(RequestTime(length, records[-1].cached_tokens or 0, round(seconds, 6)))
     return timings
 

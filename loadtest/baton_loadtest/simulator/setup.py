@@ -13,7 +13,7 @@ from baton_loadtest.workload import Workload
 
 BUDGET_GRAIN = 128
 BUSY_ROWS = 24  # the streams that a decode worker is taken to have while it prefills
-HEADROOM = 0.8  # of the limit: some steps have more streams and longer prompts than the mean
+HEADROOM = 0.7  # of the limit: some steps have more streams and longer prompts than the mean
 SAMPLED_CONVERSATIONS = 2000
 
 
@@ -51,9 +51,10 @@ class Setup:
                 length += sum(tokens for _, tokens in turn.pieces) + turn.output_tokens
                 lengths.append(length)
         context = BUSY_ROWS * sum(lengths) // len(lengths)
-        # Weighted by length, since most chunks belong to the long prompts.
-        history = sum(length**2 for length in lengths) // sum(lengths)
+        history = sum(length**2 // 2 for length in lengths) // sum(lengths)  # of the mean chunk
         for tokens in range(most, 2 * BUDGET_GRAIN, -BUDGET_GRAIN):
-            if self.timing.step_s(chunk_work(history, tokens, BUSY_ROWS, context)) <= HEADROOM * min(limits):
+            if self.timing.step_s(
+                chunk_work(history, tokens, BUSY_ROWS, context)
+            ) <= HEADROOM * min(limits):
                 return tokens
         return min(2 * BUDGET_GRAIN, most)

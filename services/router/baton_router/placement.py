@@ -20,6 +20,7 @@ DEFAULT_LINK_BYTES_PER_S = 10e9
 
 TRANSFER_S = 0.002  # the offer and the acknowledgement, whatever the size
 LATER_REQUESTS = 2  # how many are taken to wait behind each computed token
+COPY_TOKENS = 2  # a second copy of a token in a full cache costs as much as computing this many
 ARRIVING_STREAMS = 0.25  # a long prefill stalls even an idle worker's next stream
 REPLY_TOKENS = 256  # the length that a reply is taken to have, unless max_tokens is less
 STREAMS_PER_STEP = 64  # this many more streams make a decode step twice as long
@@ -160,6 +161,12 @@ class _Estimate:
         reply_s = min(demand.max_tokens, REPLY_TOKENS) * self._step_s
         self._stream_s = demand.n * reply_s / STREAMS_PER_STEP
 
+        # Pushed or computed, pages that another worker holds already displace other prefixes.
+        # Unpriced, a fast link spreads them until the fleet's caches hold no more than one does.
+        fullness = 1 - sum([worker.free_share for worker in self.decoders]) / len(self.decoders)
+        self._copy_s = COPY_TOKENS * self._token_s * fullness
+        self._deepest = cached.known
+
         self._donor: WorkerView | None = None
         self._donor_depth = 0
         for name, depth in self._resumable.items() if policy == "checkpoints" else ():
@@ -186,7 +193,9 @@ class _Estimate:
         ]
         _, sender = _cheapest(costs, prefillers)
         costs = [
-            self._decode_s(worker) + self._transfer_s(sender, worker, self.length, self._demand.n)
+            self._decode_s(worker)
+            + self._transfer_s(sender, worker, self.length, self._demand.n)
+            + self._copy_s * (self._deepest - self._pages.get(worker.id, 0))
             for worker in decoders
         ]
         cost, receiver = _cheapest(costs, decoders)
@@ -207,7 +216,8 @@ class _Estimate:
             if pays and worker.info.prefix_caching and worker.info.can_hand_off:
                 depth, push_s = self._donor_depth, transfer_s
         wait_s = worker.queued_tokens * token_s - TIE_S * worker.free_share
-        return wait_s + push_s + (self.length - depth) * price, depth, push_s
+        cost = wait_s + push_s + (self.length - depth) * price
+        return cost + self._copy_s * (self._deepest - self._pages.get(worker.id, 0)), depth, push_s
 
     def _decode_s(self, worker: WorkerView) -> float:
         cost = worker.sequences * self._stream_s - TIE_S * worker.free_share
