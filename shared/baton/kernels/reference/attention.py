@@ -24,7 +24,9 @@ def attention(x: Tensor, spec: AttentionSpec, keys: Tensor, values: Tensor, batc
     keys[page, offset], values[page, offset] = k, v
 
     out = torch.zeros_like(q)
-    if rows := int(batch.row_count):
+    if (rows := int(batch.row_count)) == 1:
+        _attend_row(q[:1], keys, values, batch, out)
+    elif rows:
         _attend_rows(q[:rows], keys, values, batch, out)
     if batch.shape.chunks:
         _attend_chunks(q, keys, values, batch, out)
@@ -38,6 +40,15 @@ def _rotate(x: Tensor, rotation: Tensor) -> Tensor:
     half = cos.shape[-1]
     low, high, rest = x.split([half, half, x.shape[-1] - 2 * half], dim=-1)
     return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=-1)
+
+
+def _attend_row(q: Tensor, keys: Tensor, values: Tensor, batch: Batch, out: Tensor) -> None:
+    """A lone stream needs no sorting, padding or mask, which would cost more than its attention."""
+    page_tokens, kv_heads = keys.shape[1:3]
+    context, first_page = int(batch.position[0]) + 1, int(batch.span_pages[int(batch.row_spans[0])])
+    pages = batch.pages[first_page : first_page - (-context // page_tokens)]
+    k, v = (pool[pages].flatten(0, 1)[None, :context].transpose(1, 2) for pool in (keys, values))
+    out[:1] = F.scaled_dot_product_attention(q.unflatten(1, (kv_heads, -1)), k, v).flatten(1, 2)
 
 
 def _attend_rows(q: Tensor, keys: Tensor, values: Tensor, batch: Batch, out: Tensor) -> None:
