@@ -3,7 +3,8 @@
     python benchmarks/gpu_steps.py MODEL [--rows 1,32] [--prompts 1024] [--kernels]
 
 Weights are random. A decode step's limit is the time to read the weights, and each row's slot and
-pages, once at the bandwidth that a large sum reaches on the same GPU.
+pages, once at the bandwidth that a large sum reaches on the same GPU. Of a layer's experts, it
+counts those that the rows choose if they choose evenly and independently: exact for one row.
 """
 
 import argparse
@@ -19,6 +20,7 @@ import torch
 
 from baton.engine.build import build_engine
 from baton.engine.loop import Engine
+from baton.models.layers import Experts, Layer
 from baton.models.source import resolve
 from baton.options import EngineOptions, ModelOptions
 from baton.protocol.messages import Job, Sampling
@@ -65,6 +67,15 @@ def show_kernels(engine: Engine, steps: int) -> None:
         print(f"    {micros / 1e3:9.3f} ms {calls[name]:6} x {name[:60]}")
 
 
+def bytes_read(layer: Layer, rows: int) -> float:
+    if not isinstance(layer, Experts):
+        return sum(each.nbytes for each in vars(layer).values() if isinstance(each, torch.Tensor))
+    spec = layer.spec
+    unread = spec.routed * (1 - spec.per_token / spec.routed) ** rows
+    expert = spec.gate_up[0].nbytes + spec.down[0].nbytes
+    return spec.router.nbytes + (len(spec.down) - unread) * expert
+
+
 def time_decode(engine: Engine, rows: int, bandwidth: float, kernels: bool) -> None:
     model, seconds = engine.runner.model, {}
     for name, temperature in (("sampled", 0.7), ("greedy", 0.0)):
@@ -79,8 +90,7 @@ def time_decode(engine: Engine, rows: int, bandwidth: float, kernels: bool) -> N
         for sequence in sequences:
             engine.scheduler.end(sequence)
         run(engine)
-    matrices = [each for layer in model.layers for each in vars(layer).values()] + [model.head]
-    read = sum(each.nbytes for each in matrices if isinstance(each, torch.Tensor))
+    read = model.head.nbytes + sum(bytes_read(layer, rows) for layer in model.layers)
     layout = model.layout
     read += rows * (layout.slot_bytes + layout.pages_for(CONTEXT) * layout.page_bytes)
     print(

@@ -1,13 +1,12 @@
-"""Simulates the fleets of docs/scaling.md, and prints a table row for each.
+"""Simulates the fleets of docs/scaling.md, at rates 10% apart until it has each one's limit.
 
 python benchmarks/scaling.py PROFILE MOONCAKE_TRACE CASE [FLEET...]
 
 CASE is one of CASES. With no fleet, it prints what one unlimited cache would reuse.
-A FLEET is PREFILL+DECODE:POLICY:FIRST_RATE[:BATCHED_TOKENS], such as 6+2:pages-only:25.
+A FLEET is PREFILL+DECODE:POLICY:FIRST_RATE, such as 6+2:pages-only:25.
 """
 
 import sys
-from time import process_time
 
 from msgspec.structs import replace
 
@@ -15,24 +14,22 @@ from baton.cache.radix import RadixNode
 from baton.protocol.tokens import count
 from baton_loadtest.dialogue import Author, TokenDialogue
 from baton_loadtest.options import WorkerModelOptions, WorkloadOptions
-from baton_loadtest.report import Run, Sweep
 from baton_loadtest.scenario import with_scenario
 from baton_loadtest.simulator.engine import TOKEN
-from baton_loadtest.simulator.plan import Outcome, simulate
+from baton_loadtest.simulator.plan import simulate
 from baton_loadtest.simulator.profile import read_profile
 from baton_loadtest.simulator.setup import Setup
-from baton_loadtest.sweep import sweep_rates
 from baton_loadtest.workload import Workload
 
 SLO = "ttft_p90<1s,gap_p99<30ms"
-STRIDE = 1.1  # small, because each fleet comes with a first rate that is near its limit
+STRIDE = 1.1
 
 
 def cases(trace: str) -> dict[str, WorkloadOptions]:
-    agents = WorkloadOptions(scenario="agent", prefixes=60, duration=60, num_prompts=10**6, slo=SLO)
+    agents = WorkloadOptions(scenario="agent", prefixes=60, duration=40, num_prompts=10**6, slo=SLO)
     return {
         "mooncake": WorkloadOptions(trace=trace, slo=SLO),
-        "mooncake-twice": WorkloadOptions(trace=trace, copies=2, slo=SLO),
+        "mooncake-4000": WorkloadOptions(trace=trace, num_prompts=4000, slo=SLO),
         "agent": with_scenario(agents),
     }
 
@@ -52,31 +49,26 @@ def reusable_share(workload: Workload) -> float:
     return shared / total
 
 
-def measure(profile: str, options: WorkloadOptions, fleet: str) -> str:
-    sizes, policy, rate, *budget = fleet.split(":")
+def measure(profile: str, options: WorkloadOptions, fleet: str) -> None:
+    sizes, policy, first = fleet.split(":")
     prefill, decode = map(int, sizes.split("+"))
-    workload = Workload(replace(options, request_rate=float(rate)))
     workers = WorkerModelOptions(profile=profile, routing_policy=policy)
-    workers = replace(workers, max_num_batched_tokens=int(budget[0]) if budget else None)
-    setup, held = Setup(read_profile(profile), workers, workload), list[Outcome]()
-
-    def attempt(workload: Workload) -> Run:
+    rate, outcomes = float(first), set()
+    while len(outcomes) < 2:
+        workload = Workload(replace(options, request_rate=rate))
+        setup = Setup(read_profile(profile), workers, workload)
         outcome = simulate(setup, workload, prefill, decode, give_up=True)
-        found = ", ".join(f"{each.metric} {each.measured:.3g}" for each in outcome.run.slo)
-        print(f"  {fleet} at {workload.rate:.4g}/s: {found}", file=sys.stderr, flush=True)
-        held.extend([outcome] if outcome.run.held else [])
-        return outcome.run
-
-    sweep = Sweep(fleet, None, [])
-    sweep_rates(workload, sweep, attempt, STRIDE)
-    if not sweep.best_rate:
-        return f"| {sizes} | {policy} | no rate held |"
-    best, summary = held[-1], held[-1].run.summary
-    return (
-        f"| {best.run.name} | {policy} | {sweep.best_rate:.4g} | {summary.sent_rate:.4g} "
-        f"| {sweep.best_rate / best.workers:.2f} | {best.prefilled_tokens / 1e6:.1f} M "
-        f"| {summary.cached_share:.1%} | {setup.budgets['decode']} |"
-    )
+        run, summary = outcome.run, outcome.run.summary
+        figures = ", ".join(f"{each.metric} {each.measured:.3g}" for each in run.slo[:2])
+        print(
+            f"{sizes} {policy} at {rate:.4g}/s {'held' if run.held else 'missed'}: {figures}; "
+            f"{summary.requests} requests, sent at {summary.sent_rate:.4g}/s, "
+            f"{outcome.prefilled_tokens / 1e6:.1f} M computed, {summary.cached_share:.1%} cached, "
+            f"decode budget {setup.budgets['decode']}",
+            flush=True,
+        )
+        outcomes.add(run.held)
+        rate = rate * STRIDE if run.held else rate / STRIDE
 
 
 def main(profile: str, trace: str, case: str, *fleets: str) -> None:
@@ -84,7 +76,7 @@ def main(profile: str, trace: str, case: str, *fleets: str) -> None:
     if not fleets:
         print(f"One unlimited cache reuses {reusable_share(Workload(options)):.1%}")
     for fleet in fleets:
-        print(measure(profile, options, fleet), f"{process_time():.0f} s", flush=True)
+        measure(profile, options, fleet)
 
 
 if __name__ == "__main__":

@@ -18,6 +18,9 @@ class ModelOptions(Struct, frozen=True, kw_only=True):
         Annotated[int, Meta(ge=2)] | None,
         Meta(description="Most tokens in a prompt and its reply. Default: the model's own limit."),
     ] = None
+    language_model_only: Annotated[
+        bool, Meta(description="Load no vision tower, and refuse images.")
+    ] = False
 
 
 class EngineOptions(Struct, frozen=True, kw_only=True):

@@ -4,12 +4,13 @@ import pytest
 import torch
 
 from tests.engine.driver import Driver
+from tests.support.checkpoints import FAMILIES
 from tests.support.reference import assert_matches, greedy, random_prompt
 
 
-@pytest.fixture(params=["qwen_folder", "llama_folder"])
+@pytest.fixture(params=FAMILIES)
 def folder(request):
-    return request.getfixturevalue(request.param)
+    return request.getfixturevalue(f"{request.param}_folder")
 
 
 def assert_all_match(folder, prompts, replies):

@@ -13,6 +13,7 @@ import pytest
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCAB_SIZE = 2048
 MAX_POSITIONS = 16384
+FAMILIES = ["qwen", "llama", "bamba", "granite", "qwen_moe", "granite_moe"]  # each has NAME_folder
 
 # Their ids follow the 256 bytes, below the ids that tests and benchmarks draw prompts from.
 SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
@@ -39,13 +40,26 @@ _COMMON = {
     "bos_token_id": None,
     "eos_token_id": END_OF_TEXT,
 }
+_MAMBA2 = {"mamba_n_heads": 8, "mamba_n_groups": 1, "mamba_d_state": 16, "mamba_chunk_size": 32}
+QWEN_EXPERTS = {
+    "num_experts": 6,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 32,
+    "shared_expert_intermediate_size": 32,
+}
 
 
 def build_qwen(
     folder, *, text_only=False, sharded=False, seed=0, chat_template=CHAT_TEMPLATE, **overrides
 ):
-    """Qwen3.5 as published, with a vision tower and a tied head, or its language model alone."""
+    """Qwen3.5 as published, with a vision tower and a tied head, or its language model alone.
+
+    With `num_experts` it is the mixture of experts.
+    """
     import transformers
+
+    def part(name):
+        return getattr(transformers, f"Qwen3_5{'Moe' * ('num_experts' in overrides)}{name}")
 
     text = _COMMON | {
         "num_hidden_layers": 4,
@@ -57,6 +71,7 @@ def build_qwen(
         "linear_conv_kernel_dim": 4,
         "tie_word_embeddings": True,
     }
+    tower = overrides.pop("vision", {})
     text |= overrides
     kinds = itertools.cycle(["linear_attention", "full_attention"])
     text.setdefault("layer_types", list(itertools.islice(kinds, text["num_hidden_layers"])))
@@ -72,7 +87,7 @@ def build_qwen(
         },
     )
     if text_only:
-        model = transformers.Qwen3_5ForCausalLM(transformers.Qwen3_5TextConfig(**text))
+        model = part("ForCausalLM")(part("TextConfig")(**text))
     else:
         vision = {
             "depth": 1,
@@ -83,10 +98,12 @@ def build_qwen(
             "num_position_embeddings": 4,
             "out_hidden_size": text["hidden_size"],
         }
-        config = transformers.Qwen3_5Config(
-            text_config=text, vision_config=vision, tie_word_embeddings=text["tie_word_embeddings"]
+        config = part("Config")(
+            text_config=text,
+            vision_config=vision | tower,
+            tie_word_embeddings=text["tie_word_embeddings"],
         )
-        model = transformers.Qwen3_5ForConditionalGeneration(config)
+        model = part("ForConditionalGeneration")(config)
     return _save(model, folder, sharded, seed, chat_template)
 
 
@@ -119,6 +136,41 @@ def build_llama(folder, *, sharded=False, seed=0, chat_template=CHAT_TEMPLATE, *
     return folder
 
 
+def build_bamba(folder, **overrides):
+    import transformers
+
+    config = _COMMON | _MAMBA2 | {"num_hidden_layers": 3, "attn_layer_indices": [1]}
+    model = transformers.BambaForCausalLM(transformers.BambaConfig(**config | overrides))
+    return _save(model, folder, False, 0, CHAT_TEMPLATE)
+
+
+def build_granite(folder, **overrides):
+    """Granite 4.0-H, dense unless `num_local_experts` is given. No multiplier is left at 1."""
+    import transformers
+
+    config = {
+        "num_hidden_layers": 3,
+        "layer_types": ["mamba", "attention", "mamba"],
+        "position_embedding_type": "nope",
+        "tie_word_embeddings": True,
+        "num_local_experts": 0,
+        "shared_intermediate_size": 96,
+        "embedding_multiplier": 1.5,
+        "residual_multiplier": 0.8,
+        "attention_multiplier": 0.4,
+        "logits_scaling": 1.25,
+        "rms_norm_eps": 1e-2,  # large enough to show in which scale a norm applies it
+    }
+    config = transformers.GraniteMoeHybridConfig(**_COMMON | _MAMBA2 | config | overrides)
+    _save(transformers.GraniteMoeHybridForCausalLM(config), folder, False, 0, CHAT_TEMPLATE)
+
+    # The published checkpoints use the older names of the kinds of layer.
+    text = (folder / "config.json").read_text()
+    text = text.replace("linear_attention", "mamba").replace("full_attention", "attention")
+    (folder / "config.json").write_text(text)
+    return folder
+
+
 def _save(model, folder, sharded, seed, chat_template):
     _randomize(model, seed)
     size = sum(parameter.nbytes for parameter in model.parameters())
@@ -144,6 +196,8 @@ def _randomize(model, seed):
         elif name.endswith(("embed_tokens.weight", "lm_head.weight")):
             # Logits a few units apart, so that rounding seldom decides the likeliest token.
             value = 3.0 * noise / parameter.shape[1] ** 0.5
+        elif ".experts." in name:
+            value = noise / parameter.shape[-1] ** 0.5
         else:
             value = noise / parameter[0].numel() ** 0.5
         # Exact in bf16, so that a bf16 run and its fp32 reference have the same weights.
@@ -192,6 +246,28 @@ def qwen_text_folder(tmp_path_factory):
 @pytest.fixture(scope="session")
 def llama_folder(tmp_path_factory):
     return build_llama(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="session")
+def bamba_folder(tmp_path_factory):
+    return build_bamba(tmp_path_factory.mktemp("bamba"), mamba_n_groups=2)
+
+
+@pytest.fixture(scope="session")
+def granite_folder(tmp_path_factory):
+    return build_granite(tmp_path_factory.mktemp("granite"))
+
+
+@pytest.fixture(scope="session")
+def granite_moe_folder(tmp_path_factory):
+    """Its shared expert is one and a half times as wide as the others."""
+    folder = tmp_path_factory.mktemp("granite-moe")
+    return build_granite(folder, num_local_experts=5, num_experts_per_tok=3, intermediate_size=64)
+
+
+@pytest.fixture(scope="session")
+def qwen_moe_folder(tmp_path_factory):
+    return build_qwen(tmp_path_factory.mktemp("qwen-moe"), **QWEN_EXPERTS)
 
 
 @pytest.fixture(scope="session")

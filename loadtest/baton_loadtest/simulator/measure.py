@@ -100,7 +100,7 @@ def profile_engine(engine: Engine, model: str) -> Profile:
 async def _time_requests(wanted: ProfileOptions, vocab: int, limit: int) -> list[RequestTime]:
     """Prompts that the server has cached, so that nearly all their time is spent outside steps."""
     assert wanted.url
-    timings = []
+    timings: list[RequestTime] = []
     async with connect(wanted.url, None, wanted.api_key, timeout_s=600) as client:
         for length in (size for size in REQUEST_TOKENS if size + 3 <= limit):
             body = {"prompt": random.choices(range(vocab), k=length), "max_tokens": 3}

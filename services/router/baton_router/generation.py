@@ -4,6 +4,7 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from typing import Protocol
 
+from baton.protocol.images import Image
 from baton.protocol.messages import Finish, Logprobs, Sampling
 
 
@@ -17,6 +18,7 @@ class Generation:
     n: int = 1
     salt: str = ""
     hints: tuple[int, ...] = ()  # positions where the chat template will branch
+    images: tuple[Image, ...] = ()
 
 
 @dataclass(slots=True)

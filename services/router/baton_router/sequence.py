@@ -83,6 +83,7 @@ class Sequence:
             sampling=sampling,
             salt=generation.salt,
             hints=tuple(sorted(hints - {0})),
+            images=generation.images,
         )
 
     def assign(self, source: Worker, target: Worker | None, prefill_tokens: int) -> None:

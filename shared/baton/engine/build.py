@@ -107,6 +107,7 @@ def _warm_up(runner: Runner, capture: bool) -> None:
         with compiling_in_parallel():
             runner.rehearse()
         runner.rehearse()
+        runner.images.rehearse()
         torch.cuda.synchronize()
         log.info("Compiled in %.1f s", time.monotonic() - start)
         torch.cuda.empty_cache()

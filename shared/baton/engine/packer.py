@@ -16,6 +16,7 @@ from baton.kernels.batch import (
     LongChunk,
     Shape,
 )
+from baton.protocol.images import rotary_lag
 from baton.scheduler.step import MAX_SEGMENTS, Chunk, Decode, Step
 
 # Decode rows' pages are cut into about this many spans, so a step has at most that plus its rows.
@@ -24,7 +25,7 @@ LONG_CHUNK_PAIRS = 1 << 23  # of a query and a key
 
 Fields = dict[str, NDArray[np.int32]]
 
-_PER_TOKEN = ("token", "carried_from", "position", "entry", "scan_index")
+_PER_TOKEN = ("token", "carried_from", "position", "rotary", "entry", "scan_index")
 _PER_ROW = ("row_seat", "row_slot", "row_journaled")
 _PER_SPAN = ("span_row", "span_pages", "span_length")
 _PER_CHUNK = ("chunk_start", "chunk_length", "chunk_position", "chunk_pages")
@@ -81,6 +82,7 @@ class Packer:
             self._pack_chunks(step, fields, pages, used)
             lasts = fields["chunk_start"] + fields["chunk_length"] - 1
             host[len(step.decodes) :][: len(step.chunks)] = lasts[: len(step.chunks)]
+        _pack_rotary(step, fields)
         joined = np.frombuffer(b"".join(pages), np.int32)
         host[size : size + len(joined)] = joined
         self._staging.send(size + len(joined))
@@ -144,6 +146,19 @@ class Packer:
             pages.append(own.tobytes())
             index, tile, used = index + length, tile + len(offsets), used + len(own)
         _pack_segments(step.chunks, fields)
+
+
+def _pack_rotary(step: Step, fields: Fields) -> None:
+    rotary = fields["rotary"]
+    rotary[:] = fields["position"]
+    for row, (sequence, position, _) in enumerate(step.decodes):
+        if sequence.job.images:
+            rotary[row] -= rotary_lag(sequence.job.images, position)
+    for chunk, start in zip(step.chunks, fields["chunk_start"].tolist(), strict=False):
+        own = slice(start, start + chunk.end - chunk.start)
+        for image in chunk.sequence.job.images:
+            rotary[own][max(image.end - chunk.start, 0) :] -= image.length - image.side
+            fields["token"][own].clip(min=0, out=fields["token"][own])
 
 
 def _long_chunk(chunks: list[Chunk], fields: Fields) -> LongChunk | None:

@@ -21,7 +21,7 @@ class Penalties:
     def __init__(self, sampling: Sampling, prompt: Iterable[int]) -> None:
         self._sampling = sampling
         repeats = sampling.repetition_penalty != 1
-        self._tokens = array("i", set(prompt) if repeats else ())
+        self._tokens = array("i", {token for token in prompt if token >= 0} if repeats else ())
         self._index = {token: index for index, token in enumerate(self._tokens)}
         self._scale = array("f", [sampling.repetition_penalty]) * len(self._tokens)
         self._shift = array("f", [0.0]) * len(self._tokens)

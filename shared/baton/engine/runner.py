@@ -10,6 +10,7 @@ from torch import Tensor
 
 from baton.engine.grammar import Grammars
 from baton.engine.graphs import Graphs, fit, graph_shapes, row_buckets
+from baton.engine.images import Images, images_in
 from baton.engine.logprobs import Scores
 from baton.engine.packer import Packer, journals_due, measure, shape_for
 from baton.engine.pools import Pools
@@ -48,6 +49,7 @@ class Runner:
         layout, (vocab, hidden) = model.layout, model.embedding.shape
         self.pools = Pools(layout, sizes.pages, sizes.slots, sizes.seats, device)
         self.graphs = Graphs()
+        self.images = Images(model.vision, device)
         self._shapes: list[Shape] = []
         self._row_buckets: list[int] = []
         tokens, pages = sizes.step_tokens, layout.pages_for(sizes.max_model_len)
@@ -65,9 +67,13 @@ class Runner:
             self.pools.pages[target].copy_(self.pools.pages[source])
         launch = Launch(step)
         if rows := len(step.decodes) + len(step.chunks):
-            shape = fit(measure(step), self._shapes)
+            pictured = any(map(images_in, step.chunks))
+            shape = fit(measure(step), [] if pictured else self._shapes)
             long_chunk = self._packer.pack(step, shape)
-            self.graphs.run(shape, partial(self._forward, shape, long_chunk))
+            if pictured:
+                self._forward(shape, long_chunk, step)
+            else:
+                self.graphs.run(shape, partial(self._forward, shape, long_chunk))
             launch.rows = next((size for size in self._row_buckets if size >= rows), rows)
             self.graphs.run(("head", launch.rows), partial(self._head, launch.rows))
             start = len(step.decodes)
@@ -124,8 +130,12 @@ class Runner:
         table = upload(np.array(journals, np.int32), self.device)
         self.model.settle(table, self.pools.views, self.ops)
 
-    def _forward(self, shape: Shape, long_chunk: LongChunk | None = None) -> None:
+    def _forward(
+        self, shape: Shape, long_chunk: LongChunk | None = None, pictured: Step | None = None
+    ) -> None:
         batch, residual = self._packer.batch(shape, long_chunk), self._residual[: shape.tokens]
+        if pictured:
+            self.images.attach(pictured, batch)
         self.model.forward(batch, self._newest, residual, self.pools.views, self.ops)
 
     def _head(self, rows: int) -> None:

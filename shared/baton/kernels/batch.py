@@ -43,6 +43,7 @@ class Batch:
     token: Tensor  # [tokens]
     carried_from: Tensor  # [tokens] the seat whose newest sample replaces `token`, or 0
     position: Tensor  # [tokens]
+    rotary: Tensor  # [tokens] its row in the rotary table: `position`, less after an image
     entry: Tensor  # [tokens] page * page_tokens + offset, where its keys and values go
     scan_index: Tensor  # [tokens] its place when chunks' tokens are ordered round by round
 
@@ -72,6 +73,10 @@ class Batch:
 
     pages: Tensor  # every sequence's pages, one after the other
     long_chunk: LongChunk | None  # the one with the most attention, in a step that is no graph
+
+    # Only in a step with images, which is no graph either.
+    pictured: tuple[Tensor, Tensor] | None = None  # the indices of their tokens, and embeddings
+    rotation: Tensor | None = None  # in place of the model's rotary table
 
 
 @dataclass(slots=True)

@@ -12,7 +12,7 @@ NOT_FINITE = -1  # sampled in place of a token from a row with NaN, +inf or noth
 
 @dataclass(slots=True)
 class Residual:
-    """The stream that layers add to. Change it only through `add_linear`."""
+    """The stream that layers add to. Change it only through the `add_` operations."""
 
     values: Tensor  # [tokens, hidden]
     squares: Tensor | None = None  # [parts, rows] sums for the next norm, if they came for free
@@ -64,6 +64,49 @@ class DeltaNetMemory:
     decays: Tensor  # [seats, value_heads, steps] float32: the running sum of log decay
 
 
+@dataclass(slots=True)
+class Mamba2Spec:
+    """One layer. Its input holds, side by side, z, u, b, c and dt."""
+
+    heads: int
+    groups: int  # of heads that share b, c and a norm
+    head_dim: int
+    state_dim: int
+    conv: Tensor  # [width, channels] float32, over u, b and c
+    conv_bias: Tensor  # [channels] float32
+    decay_rate: Tensor  # [heads] float32: exp(A_log)
+    dt_bias: Tensor  # [heads] float32
+    dt_limit: tuple[float, float]
+    skip: Tensor  # [heads] float32: D
+    norm: Tensor  # [inner] float32
+    eps: float
+
+    @property
+    def inner(self) -> int:
+        return self.heads * self.head_dim
+
+    @property
+    def channels(self) -> int:
+        return self.inner + 2 * self.groups * self.state_dim
+
+
+@dataclass(slots=True)
+class ExpertsSpec:
+    """One layer. The routed experts come first, and every token uses all that follow them."""
+
+    routed: int
+    per_token: int  # of the routed ones, weighted by the softmax of their scores
+    gated: bool  # the others are weighted by the sigmoid of score number `routed`, or else by 1
+    router: Tensor  # [scores, hidden]
+    gate_up: Tensor  # [experts, 2 * inner, hidden]
+    down: Tensor  # [experts, hidden, inner]
+    eps: float
+
+    @property
+    def active(self) -> int:
+        return self.per_token + len(self.down) - self.routed
+
+
 class Kernels(Protocol):
     """`norm_` operations RMS-normalise their input first; the norm's weight is in the matrix."""
 
@@ -77,6 +120,9 @@ class Kernels(Protocol):
 
     def add_linear(self, residual: Residual, x: Tensor, weight: Tensor) -> None:
         """Add the product to `residual` in place."""
+
+    def add_experts(self, residual: Residual, spec: ExpertsSpec) -> None:
+        """Normalise each row, and add what its experts make of it."""
 
     def logits(
         self, x: Tensor, rows: Tensor, norm: Tensor, weight: Tensor, eps: float, out: Tensor
@@ -95,6 +141,11 @@ class Kernels(Protocol):
 
     def settle_delta_net(self, memory: DeltaNetMemory, journals: Tensor) -> None:
         """Fold journals into their slots, in every layer. Each is a row (seat, slot, steps)."""
+
+    def mamba2(
+        self, x: Tensor, spec: Mamba2Spec, states: Tensor, windows: Tensor, batch: Batch
+    ) -> Tensor:
+        """The convolution, the scan and the gated norm. It keeps no journal."""
 
     def sample(self, logits: Tensor, batch: SampleBatch, newest: Tensor, out: Tensor) -> None:
         """Write each row's token to `out` and to its seat in `newest`.

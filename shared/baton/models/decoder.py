@@ -8,8 +8,9 @@ from baton.cache.layout import CacheLayout
 from baton.errors import SetupError
 from baton.kernels.batch import Batch
 from baton.kernels.interface import Kernels, Residual
-from baton.models.layers import Attention, DeltaNet, Layer, SwiGLU, Views
+from baton.models.layers import Attention, DeltaNet, Layer, Mamba2, SwiGLU, Views
 from baton.models.source import ModelSource
+from baton.models.vision import VisionTower
 from baton.models.weights import Weights
 
 
@@ -17,6 +18,7 @@ class Decoder:
     """A family's subclass reads its own config and tensor names, and fills `layers` and `norm`."""
 
     norm: Tensor
+    vision: VisionTower | None = None
 
     def __init__(self, source: ModelSource, weights: Weights, prefix: str) -> None:
         config = source.text_config
@@ -32,7 +34,7 @@ class Decoder:
     def layout(self) -> CacheLayout:
         dtype = str(self.embedding.dtype).removeprefix("torch.")
         attention = [layer for layer in self.layers if isinstance(layer, Attention)]
-        recurrent = [layer for layer in self.layers if isinstance(layer, DeltaNet)]
+        recurrent = [layer for layer in self.layers if isinstance(layer, DeltaNet | Mamba2)]
         if not attention:
             raise SetupError("The model has no attention layer, and Baton needs at least one.")
         return CacheLayout(
@@ -46,6 +48,8 @@ class Decoder:
     ) -> None:
         """Fill `residual`, [tokens, hidden], with the stream after the last layer."""
         ops.embed(self.embedding, newest, batch, residual)
+        if batch.pictured:
+            residual.index_copy_(0, *batch.pictured)
         stream = Residual(residual)
         for layer in self.layers:
             layer(stream, batch, views, ops)
@@ -71,6 +75,7 @@ def _refuse_variants(config: dict[str, Any]) -> None:
         ("hidden_act", "silu"),
         ("attention_bias", False),
         ("mlp_bias", False),
+        ("mamba_proj_bias", False),
     ):
         if config.get(field, supported) != supported:
             raise SetupError(f"A model with {field}={config[field]} is not supported.")

@@ -7,7 +7,15 @@ from torch import Tensor
 
 from baton.cache.layout import CacheTensor
 from baton.kernels.batch import JOURNAL_STEPS, Batch
-from baton.kernels.interface import AttentionSpec, DeltaNetMemory, DeltaNetSpec, Kernels, Residual
+from baton.kernels.interface import (
+    AttentionSpec,
+    DeltaNetMemory,
+    DeltaNetSpec,
+    ExpertsSpec,
+    Kernels,
+    Mamba2Spec,
+    Residual,
+)
 
 Views = dict[str, Tensor]  # by the layout's names: [pages, slots or seats, layers, ...]
 
@@ -24,6 +32,14 @@ class SwiGLU:
 
     def __call__(self, residual: Residual, batch: Batch, views: Views, ops: Kernels) -> None:
         ops.add_linear(residual, ops.norm_swiglu(residual, self.gate_up, self.eps), self.down)
+
+
+@dataclass
+class Experts:
+    spec: ExpertsSpec
+
+    def __call__(self, residual: Residual, batch: Batch, views: Views, ops: Kernels) -> None:
+        ops.add_experts(residual, self.spec)
 
 
 @dataclass
@@ -80,3 +96,27 @@ class DeltaNet:
             ),
             CacheTensor("new_decays", "float32", layers, (spec.value_heads, steps)),
         )
+
+
+@dataclass
+class Mamba2:
+    index: int  # among the model's Mamba-2 layers
+    spec: Mamba2Spec
+    project: Tensor
+    output: Tensor
+    eps: float  # of the input's norm
+
+    def __call__(self, residual: Residual, batch: Batch, views: Views, ops: Kernels) -> None:
+        x = ops.norm_linear(residual, self.project, self.eps)
+        states, windows = views["state"][:, self.index], views["window"][:, self.index]
+        ops.add_linear(residual, ops.mamba2(x, self.spec, states, windows, batch), self.output)
+
+    def slot(self, layers: int, dtype: str) -> tuple[CacheTensor, ...]:
+        spec = self.spec
+        return (
+            CacheTensor("state", "float32", layers, (spec.heads, spec.head_dim, spec.state_dim)),
+            CacheTensor("window", dtype, layers, (len(spec.conv) - 1, spec.channels)),
+        )
+
+    def journal(self, layers: int, dtype: str) -> tuple[CacheTensor, ...]:
+        return ()

@@ -1,4 +1,4 @@
-"""Dense Qwen3.5's language model: three gated DeltaNet layers to each gated attention layer."""
+"""Qwen3.5's language model: three gated DeltaNet layers to each gated attention layer."""
 
 from typing import Any
 
@@ -6,9 +6,11 @@ from torch import Tensor
 
 from baton.kernels.interface import AttentionSpec, DeltaNetSpec
 from baton.models.decoder import Decoder, load_swiglu
-from baton.models.layers import Attention, DeltaNet
+from baton.models.experts import stack_experts
+from baton.models.layers import Attention, DeltaNet, Experts
 from baton.models.rope import rotation_table
 from baton.models.source import ModelSource
+from baton.models.vision import VisionTower
 from baton.models.weights import Weights
 
 
@@ -33,8 +35,11 @@ class Qwen35(Decoder):
                 else _delta_net(config, weights, f"{name}.linear_attn", index, norm)
             )
             norm = _norm(weights, f"{name}.post_attention_layernorm", hidden)
-            self.layers.append(load_swiglu(config, weights, f"{name}.mlp", norm))
+            load = _experts if config.get("num_experts") else load_swiglu
+            self.layers.append(load(config, weights, f"{name}.mlp", norm))
         self.norm = _norm(weights, f"{prefix}.norm", hidden)
+        if source.pictures and (source.dummy or "model.visual.pos_embed.weight" in weights):
+            self.vision = VisionTower(source, source.pictures, weights, rotation)
 
 
 def _layer_types(config: dict[str, Any]) -> list[str]:
@@ -88,3 +93,27 @@ def _delta_net(
     parts = (weights.exact(f"{name}.in_proj_{p}.weight", size, hidden) for p, size in sizes.items())
     output = weights.matrix(f"{name}.out_proj.weight", hidden, heads * value_dim)
     return DeltaNet(index, spec, weights.fuse(norm, *parts), output)
+
+
+def _experts(config: dict[str, Any], weights: Weights, name: str, norm: Tensor) -> Experts:
+    hidden, inner = config["hidden_size"], config["moe_intermediate_size"]
+    count, stack = config["num_experts"], f"{name}.experts"
+
+    def read(expert: int) -> tuple[Tensor, Tensor]:
+        if f"{stack}.gate_up_proj" in weights:
+            gate_up = weights.one_of(f"{stack}.gate_up_proj", expert, count, 2 * inner, hidden)
+            down = weights.one_of(f"{stack}.down_proj", expert, count, hidden, inner)
+            return gate_up * norm, down
+        alone = load_swiglu(
+            config | {"intermediate_size": inner}, weights, f"{stack}.{expert}", norm
+        )
+        return alone.gate_up, alone.down
+
+    wide = {"intermediate_size": config["shared_expert_intermediate_size"]}
+    shared = load_swiglu(config | wide, weights, f"{name}.shared_expert", norm)
+    router = weights.fuse(
+        norm,
+        weights.exact(f"{name}.gate.weight", count, hidden),
+        weights.exact(f"{name}.shared_expert_gate.weight", 1, hidden),
+    )
+    return stack_experts(router, count, config["num_experts_per_tok"], inner, read, shared)

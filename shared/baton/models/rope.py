@@ -32,3 +32,8 @@ def rotation_table(
             raise SetupError(f"RoPE scaling {other!r} is not supported: use default or llama3.")
     angle = torch.arange(positions, device=device).float()[:, None] * frequency.to(device)
     return torch.cat([angle.cos(), angle.sin()], dim=1)
+
+
+def no_rotation(positions: int, device: torch.device) -> Tensor:
+    """For attention without RoPE: one pair of dimensions, turned by an angle of zero."""
+    return torch.tensor([1.0, 0.0], device=device).repeat(positions, 1)

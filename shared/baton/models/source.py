@@ -15,6 +15,7 @@ import xxhash
 
 from baton.errors import SetupError
 from baton.models.families import FAMILIES
+from baton.models.pictures import PictureSettings
 from baton.options import ModelOptions
 
 log = logging.getLogger(__name__)
@@ -23,6 +24,7 @@ _WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
 _SAMPLE_BYTES = 4096
+_DEFAULTS = {"BambaForCausalLM": {"max_position_embeddings": 262144}}  # as in `transformers`
 _SAMPLING_FIELDS = {
     "temperature": "temperature",
     "top_k": "top_k",
@@ -47,6 +49,7 @@ class ModelSource:
     weight_files: tuple[Path, ...]
     dummy: bool
     revision: str  # a commit on the Hub, or a hash of a folder's config and weights
+    pictures: PictureSettings | None = None  # None if it is served for text only
 
 
 def resolve(options: ModelOptions, *, weights: bool) -> ModelSource:
@@ -61,6 +64,7 @@ def resolve(options: ModelOptions, *, weights: bool) -> ModelSource:
         raise SetupError(f"{options.model} has no config.json: give a Hugging Face checkpoint.")
     text_config = config.get("text_config") or config
     architecture = _architecture(options.model, config, text_config)
+    text_config = _DEFAULTS.get(architecture, {}) | text_config
     max_model_len = _max_model_len(options, text_config)
 
     dummy = options.load_format == "dummy"
@@ -78,6 +82,9 @@ def resolve(options: ModelOptions, *, weights: bool) -> ModelSource:
 
     revision = _hash_folder(config, files) if local else folder.name
     generation = _read_json(folder / "generation_config.json")
+    pictures = None
+    if config.get("vision_config") and not options.language_model_only:
+        pictures = PictureSettings.read(config, _read_json(folder / "preprocessor_config.json"))
     return ModelSource(
         folder=folder,
         architecture=architecture,
@@ -90,6 +97,7 @@ def resolve(options: ModelOptions, *, weights: bool) -> ModelSource:
         weight_files=tuple(files) if weights else (),
         dummy=dummy,
         revision=f"dummy-{revision}" if dummy else revision,
+        pictures=pictures,
     )
 
 

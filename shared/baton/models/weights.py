@@ -1,5 +1,7 @@
 """Reads tensors by name from a checkpoint's safetensors files, straight to the device."""
 
+from typing import Any
+
 import torch
 import xxhash
 from safetensors import SafetensorError, safe_open
@@ -34,6 +36,12 @@ class Weights:
     def matrix(self, name: str, *shape: int) -> Tensor:
         return self._read(name, shape, self.dtype)
 
+    def one_of(self, name: str, index: int, *shape: int) -> Tensor:
+        """One matrix from a stack of them, in float32, without reading the rest."""
+        if self._dummy:
+            return self.exact(f"{name}.{index}", *shape[1:])
+        return self._file(name, shape).get_slice(name)[index].to(self.device, torch.float32)
+
     def fuse(self, norm: Tensor, *matrices: Tensor) -> Tensor:
         """One matrix for several projections of the same input, with that input's norm weight."""
         return torch.cat([(matrix * norm).to(self.dtype) for matrix in matrices])
@@ -44,12 +52,15 @@ class Weights:
             seed = torch.Generator(self.device).manual_seed(xxhash.xxh32_intdigest(name.encode()))
             tensor = torch.empty(shape, device=self.device, dtype=dtype)
             return tensor.normal_(std=DUMMY_STD, generator=seed)
+        return self._file(name, shape).get_tensor(name).to(dtype)
+
+    def _file(self, name: str, shape: tuple[int, ...]) -> Any:
         if name not in self._file_of:
             raise SetupError(f"The checkpoint has no tensor {name}: check that it is complete.")
-        tensor = self._file_of[name].get_tensor(name)
-        if tensor.shape != shape:
+        stored = self._file_of[name].get_slice(name).get_shape()
+        if stored != list(shape):
             raise SetupError(
-                f"{name} has shape {list(tensor.shape)} where config.json implies {list(shape)}: "
+                f"{name} has shape {stored} where config.json implies {list(shape)}: "
                 "use the config that came with these weights."
             )
-        return tensor.to(dtype)
+        return self._file_of[name]

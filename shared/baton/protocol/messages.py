@@ -8,6 +8,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+from baton.protocol.images import Image
+
 VERSION = 1
 
 Role = Literal["prefill", "decode"]
@@ -46,6 +48,7 @@ class Job(Struct, frozen=True, kw_only=True, omit_defaults=True):
     sampling: Sampling
     salt: str = ""
     hints: tuple[int, ...] = ()  # positions where later prompts are likely to branch off
+    images: tuple[Image, ...] = ()  # in order; `tokens` has their own ids in their places
 
 
 class Peer(Struct, frozen=True):

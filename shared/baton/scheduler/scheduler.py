@@ -252,7 +252,9 @@ class Scheduler:
         if sequence.phase is Phase.ENDED:
             return  # recorded only because a step in flight may take it in
         finish = sequence.finish()
-        output = Output(job.request, job.attempt, position, sampled.tokens, sampled.logprobs, finish)
+        output = Output(
+            job.request, job.attempt, position, sampled.tokens, sampled.logprobs, finish
+        )
         self.outbox.append((sequence.router, output))
         if finish:
             self.end(sequence)

@@ -14,7 +14,15 @@ def objection_to(job: Job, vocab: int, max_model_len: int) -> str | None:
         return "max_tokens leaves nothing to generate"
     if job.prompt_len + sampling.max_tokens > max_model_len:
         return f"the prompt and max_tokens together are over the limit of {max_model_len} tokens"
-    if np.frombuffer(job.tokens, np.uint32).max() >= vocab:
+    text, end = np.frombuffer(job.tokens, np.uint32).copy(), 0
+    for image in job.images:
+        if (
+            not end <= image.start < image.end < job.prompt_len
+            or sampling.prompt_logprobs is not None
+        ):
+            return "the images overlap or end the prompt, or come with prompt logprobs"
+        text[image.start : image.end], end = 0, image.end
+    if text.max() >= vocab:
         return f"the prompt has a token id outside the vocabulary of {vocab}"
     if not all(0 <= token < vocab for token in (*sampling.logit_bias, *sampling.stop_tokens)):
         return f"logit_bias or a stop token is outside the vocabulary of {vocab}"

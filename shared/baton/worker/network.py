@@ -116,7 +116,8 @@ class Network:
                 command = await asyncio.wait_for(connection.receive(Command), ROUTER_SILENCE_S)
                 if not isinstance(command, Ping):
                     await _compile_grammar(worker, command)
-                    worker.post(partial(worker.obey, router, command))
+                    objection = await _encode_images(worker, command)
+                    worker.post(partial(worker.obey, router, command, objection))
         finally:
             beats.cancel()
             worker.post(partial(worker.router_left, router, send))
@@ -142,3 +143,9 @@ async def _compile_grammar(worker: "Worker", message: Struct) -> None:
     """Ahead of the engine, whose steps would wait for it."""
     if isinstance(message, Generate | Offer) and message.job.sampling.grammar is not None:
         await asyncio.to_thread(worker.engine.runner.grammars.compile, message.job.sampling.grammar)
+
+
+async def _encode_images(worker: "Worker", command: Command) -> str | None:
+    if isinstance(command, Generate) and command.job.images:
+        return await asyncio.to_thread(worker.engine.runner.images.prepare, command.job)
+    return None

@@ -118,10 +118,10 @@ class Worker:
             del self._routers[router]
             self._cancel(lambda sequence: sequence.router == router)
 
-    def obey(self, router: str, command: Command) -> None:
+    def obey(self, router: str, command: Command, objection: str | None = None) -> None:
         match command:
             case Generate():
-                self._generate(router, command)
+                self._generate(router, command, objection)
             case Cancel(request, attempt):
                 self._cancel(lambda sequence: sequence.key == (request, attempt))
             case Migrate(request, attempt, peer):
@@ -136,11 +136,11 @@ class Worker:
             case Bequeath(peer) if self._draining:
                 self._draining.name_heir(peer)
 
-    def _generate(self, router: str, command: Generate) -> None:
+    def _generate(self, router: str, command: Generate, objection: str | None) -> None:
         self._accepted_jobs += 1
         job, peer = command.job, command.decode
         vocab = len(self.engine.runner.model.embedding)
-        if objection := objection_to(job, vocab, self.info.max_model_len):
+        if objection := objection or objection_to(job, vocab, self.info.max_model_len):
             failed = Failed(job.request, job.attempt, objection, bad_request=True)
             self._scheduler.outbox.append((router, failed))
             return
@@ -200,6 +200,8 @@ class Worker:
     def _objection_to_offer(self, offer: Offer) -> str | None:
         if self._draining:
             return "the receiver is draining"
+        if offer.job.images and not self.engine.runner.model.vision:
+            return "the receiver takes no images"
         if offer.cargo == "prefix":
             return None if self.info.prefix_caching else "the receiver caches nothing"
         return None if offer.router in self._routers else "the receiver has no link to the router"

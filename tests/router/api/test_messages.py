@@ -70,7 +70,7 @@ def test_errors_have_anthropics_shape(api):
     with pytest.raises(anthropic.BadRequestError) as refusal:
         whole(api, [{"role": "user", "content": [image]}])
     assert refusal.value.body["type"] == "error"
-    assert refusal.value.body["error"]["message"].startswith("messages[0].content[0].type:")
+    assert refusal.value.body["error"]["message"].startswith("messages[0].content[0].source:")
 
     api.backend.fail_at_end = GenerationError(503, "No worker is left.")
     with pytest.raises(anthropic.APIStatusError, match="No worker is left"):

@@ -75,7 +75,7 @@ CHAT = [
     ("messages", {"messages": HI * 10_001}),
     ("messages", {"messages": HI * 1000}),
     ("messages[0].role", {"messages": [{"role": "robot"}]}),
-    ("messages[0].content[0].type", {"messages": [{"role": "user", "content": [IMAGE]}]}),
+    ("messages[0].content[0].image_url", {"messages": [{"role": "user", "content": [IMAGE]}]}),
     (ARGUMENTS, with_call("[1]")),
     (ARGUMENTS, with_call(nested(200))),
     ("max_completion_tokens", {"max_completion_tokens": 999}),

@@ -11,12 +11,13 @@ from baton_router.api.body import check_limit, load
 from baton_router.api.errors import ApiError
 from baton_router.api.exchange import Exchange
 from baton_router.api.formats import check_schema, tried
+from baton_router.api.pictures import load_pictures, place_pictures
 from baton_router.api.run import Plan
 from baton_router.api.sampling import SamplingBody, sampling
 from baton_router.api.served import Served
 from baton_router.generation import Generation
 from baton_router.text.calls import Functions
-from baton_router.text.chat import Chat
+from baton_router.text.chat import Chat, Picture
 from baton_router.text.grammar import Answer, build
 from baton_router.text.parser import Syntax
 from baton_router.text.prompt import Prompt
@@ -92,12 +93,22 @@ def render(chat: Chat, served: Served, param: str, limit: int, with_hints: bool)
     _check_depth("chat_template_kwargs", chat.variables)
     if taken := sorted(prompter.template.reserved & chat.variables.keys()):
         raise ApiError(f"chat_template_kwargs.{taken[0]}", "this name is reserved.")
+    for turn in chat.turns:
+        shown = [part for part in turn.parts if isinstance(part, Picture)]
+        if shown and turn.role not in ("user", "tool"):
+            raise ApiError(shown[0].param, "only a user or a tool can show an image.")
+    images = load_pictures(chat.pictures, served)
     try:
-        return prompter.prompt(chat, limit, with_hints)
+        prompt = prompter.prompt(
+            chat, limit - sum(image.length - 1 for image in images), with_hints
+        )
     except TemplateRefusal as refusal:
         raise ApiError(param, f"the model's chat template refuses this chat: {refusal}") from None
     except TooManyTokens:
         raise served.too_long(param) from None
+    if images and served.source.pictures:
+        return place_pictures(prompt, images, served.source.pictures.token, param)
+    return prompt
 
 
 async def plan(ask: Ask, served: Served, exchange: Exchange) -> Plan:
@@ -114,7 +125,7 @@ async def plan(ask: Ask, served: Served, exchange: Exchange) -> Plan:
         problem = "a format or a call cannot be enforced on a message that is continued."
         raise ApiError(ask.params.messages, problem)
     work = partial(_plan, ask, served, exchange.id, functions, strict if enforced else None)
-    return await served.prepare(exchange, work, slow=enforced)
+    return await served.prepare(exchange, work, slow=enforced or bool(ask.chat.pictures))
 
 
 def _plan(
@@ -145,7 +156,9 @@ def _plan(
 
     chosen = sampling(body, served.source, max_tokens, grammar, ask.logprobs)
     tokens = pack(prompt.tokens)
-    generation = Generation(request_id, tokens, chosen, ask.n, body.cache_salt, prompt.hints)
+    generation = Generation(
+        request_id, tokens, chosen, ask.n, body.cache_salt, prompt.hints, prompt.images
+    )
     plain = syntax.reasoning == "closed" and not functions
     return Plan([generation], body, ask.stops, None if plain else syntax)
 

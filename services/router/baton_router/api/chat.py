@@ -18,7 +18,7 @@ async def chat(served: Served, exchange: Exchange) -> None:
     planned = await plan(body.ask(served.options), served, exchange)
     extra = {}
     if body.return_token_ids:
-        extra["prompt_token_ids"] = unpack(planned.generations[0].prompt).tolist()
+        extra["prompt_token_ids"] = served.shown_ids(unpack(planned.generations[0].prompt))
     writers = [_Writer(body, served.tokenizer) for _ in range(body.n)]
 
     async with running(planned, served, exchange) as run:

@@ -14,13 +14,19 @@ from baton_router.api.errors import ApiError
 from baton_router.api.formats import asked_answer
 from baton_router.api.options import ApiOptions
 from baton_router.api.sampling import stop_strings
-from baton_router.text.chat import Call, Chat, Turn
+from baton_router.text.chat import Call, Chat, Picture, Turn
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
+class ImageUrl(Struct):
+    url: str
+    detail: Literal["auto", "high"] | None = None
+
+
 class ContentPart(Struct, kw_only=True):
-    type: Literal["text", "input_text", "output_text", "refusal", "thinking"] = "text"
+    type: Literal["text", "input_text", "output_text", "refusal", "thinking", "image_url"] = "text"
+    image_url: ImageUrl | str | None = None
     text: str | None = None
     refusal: str | None = None
     thinking: str | None = None
@@ -170,9 +176,12 @@ def _turn(message: ChatMessage, at: str) -> Turn:
     )
     content = message.content or message.refusal or []
     thoughts = []
-    for part in [content] if isinstance(content, str) else content:
+    for index, part in enumerate([content] if isinstance(content, str) else content):
         if isinstance(part, str):
             turn.parts.append(part)
+        elif part.type == "image_url":
+            url = part.image_url.url if isinstance(part.image_url, ImageUrl) else part.image_url
+            turn.parts.append(Picture(url or "", f"{at}.content[{index}].image_url"))
         elif part.type == "thinking":
             thoughts.append(part.thinking or "")
         else:

@@ -34,7 +34,7 @@ async def create_message(served: Served, exchange: Exchange) -> None:
 async def count_tokens(served: Served, exchange: Exchange) -> None:
     chat = served.read(exchange, CountTokensRequest).chat()
     work = partial(render, chat, served, "messages", MOST_TOKENS, with_hints=False)
-    prompt = await served.prepare(exchange, work)
+    prompt = await served.prepare(exchange, work, slow=bool(chat.pictures))
     await exchange.reply({"input_tokens": len(prompt.tokens)})
 
 

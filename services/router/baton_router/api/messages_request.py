@@ -3,6 +3,7 @@
 # msgspec copies an empty default for each instance.
 # ruff: noqa: RUF012
 
+from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec import Meta, Struct
@@ -12,12 +13,27 @@ from baton_router.api.body import Name, Positive
 from baton_router.api.errors import ApiError
 from baton_router.api.options import ApiOptions
 from baton_router.api.sampling import SamplingBody, stop_strings
-from baton_router.text.chat import Call, Chat, Turn
+from baton_router.text.chat import Call, Chat, Picture, Turn
 from baton_router.text.grammar import Answer
 
 
 class Text(Struct, tag="text"):
     text: str
+
+
+class ImageSource(Struct, kw_only=True):
+    type: Literal["base64", "url"]
+    data: str = ""
+    url: str = ""
+
+
+class ImageBlock(Struct, tag="image"):
+    source: ImageSource
+
+    def picture(self, param: str) -> Picture:
+        source = self.source
+        url = source.url if source.type == "url" else f"data:;base64,{source.data}"
+        return Picture(url, f"{param}.source")
 
 
 class Thinking(Struct, tag="thinking"):
@@ -36,13 +52,13 @@ class ToolUse(Struct, tag="tool_use"):
 
 class ToolResult(Struct, tag="tool_result"):
     tool_use_id: str
-    content: str | list[Text] | None = None
+    content: str | list[Text | ImageBlock] | None = None
     is_error: bool | None = None
 
 
 class InputMessage(Struct):
     role: Literal["user", "assistant", "system"]
-    content: str | list[Text | Thinking | RedactedThinking | ToolUse | ToolResult]
+    content: str | list[Text | ImageBlock | Thinking | RedactedThinking | ToolUse | ToolResult]
 
 
 class CustomTool(Struct, kw_only=True):
@@ -94,7 +110,7 @@ class CountTokensRequest(SamplingBody, kw_only=True):
     chat_template_kwargs: dict[str, Any] = {}
 
     def chat(self) -> Chat:
-        turns = [Turn("system", _texts(self.system))] if self.system else []
+        turns = [Turn("system", _parts(self.system, "system"))] if self.system else []
         for index, message in enumerate(self.messages):
             turns += _turns(message, f"messages[{index}]")
         tools = [function_tool(t.name, t.description, t.input_schema, t.strict) for t in self.tools]
@@ -148,12 +164,15 @@ def _turns(message: InputMessage, at: str) -> list[Turn]:
         param = f"{at}.content[{index}]"
         if isinstance(block, Text):
             own.parts.append(block.text)
+        elif isinstance(block, ImageBlock):
+            own.parts.append(block.picture(param))
         elif isinstance(block, ToolResult) != (message.role != "assistant"):
             raise ApiError(f"{param}.type", f"a message of the {message.role} cannot hold this.")
         elif isinstance(block, ToolResult):
-            texts = _texts(block.content or "")
-            texts[0] = "Error: " * bool(block.is_error) + texts[0]
-            results.append(Turn("tool", texts, call_id=block.tool_use_id))
+            parts = _parts(block.content or "", f"{param}.content")
+            if block.is_error and isinstance(parts[0], str):
+                parts[0] = f"Error: {parts[0]}"
+            results.append(Turn("tool", parts, call_id=block.tool_use_id))
         elif isinstance(block, ToolUse):
             arguments = call_arguments(block.input, f"{param}.input")
             own.calls.append(Call(block.id, block.name, arguments))
@@ -162,5 +181,10 @@ def _turns(message: InputMessage, at: str) -> list[Turn]:
     return results if results and not own.parts else [*results, own]
 
 
-def _texts(content: str | list[Text]) -> list[str]:
-    return [content] if isinstance(content, str) else [block.text for block in content]
+def _parts(content: str | Sequence[Text | ImageBlock], at: str) -> list[str | Picture]:
+    if isinstance(content, str):
+        return [content]
+    return [
+        block.text if isinstance(block, Text) else block.picture(f"{at}[{index}]")
+        for index, block in enumerate(content)
+    ]

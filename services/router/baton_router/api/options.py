@@ -39,6 +39,14 @@ class ApiOptions(Struct, frozen=True, kw_only=True):
     max_body_bytes: Annotated[int, Meta(ge=1, description="Largest request body.")] = 32 * 2**20
     max_messages: Annotated[int, Meta(ge=1, description="Most messages in a chat.")] = 10_000
     max_tools: Annotated[int, Meta(ge=1, description="Most tools in a request.")] = 1024
+    max_images: Annotated[int, Meta(ge=0, description="Most images in a request.")] = 64
+    max_image_pixels: Annotated[
+        int, Meta(ge=1, description="Largest image, before it is scaled to the model's limit.")
+    ] = 2**26
+    allowed_media_domains: Annotated[
+        tuple[str, ...],
+        Meta(description="Hosts that image URLs may name. Default: only data URLs are taken."),
+    ] = ()
     max_choices: Annotated[
         int, Meta(ge=1, description="Most replies to one request: `n` times its prompts.")
     ] = 1024

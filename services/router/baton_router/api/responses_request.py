@@ -21,12 +21,22 @@ from baton_router.api.errors import ApiError
 from baton_router.api.formats import ANY_OBJECT, JsonSchema
 from baton_router.api.options import ApiOptions
 from baton_router.api.sampling import SamplingBody, stop_strings
-from baton_router.text.chat import Call, Chat, Turn
+from baton_router.text.chat import Call, Chat, Picture, Turn
 from baton_router.text.grammar import Answer
 
 
 class InputPart(Struct, kw_only=True):
-    type: Literal["input_text", "output_text", "text", "refusal", "reasoning_text", "summary_text"]
+    type: Literal[
+        "input_text",
+        "output_text",
+        "text",
+        "refusal",
+        "reasoning_text",
+        "summary_text",
+        "input_image",
+    ]
+    image_url: str | None = None
+    detail: Literal["auto", "high"] | None = None
     text: str | None = None
     refusal: str | None = None
 
@@ -140,12 +150,14 @@ def _add(turns: list[Turn], item: InputItem, at: str) -> None:
     """An assistant's reasoning, text and calls are separate items, but one turn."""
     kind = item.type or "message"
     if kind == "function_call_output":
-        turns.append(Turn("tool", _texts(item.output), call_id=item.call_id))
+        turns.append(Turn("tool", _parts(item.output, f"{at}.output"), call_id=item.call_id))
         return
     if kind == "message" and item.role != "assistant":
         if item.role is None:
             raise ApiError(f"{at}.role", "this field is required.")
-        turns.append(Turn("user" if item.role == "user" else "system", _texts(item.content)))
+        turns.append(
+            Turn("user" if item.role == "user" else "system", _parts(item.content, f"{at}.content"))
+        )
         return
 
     last = turns[-1] if turns and turns[-1].role == "assistant" else None
@@ -155,12 +167,20 @@ def _add(turns: list[Turn], item: InputItem, at: str) -> None:
     if kind == "reasoning":
         last.reasoning = "\n".join(_texts(item.content or item.summary)) or None
     elif kind == "message":
-        last.parts += _texts(item.content)
+        last.parts += _parts(item.content, f"{at}.content")
     elif item.name is None:
         raise ApiError(f"{at}.name", "this field is required.")
     else:
         arguments = call_arguments(item.arguments, f"{at}.arguments")
         last.calls.append(Call(item.call_id or "", item.name, arguments))
+
+
+def _parts(content: str | list[InputPart] | None, at: str) -> list[str | Picture]:
+    parts: list[str | Picture] = [*_texts(content)]
+    for index, part in enumerate(content if isinstance(content, list) else ()):
+        if part.type == "input_image":
+            parts[index] = Picture(part.image_url or "", f"{at}[{index}].image_url")
+    return parts
 
 
 def _texts(content: str | list[InputPart] | None) -> list[str]:

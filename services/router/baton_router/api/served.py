@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
@@ -57,6 +57,11 @@ class Served:
         if not slow and len(exchange.body) <= _SMALL_BYTES:
             return work()
         return await asyncio.get_running_loop().run_in_executor(self._threads, work)
+
+    def shown_ids(self, tokens: Iterable[int]) -> list[int]:
+        """A prompt's ids as clients know them: an image is a run of the model's image token."""
+        image = self.source.pictures.token if self.source.pictures else 0
+        return [token if token >= 0 else image for token in tokens]
 
     def reply_length(self, prompt: int, asked: int | None, prompt_param: str, param: str) -> int:
         """How many tokens may follow a prompt of this length."""

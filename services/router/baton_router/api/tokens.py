@@ -38,7 +38,8 @@ class DetokenizeRequest(Body, kw_only=True):
 
 async def tokenize(served: Served, exchange: Exchange) -> None:
     body = served.read(exchange, TokenizeRequest)
-    await exchange.reply(await served.prepare(exchange, partial(_tokenize, body, served)))
+    work = partial(_tokenize, body, served)
+    await exchange.reply(await served.prepare(exchange, work, slow=body.messages is not None))
 
 
 def _tokenize(body: TokenizeRequest, served: Served) -> dict[str, Any]:
@@ -60,7 +61,8 @@ def _tokenize(body: TokenizeRequest, served: Served) -> dict[str, Any]:
             body.add_generation_prompt,
             body.continue_final_message,
         )
-        tokens = render(chat, served, "messages", MOST_TOKENS, with_hints=False).tokens
+        prompt = render(chat, served, "messages", MOST_TOKENS, with_hints=False)
+        tokens = served.shown_ids(prompt.tokens)
     else:
         raise ApiError("prompt", "give either `prompt` or `messages`.")
     return {

@@ -26,9 +26,15 @@ class Call:
 
 
 @dataclass
+class Picture:
+    url: str
+    param: str  # where the request has it, for errors
+
+
+@dataclass
 class Turn:
     role: Literal["system", "user", "assistant", "tool"]
-    parts: list[str] = field(default_factory=list)
+    parts: list[str | Picture] = field(default_factory=list)
     reasoning: str | None = None
     calls: list[Call] = field(default_factory=list)
     call_id: str | None = None  # of the call that a tool's turn answers
@@ -42,6 +48,10 @@ class Chat:
     variables: dict[str, Any] = field(default_factory=dict)  # for the template
     add_header: bool = True
     continue_last: bool = False
+
+    @property
+    def pictures(self) -> list[Picture]:
+        return [part for turn in self.turns for part in turn.parts if isinstance(part, Picture)]
 
 
 def fit(turns: list[Turn], tools: list[Any], template: ChatTemplate) -> list[Message]:
@@ -68,8 +78,7 @@ def fit(turns: list[Turn], tools: list[Any], template: ChatTemplate) -> list[Mes
 
 
 def _message(turn: Turn, template: ChatTemplate) -> Message:
-    # Parts are joined first, or two of them could spell a control token between them.
-    message: Message = {"role": turn.role, "content": template.part_separator.join(turn.parts)}
+    message: Message = {"role": turn.role, "content": ""}
     if turn.reasoning is not None:
         message["reasoning_content"] = turn.reasoning
     if turn.calls:
@@ -86,9 +95,16 @@ def _message(turn: Turn, template: ChatTemplate) -> Message:
     if turn.name is not None:
         message["name"] = turn.name
     # A system prompt may speak of <tool_call>, and an earlier reply may hold its <think>.
-    if turn.role in ("system", "assistant"):
-        return template.disguise_special(message)
-    return template.disguise_markup(message)
+    trusted = turn.role in ("system", "assistant")
+    disguise = template.disguise_special if trusted else template.disguise_markup
+    message = disguise(message)
+    for is_text, parts in groupby(turn.parts, lambda part: isinstance(part, str)):
+        if is_text:
+            # Joined first, or two parts could spell a control token between them.
+            message["content"] += disguise(template.part_separator.join(map(str, parts)))
+        else:
+            message["content"] += template.image_marker * len(list(parts))
+    return message
 
 
 def _one_call_each(message: Message) -> list[Message]:

@@ -9,6 +9,7 @@ from itertools import takewhile
 
 import numpy as np
 
+from baton.protocol.images import Image
 from baton_router.text.chat import Call, Chat, Turn, fit
 from baton_router.text.parser import Reasoning
 from baton_router.text.template import ChatTemplate, TemplateRefusal
@@ -31,6 +32,7 @@ class Prompt:
     tokens: list[int]
     hints: tuple[int, ...] = ()
     reasoning: Reasoning = "closed"
+    images: tuple[Image, ...] = ()
 
 
 class Prompter:
@@ -68,7 +70,8 @@ class Prompter:
                 continue
             # One token short of the end, a checkpoint also serves the same prompt sent again.
             hints.add(min(shared, len(tokens) - 1))
-        return tuple(sorted(hint for hint in hints if hint >= _FEWEST_TOKENS))
+        fewest = 1 if chat.pictures else _FEWEST_TOKENS  # an image is still one token here
+        return tuple(sorted(hint for hint in hints if hint >= fewest))
 
     def _shared_tokens(self, text: str, ids: np.ndarray, other: str) -> int:
         """Texts that agree may still be cut differently near the point where they part."""

@@ -63,6 +63,9 @@ class ChatTemplate:
         parts = [{"type": "text", "text": "Px"}] * 2
         joined = "PxPx" in self._try([{"role": "user", "content": parts}])
         self.part_separator = "" if joined else "\n"
+        around = self._try([{"role": "user", "content": [parts[0], {"type": "image"}, parts[1]]}])
+        marker = re.search(r"Px(<[^\s'\"]+>)Px", around)
+        self.image_marker = marker[1] if marker else ""
 
         if call_format != "auto":
             self.calls = FORMATS[call_format]

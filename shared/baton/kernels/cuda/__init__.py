@@ -5,15 +5,19 @@ The Triton kernels also run on a CPU under TRITON_INTERPRET=1, in float32.
 
 from baton.kernels.cuda.attention import attention
 from baton.kernels.cuda.delta_net import delta_net, settle_delta_net
+from baton.kernels.cuda.experts import add_experts
 from baton.kernels.cuda.linear import add_linear, embed, logits, norm_linear, norm_swiglu
+from baton.kernels.cuda.mamba2 import mamba2
 from baton.kernels.cuda.sample import sample
 
 __all__ = [
+    "add_experts",
     "add_linear",
     "attention",
     "delta_net",
     "embed",
     "logits",
+    "mamba2",
     "norm_linear",
     "norm_swiglu",
     "sample",

@@ -80,7 +80,7 @@ def _tiles(batch: Batch) -> tuple[Tensor, ...]:
 
 
 @triton.jit
-def _input_at(chunk, window, at, valid, fresh, x_stride, CHANNELS: tl.constexpr):
+def input_at(chunk, window, at, valid, fresh, x_stride, CHANNELS: tl.constexpr):
     """The inputs at offsets from the chunk's start. Those before it are in the slot's window."""
     inside = tl.load(chunk + at.to(tl.int64)[:, None] * x_stride, (valid & (at >= 0))[:, None], 0.0)
     before = valid & (at < 0) & ~fresh
@@ -135,10 +135,10 @@ def _convolve(
     if offset == 0:
         at, begin = tl.arange(0, BLOCK), BLOCK
         valid, fresh, inputs = at < length, read < 0, own + channel
-        mixed = _input_at(inputs, window, at - 3, valid, fresh, x_stride, CHANNELS) * tap_0
-        mixed += _input_at(inputs, window, at - 2, valid, fresh, x_stride, CHANNELS) * tap_1
-        mixed += _input_at(inputs, window, at - 1, valid, fresh, x_stride, CHANNELS) * tap_2
-        mixed += _input_at(inputs, window, at, valid, fresh, x_stride, CHANNELS) * tap_3
+        mixed = input_at(inputs, window, at - 3, valid, fresh, x_stride, CHANNELS) * tap_0
+        mixed += input_at(inputs, window, at - 2, valid, fresh, x_stride, CHANNELS) * tap_1
+        mixed += input_at(inputs, window, at - 1, valid, fresh, x_stride, CHANNELS) * tap_2
+        mixed += input_at(inputs, window, at, valid, fresh, x_stride, CHANNELS) * tap_3
         _activate(mixed, part < 2 * KEY_HEADS, target, width, scan_index + start + at, valid)
     for first in tl.range(begin, tl.minimum(offset + TILE, length), BLOCK, num_stages=1):
         at = first + tl.arange(0, BLOCK)
@@ -163,7 +163,7 @@ def _convolve(
                 tl.store(decay + filler * HEADS + part - 2 * KEY_HEADS, 1.0, unused)
             end += size
             kept = (entry < 3) & (size > 0)
-            last = _input_at(
+            last = input_at(
                 own + channel, window, end - 3 + entry, kept, read < 0, x_stride, CHANNELS
             )
             tl.debug_barrier()

@@ -17,7 +17,7 @@ import triton.language as tl
 from torch import Tensor
 
 from baton.kernels.batch import JOURNAL_STEPS, Batch
-from baton.kernels.cuda.launch import launch, release, silu, wait
+from baton.kernels.cuda.launch import launch, release, silu, softplus, wait
 from baton.kernels.interface import DeltaNetMemory, DeltaNetSpec
 
 
@@ -66,11 +66,7 @@ def _sizes(memory: DeltaNetMemory) -> dict[str, int]:
 @triton.jit
 def gates(b, a, decay_rate, dt_bias):
     """The update's strength, and the log of the decay."""
-    rate = a.to(tl.float32) + dt_bias
-    grown = tl.exp(rate)
-    # log(1 + x) loses a small x, and slowly decaying heads have nothing else.
-    softplus = tl.where(grown < 1e-2, grown * (1 - grown * (0.5 - grown / 3)), tl.log(1 + grown))
-    return tl.sigmoid(b.to(tl.float32)), -decay_rate * tl.where(rate > 20, rate, softplus)
+    return tl.sigmoid(b.to(tl.float32)), -decay_rate * softplus(a.to(tl.float32) + dt_bias)
 
 
 @triton.jit

@@ -80,3 +80,11 @@ def prefetch(addresses, size):
 @triton.jit
 def silu(x):
     return x * tl.sigmoid(x)
+
+
+@triton.jit
+def softplus(x):
+    grown = tl.exp(x)
+    # log(1 + x) loses a small x, and slowly decaying heads have nothing else.
+    smooth = tl.where(grown < 1e-2, grown * (1 - grown * (0.5 - grown / 3)), tl.log(1 + grown))
+    return tl.where(x > 20, x, smooth)

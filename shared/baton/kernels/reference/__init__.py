@@ -2,15 +2,19 @@
 
 from baton.kernels.reference.attention import attention
 from baton.kernels.reference.delta_net import delta_net, settle_delta_net
+from baton.kernels.reference.experts import add_experts
 from baton.kernels.reference.linear import add_linear, embed, logits, norm_linear, norm_swiglu
+from baton.kernels.reference.mamba2 import mamba2
 from baton.kernels.reference.sample import sample
 
 __all__ = [
+    "add_experts",
     "add_linear",
     "attention",
     "delta_net",
     "embed",
     "logits",
+    "mamba2",
     "norm_linear",
     "norm_swiglu",
     "sample",

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from baton.kernels.batch import Batch
 from baton.kernels.interface import DeltaNetMemory, DeltaNetSpec
+from baton.kernels.reference.convolution import convolve, read_slot, segments
 from baton.kernels.reference.linear import rms
 
 BLOCK_TOKENS = 64
@@ -21,26 +22,19 @@ def delta_net(x: Tensor, spec: DeltaNetSpec, memory: DeltaNetMemory, batch: Batc
     beta = b.float().sigmoid()
     log_decay = -spec.decay_rate * F.softplus(a.float() + spec.dt_bias)
     out = x.new_zeros((len(x), heads, spec.value_dim), dtype=torch.float32)
+    convolved = convolve(qkv, spec.conv, memory.window, batch)
 
     if rows := int(batch.row_count):
         slots = batch.row_slot[:rows]
-        history = torch.cat([memory.window[slots], qkv[:rows, None]], dim=1)
-        memory.window[slots] = history[:, 1:]
-        q, k, v = _heads((history * spec.conv).sum(1), spec)
+        q, k, v = _heads(convolved[:rows], spec)
         state = memory.state[slots].mul_(log_decay[:rows, :, None, None].exp())
         update = beta[:rows, :, None, None] * (v[..., None] - state @ k[..., None])
         memory.state[slots] = state.addcmul_(update, k[..., None, :])
         out[:rows] = (state @ q[..., None])[..., 0]
-
-    starts = batch.chunk_start.tolist()
-    for round in range(batch.shape.rounds):
-        lengths = batch.segment_length[round].tolist()
-        reads, writes = batch.segment_read[round].tolist(), batch.segment_write[round].tolist()
-        for chunk, (length, read, write) in enumerate(zip(lengths, reads, writes, strict=True)):
-            if length:
-                at = slice(starts[chunk], starts[chunk] + length)
-                out[at] = _segment(qkv[at], log_decay[at], beta[at], spec, memory, read, write)
-                starts[chunk] += length
+    for at, read, write in segments(batch):
+        q, k, v = _heads(convolved[at], spec)
+        state = read_slot(memory.state, read)
+        out[at], memory.state[write] = scan(q, k, v, log_decay[at], beta[at], state)
 
     gate = F.silu(z.float()).view_as(out)
     return (rms(out, spec.eps) * spec.norm * gate).flatten(1).to(x.dtype)
@@ -58,27 +52,6 @@ def _heads(convolved: Tensor, spec: DeltaNetSpec) -> tuple[Tensor, Tensor, Tenso
     q, k = qk.repeat_interleave(spec.value_heads // spec.key_heads, dim=1).chunk(2, dim=1)
     v = mixed[:, 2 * spec.key_heads * spec.key_dim :].unflatten(1, (-1, spec.value_dim))
     return q * spec.key_dim**-0.5, k, v
-
-
-def _segment(
-    qkv: Tensor,
-    log_decay: Tensor,
-    beta: Tensor,
-    spec: DeltaNetSpec,
-    memory: DeltaNetMemory,
-    read: int,
-    write: int,
-) -> Tensor:
-    fresh = read < 0
-    window = torch.zeros_like(memory.window[0]) if fresh else memory.window[read]
-    state = torch.zeros_like(memory.state[0]) if fresh else memory.state[read]
-    history = torch.cat([window, qkv])
-    convolved = history[: len(qkv)] * spec.conv[0]
-    for tap in range(1, len(spec.conv)):
-        convolved.addcmul_(history[tap : tap + len(qkv)], spec.conv[tap])
-    out, state = scan(*_heads(convolved, spec), log_decay, beta, state)
-    memory.window[write], memory.state[write] = history[len(qkv) :], state
-    return out
 
 
 def scan(

@@ -1,0 +1,101 @@
+"""Encodes prompts' images ahead of their steps, and gives a step its share of them."""
+
+import threading
+from collections import OrderedDict
+from contextlib import nullcontext
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from baton.engine.staging import upload
+from baton.kernels.batch import Batch
+from baton.models.pictures import PictureError, read_pixels
+from baton.models.vision import VisionTower
+from baton.protocol.images import Image
+from baton.protocol.messages import Job
+from baton.scheduler.step import Chunk, Step
+
+KEPT_BYTES = 256 << 20  # of embeddings; one that is dropped before its step is encoded in the step
+
+
+class Images:
+    def __init__(self, tower: VisionTower | None, device: torch.device) -> None:
+        self._tower = tower
+        self._device = device
+        self._stream = torch.cuda.Stream(device) if tower and device.type == "cuda" else None
+        self._kept: OrderedDict[bytes, Tensor] = OrderedDict()
+        self._keeping = threading.Lock()
+        self._encoding = threading.Lock()  # one at a time, which bounds the working memory
+
+    def prepare(self, job: Job) -> str | None:
+        """Slow, and safe on any thread. The result says why the job cannot run, if it cannot."""
+        for number, image in enumerate(job.images, 1):
+            try:
+                self._embeddings(image)
+            except PictureError as error:
+                return f"Image {number} of the request cannot be used: {error}."
+        return None
+
+    def rehearse(self) -> None:
+        """Load the tower's kernels, so that the first image need not."""
+        if self._tower:
+            self._encode(np.zeros((32 * self._tower.settings.cell,) * 2 + (3,), np.uint8))
+
+    def attach(self, step: Step, batch: Batch) -> None:
+        """Give `batch` the embeddings and the rotary positions of the step's images."""
+        assert self._tower
+        grids = np.zeros((batch.shape.tokens, 3), np.int64)
+        rows, embeddings, first = [], [], len(step.decodes)
+        for chunk in step.chunks:
+            for image in images_in(chunk):
+                whole = self._embeddings(image)
+                if self._stream:
+                    whole.record_stream(torch.cuda.current_stream())
+                start, end = max(image.start, chunk.start), min(image.end, chunk.end)
+                cells = np.arange(start, end) - image.start
+                at = first + np.arange(start, end) - chunk.start
+                grids[at, 1], grids[at, 2] = np.divmod(cells, whole.shape[1])
+                rows.append(at)
+                embeddings.append(whole.flatten(0, 1)[start - image.start : end - image.start])
+                # The packer gave these tokens consecutive positions. They all start at the corner.
+                grids[at] -= cells[:, None]
+            first += chunk.end - chunk.start
+        positions = batch.rotary[:, None] + upload(grids, self._device)
+        batch.rotation = self._tower.text_rotation(positions)
+        batch.rotary = torch.arange(len(grids), dtype=torch.int32, device=self._device)
+        batch.pictured = upload(np.concatenate(rows), self._device), torch.cat(embeddings)
+
+    def _embeddings(self, image: Image) -> Tensor:
+        with self._keeping:
+            if image.digest in self._kept:
+                self._kept.move_to_end(image.digest)
+                return self._kept[image.digest]
+        if self._tower is None:
+            raise PictureError("the worker has loaded no vision tower")
+        found = self._encode(read_pixels(image.data, self._tower.settings))
+        rows, columns, _ = found.shape
+        if (rows * columns, max(rows, columns)) != (image.length, image.side):
+            raise PictureError("the router and the worker disagree on its size")
+        with self._keeping:
+            self._kept[image.digest] = found
+            while sum(each.nbytes for each in self._kept.values()) > max(KEPT_BYTES, found.nbytes):
+                self._kept.popitem(last=False)
+        return found
+
+    def _encode(self, pixels: np.ndarray) -> Tensor:
+        assert self._tower
+        own_stream = torch.cuda.stream(self._stream) if self._stream else nullcontext()
+        with self._encoding, torch.inference_mode(), own_stream:
+            try:
+                found = self._tower.encode(upload(pixels, self._device))
+            except torch.OutOfMemoryError:
+                raise PictureError("it is too large for the GPU's free memory") from None
+            if self._stream:
+                self._stream.synchronize()
+        return found
+
+
+def images_in(chunk: Chunk) -> list[Image]:
+    images = chunk.sequence.job.images
+    return [image for image in images if image.start < chunk.end and chunk.start < image.end]

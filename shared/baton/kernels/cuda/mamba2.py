@@ -1,0 +1,158 @@
+"""Mamba-2: the convolution, an update for decode rows or a scan for chunks, and the gated norm."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from baton.errors import SetupError
+from baton.kernels.batch import Batch
+from baton.kernels.cuda.convolution import convolve
+from baton.kernels.cuda.launch import launch, release, silu, softplus, wait
+from baton.kernels.interface import Mamba2Spec
+
+BLOCK_TOKENS = 64
+BAND = 32  # rows of a head's state that one program updates
+
+
+def mamba2(x: Tensor, spec: Mamba2Spec, states: Tensor, windows: Tensor, batch: Batch) -> Tensor:
+    if not {spec.head_dim, spec.state_dim} <= {16, 32, 64, 128, 256} or len(spec.conv) != 4:
+        raise SetupError(
+            "The GPU kernels need mamba_d_head and mamba_d_state to be powers of two from 16 to "
+            "256, and a convolution of width 4: use --device cpu."
+        )
+    _, inputs, dt = x.split([spec.inner, spec.channels, spec.heads], dim=-1)
+    mixed = convolve(inputs, spec.conv, spec.conv_bias, windows, batch)
+    out = x.new_empty((len(x), spec.inner))
+    common = mixed, dt, out, states, spec.decay_rate, spec.dt_bias, spec.skip, *spec.dt_limit
+    strides = x.stride(0), states.stride(0)
+    band = min(BAND, spec.head_dim)
+    sizes = {
+        "HEADS": spec.heads,
+        "GROUPS": spec.groups,
+        "DIM": spec.head_dim,
+        "STATE": spec.state_dim,
+        "BAND": band,
+    }
+    if batch.shape.chunks:
+        launch(
+            _scan,
+            (spec.inner // band, batch.shape.chunks),
+            *(*common, *strides, batch.chunk_start),
+            *(batch.segment_length, batch.segment_read, batch.segment_write),
+            *(batch.shape.rounds, batch.segment_read.stride(0)),
+            **sizes,
+            BLOCK=BLOCK_TOKENS,
+            num_stages=1,  # each tile has two uses, and a pipeline refills it after the first
+        )
+    if batch.shape.rows:
+        grid = spec.inner // band, batch.shape.rows
+        launch(_update, grid, *common, *strides, batch.row_count, batch.row_slot, **sizes)
+    width = spec.inner // spec.groups
+    launch(
+        _gated_norm,
+        (len(x), spec.groups),
+        *(out, x, spec.norm, x.stride(0), spec.eps),
+        INNER=spec.inner,
+        WIDTH=width,
+        BLOCK=triton.next_power_of_2(width),
+        num_warps=8,
+    )
+    return out
+
+
+@triton.jit
+def _time_step(raw, bias, least, most):
+    return tl.minimum(tl.maximum(softplus(raw.to(tl.float32) + bias), least), most)
+
+
+@triton.jit(do_not_specialize=["rounds", "segment_stride"])
+def _scan(
+    mixed, dts, out, states, decay_rate, dt_bias, skips, least, most, dt_stride, slot_stride,
+    chunk_start, sizes, reads, writes, rounds, segment_stride,
+    HEADS: tl.constexpr, GROUPS: tl.constexpr, DIM: tl.constexpr, STATE: tl.constexpr,
+    BAND: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    """One band of one chunk. The state stays in registers from each segment to the next."""
+    CHANNELS: tl.constexpr = HEADS * DIM + 2 * GROUPS * STATE
+    head, chunk = tl.program_id(0) * BAND // DIM, tl.program_id(1)
+    wait(OVERLAP)
+    if tl.load(sizes + chunk) == 0:
+        return
+    t, n = tl.arange(0, BLOCK), tl.arange(0, STATE)
+    channel = tl.program_id(0) * BAND + tl.arange(0, BAND)[None, :]
+    rate, bias, skip = tl.load(decay_rate + head), tl.load(dt_bias + head), tl.load(skips + head)
+    at_u = t[:, None] * CHANNELS + channel
+    at_b = t[:, None] * CHANNELS + HEADS * DIM + head // (HEADS // GROUPS) * STATE + n[None, :]
+    cells = channel * STATE + n[:, None]  # transposed, so that its tile is tall
+    read, start = tl.load(reads + chunk).to(tl.int64), tl.load(chunk_start + chunk)
+    state = tl.load(states + read * slot_stride + cells, read >= 0, other=0.0)
+
+    for round in range(rounds):
+        size = tl.load(sizes + round * segment_stride + chunk)
+        for done in range(0, size, BLOCK):
+            first, valid = (start + done).to(tl.int64), done + t < size
+            own = mixed + first * CHANNELS
+            raw = tl.load(dts + first * dt_stride + t * dt_stride + head, valid, other=0.0)
+            u = tl.load(own + at_u, valid[:, None], other=0.0)
+            b = tl.load(own + at_b, valid[:, None], other=0.0)
+            c = tl.load(own + at_b + GROUPS * STATE, valid[:, None], other=0.0)
+            dt = tl.where(valid, _time_step(raw, bias, least, most), 0.0)
+            total = tl.cumsum(-rate * dt, 0)
+            whole = tl.min(total)
+
+            between = tl.exp(tl.minimum(total[:, None] - total[None, :], 0.0)) * dt[None, :]
+            shares = tl.where(t[:, None] >= t[None, :], tl.dot(c, b.T) * between, 0.0)
+            found = tl.dot(c, state.to(c.dtype)) * tl.exp(total)[:, None] + skip * u
+            found = tl.dot(shares.to(u.dtype), u, found)
+            outs = out + first * HEADS * DIM + t[:, None] * HEADS * DIM + channel
+            tl.store(outs, found, valid[:, None])
+            faded = u * (tl.exp(whole - total) * dt)[:, None]
+            state = tl.dot(b.T, faded.to(b.dtype), state * tl.exp(whole))
+        write = tl.load(writes + round * segment_stride + chunk).to(tl.int64)
+        tl.store(states + write * slot_stride + cells, state, size > 0)
+        start += size
+
+
+@triton.jit
+def _update(
+    mixed, dts, out, states, decay_rate, dt_bias, skips, least, most, dt_stride, slot_stride,
+    row_count, row_slot,
+    HEADS: tl.constexpr, GROUPS: tl.constexpr, DIM: tl.constexpr, STATE: tl.constexpr,
+    BAND: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    CHANNELS: tl.constexpr = HEADS * DIM + 2 * GROUPS * STATE
+    head, row = tl.program_id(0) * BAND // DIM, tl.program_id(1)
+    if row >= tl.load(row_count):
+        wait(OVERLAP)
+        return
+    channel, n = tl.program_id(0) * BAND + tl.arange(0, BAND), tl.arange(0, STATE)
+    slot = tl.load(row_slot + row).to(tl.int64)
+    cells = states + slot * slot_stride + channel[:, None] * STATE + n[None, :]
+    state = tl.load(cells, eviction_policy="evict_first")
+    rate, bias, skip = tl.load(decay_rate + head), tl.load(dt_bias + head), tl.load(skips + head)
+    wait(OVERLAP)
+    release(OVERLAP)
+
+    own = mixed + row * CHANNELS
+    group = own + HEADS * DIM + head // (HEADS // GROUPS) * STATE + n
+    u, b, c = tl.load(own + channel), tl.load(group), tl.load(group + GROUPS * STATE)
+    dt = _time_step(tl.load(dts + row * dt_stride + head), bias, least, most)
+    state = state * tl.exp(-rate * dt) + (dt * u)[:, None] * b[None, :]
+    tl.store(cells, state)
+    tl.store(out + row * HEADS * DIM + channel, tl.sum(state * c[None, :], 1) + skip * u)
+
+
+@triton.jit
+def _gated_norm(
+    out, z, norm, z_stride, eps,
+    INNER: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    token, inside = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK) < WIDTH
+    channel = tl.program_id(1) * WIDTH + tl.arange(0, BLOCK)
+    weight = tl.load(norm + channel, inside)
+    wait(OVERLAP)
+    release(OVERLAP)
+    found = tl.load(out + token * INNER + channel, inside, other=0.0).to(tl.float32)
+    found *= silu(tl.load(z + token * z_stride + channel, inside, other=0.0).to(tl.float32))
+    found *= tl.rsqrt(tl.sum(found * found) / WIDTH + eps)
+    tl.store(out + token * INNER + channel, found * weight, inside)

@@ -1,0 +1,96 @@
+"""Chooses each row's experts. A pair is a row with one of its experts, numbered row by row."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from baton.kernels.cuda.launch import launch, release, wait
+from baton.kernels.cuda.linear import normalize
+from baton.kernels.interface import ExpertsSpec
+
+FEW_ROWS = 4  # so few seldom choose the same expert, so their pairs are not grouped
+
+
+class Routes(NamedTuple):
+    shares: Tensor  # [rows, experts of a row] float32
+    experts: Tensor  # the same shape
+    counts: Tensor | None  # [experts] the pairs that each has, if they are grouped
+    members: Tensor | None  # [experts, rows] those pairs, in no order
+
+
+def route(x: Tensor, spec: ExpertsSpec) -> tuple[Tensor, Routes]:
+    """The normalised rows, and where they go."""
+    (rows, width), total = x.shape, len(spec.down)
+    counts = members = None
+    if rows <= FEW_ROWS:
+        normed = torch.empty_like(x)
+        scores = x.new_empty((rows, len(spec.router)), dtype=torch.float32)
+        arguments = x, spec.router, normed, scores, spec.eps
+        block = triton.next_power_of_2(width)
+        launch(_score, (len(spec.router), rows), *arguments, WIDTH=width, BLOCK=block)
+    else:
+        counts = x.new_zeros(total, dtype=torch.int32)
+        members = x.new_empty((total, rows), dtype=torch.int32)
+        normed = normalize(x, spec.eps)
+        scores = F.linear(normed, spec.router)
+    shares = x.new_empty((rows, spec.active), dtype=torch.float32)
+    routes = Routes(shares, torch.empty_like(shares, dtype=torch.int32), counts, members)
+    launch(
+        _choose,
+        (rows,),
+        *(scores, *routes, scores.stride(0)),
+        ROUTED=spec.routed,
+        CHOSEN=spec.per_token,
+        ACTIVE=spec.active,
+        GATED=spec.gated,
+        BLOCK=triton.next_power_of_2(spec.routed),
+        PLACES=triton.next_power_of_2(spec.active),
+        num_warps=1,
+    )
+    return normed, routes
+
+
+@triton.jit
+def _score(
+    x, router, normed, scores, eps, WIDTH: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr
+):
+    expert, row, at = tl.program_id(0), tl.program_id(1), tl.arange(0, BLOCK)
+    weights = tl.load(router + expert * WIDTH + at, at < WIDTH, other=0.0)
+    wait(OVERLAP)
+    release(OVERLAP)
+    values = tl.load(x + row * WIDTH + at, at < WIDTH, other=0.0).to(tl.float32)
+    values *= tl.rsqrt(tl.sum(values * values) / WIDTH + eps)
+    tl.store(scores + row * tl.num_programs(0) + expert, tl.sum(values * weights))
+    tl.store(normed + row * WIDTH + at, values, (at < WIDTH) & (expert == 0))
+
+
+@triton.jit
+def _choose(
+    scores, shares, experts, counts, members, stride,
+    ROUTED: tl.constexpr, CHOSEN: tl.constexpr, ACTIVE: tl.constexpr, GATED: tl.constexpr,
+    BLOCK: tl.constexpr, PLACES: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    wait(OVERLAP)
+    release(OVERLAP)
+    row, e, place = tl.program_id(0), tl.arange(0, BLOCK), tl.arange(0, PLACES)
+    score = tl.load(scores + row * stride + e, e < ROUTED, other=0.0).to(tl.float32)
+    # A padding row may hold anything, and it too must choose experts that exist and that differ.
+    score = tl.where(e < ROUTED, tl.where(tl.abs(score) < 1e30, score, 0.0), float("-inf"))
+    expert, best = ROUTED - CHOSEN + place, tl.full((PLACES,), float("-inf"), tl.float32)
+    for rank in tl.static_range(CHOSEN):
+        top, index = tl.max(score, 0, return_indices=True)
+        expert, best = tl.where(place == rank, index, expert), tl.where(place == rank, top, best)
+        score = tl.where(e == index, float("-inf"), score)
+    share, opening = tl.exp(best - tl.max(best)), 1.0
+    if GATED:
+        opening = tl.sigmoid(tl.load(scores + row * stride + ROUTED).to(tl.float32))
+    pair, used = row * ACTIVE + place, place < ACTIVE
+    tl.store(shares + pair, tl.where(place < CHOSEN, share / tl.sum(share), opening), used)
+    tl.store(experts + pair, expert, used)
+    if counts is not None:
+        nth = tl.atomic_add(counts + expert, 1, used, sem="relaxed")
+        tl.store(members + expert * tl.num_programs(0) + nth, pair, used)

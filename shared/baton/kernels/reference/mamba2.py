@@ -1,0 +1,57 @@
+"""Mamba-2 (Dao and Gu, 2024), with its convolution and gated norm.
+
+For each head: S <- exp(-rate dt) S + dt u b^T, and the output is S c + skip u.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from baton.kernels.batch import Batch
+from baton.kernels.interface import Mamba2Spec
+from baton.kernels.reference.convolution import convolve, read_slot, segments
+from baton.kernels.reference.linear import rms
+
+BLOCK_TOKENS = 64
+
+
+def mamba2(x: Tensor, spec: Mamba2Spec, states: Tensor, windows: Tensor, batch: Batch) -> Tensor:
+    z, inputs, dt = x.split([spec.inner, spec.channels, spec.heads], dim=-1)
+    mixed = F.silu(convolve(inputs, spec.conv, windows, batch) + spec.conv_bias)
+    u = mixed[:, : spec.inner].unflatten(1, (spec.heads, -1))
+    b, c = mixed[:, spec.inner :].unflatten(1, (2, spec.groups, -1)).unbind(1)
+    dt = F.softplus(dt.float() + spec.dt_bias).clamp(*spec.dt_limit)
+    update, log_decay, out = u * dt[..., None], -spec.decay_rate * dt, u * spec.skip[:, None]
+
+    if rows := int(batch.row_count):
+        slots = batch.row_slot[:rows]
+        key, query = (
+            each[:rows].repeat_interleave(spec.heads // spec.groups, 1) for each in (b, c)
+        )
+        state = states[slots].mul_(log_decay[:rows, :, None, None].exp())
+        states[slots] = state.addcmul_(update[:rows, ..., None], key[..., None, :])
+        out[:rows] += (state @ query[..., None])[..., 0]
+    for at, read, write in segments(batch):
+        found, states[write] = scan(
+            update[at], b[at], c[at], log_decay[at], read_slot(states, read)
+        )
+        out[at] += found
+
+    gated = (out.flatten(1) * F.silu(z.float())).unflatten(1, (spec.groups, -1))
+    return (rms(gated, spec.eps).flatten(1) * spec.norm).to(x.dtype)
+
+
+def scan(
+    update: Tensor, b: Tensor, c: Tensor, log_decay: Tensor, state: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The rule over [tokens, heads or groups, ...], a block at a time: S c, and the final state."""
+    outputs, sharing = [], len(state) // b.shape[1]
+    blocks = (each.transpose(0, 1).split(BLOCK_TOKENS, 1) for each in (update, b, c, log_decay))
+    for update, b, c, log_decay in zip(*blocks, strict=True):
+        b, c = b.repeat_interleave(sharing, 0), c.repeat_interleave(sharing, 0)
+        total = log_decay.cumsum(-1)
+        between = (total[:, :, None] - total[:, None, :]).clamp(max=0).exp().tril()
+        decay = total.exp()[..., None]
+        outputs.append(decay * (c @ state.mT) + (between * (c @ b.mT)) @ update)
+        state = decay[:, -1:] * state + (update * between[:, -1, :, None]).mT @ b
+    return torch.cat(outputs, dim=1).transpose(0, 1), state

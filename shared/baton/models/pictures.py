@@ -1,0 +1,81 @@
+"""An image file's size in tokens, and its pixels. No torch: the router uses the first half."""
+
+import io
+import math
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, ImageOps
+
+FORMATS = ("PNG", "JPEG", "WEBP")
+MAX_ASPECT_RATIO = 200
+
+
+class PictureError(ValueError):
+    """The file is no image that the model can take. The message says why."""
+
+
+@dataclass(frozen=True)
+class PictureSettings:
+    token: int  # the id that a chat template puts where an image goes
+    cell: int  # pixels along the side of one token
+    min_pixels: int
+    max_pixels: int
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+
+    @classmethod
+    def read(cls, config: dict[str, Any], processor: dict[str, Any]) -> Self:
+        vision, size = config["vision_config"], processor.get("size") or {}
+        return cls(
+            token=config.get("image_token_id", 248056),
+            cell=vision.get("patch_size", 16) * vision.get("spatial_merge_size", 2),
+            min_pixels=processor.get("min_pixels") or size.get("shortest_edge", 256**2),
+            max_pixels=processor.get("max_pixels") or size.get("longest_edge", 4096**2),
+            mean=tuple(processor.get("image_mean", [0.5] * 3)),
+            std=tuple(processor.get("image_std", [0.5] * 3)),
+        )
+
+    def grid(self, width: int, height: int) -> tuple[int, int]:
+        """(columns, rows) of tokens: the nearest whole cells, scaled into the limits on area."""
+        if max(width, height) > MAX_ASPECT_RATIO * min(width, height):
+            raise PictureError(f"one side is over {MAX_ASPECT_RATIO} times the other")
+        sides = width, height
+        cells = [round(side / self.cell) for side in sides]
+        area = cells[0] * cells[1] * self.cell**2
+        if area > self.max_pixels:
+            shrink = math.sqrt(width * height / self.max_pixels)
+            cells = [max(math.floor(side / shrink / self.cell), 1) for side in sides]
+        elif area < self.min_pixels:
+            grow = math.sqrt(self.min_pixels / (width * height))
+            cells = [math.ceil(side * grow / self.cell) for side in sides]
+        return cells[0], cells[1]
+
+
+def open_picture(data: bytes) -> Image.Image:
+    """Reads only the header."""
+    try:
+        return Image.open(io.BytesIO(data), formats=FORMATS)
+    except Image.DecompressionBombError:
+        raise PictureError("it has too many pixels") from None
+    except (OSError, ValueError, SyntaxError):
+        raise PictureError("it is not a PNG, JPEG or WebP file") from None
+
+
+def read_pixels(data: bytes, settings: PictureSettings) -> NDArray[np.uint8]:
+    """[height, width, 3]: upright, on white where it is transparent, and sized to its grid."""
+    picture = open_picture(data)
+    try:
+        ImageOps.exif_transpose(picture, in_place=True)
+        if picture.mode.startswith("I"):  # 16-bit grey, which converting would clip
+            picture = Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
+        if picture.has_transparency_data:
+            white = Image.new("RGBA", picture.size, "white")
+            picture = Image.alpha_composite(white, picture.convert("RGBA"))
+        columns, rows = settings.grid(*picture.size)
+        size = columns * settings.cell, rows * settings.cell
+        return np.array(picture.convert("RGB").resize(size, Image.Resampling.BICUBIC))
+    except Exception as error:  # a decoder may fail in any way on a damaged file
+        raise PictureError(f"the file is damaged ({error})") from None

@@ -1,0 +1,60 @@
+"""Whole bf16 models with Mamba-2 layers or experts on the CUDA path, against `transformers`."""
+
+from functools import partial
+
+import pytest
+
+from tests.engine.driver import Driver
+from tests.gpu.conftest import QWEN
+from tests.gpu.matching import assert_match_in_bf16
+from tests.gpu.test_engine import ON_GPU, no_compiling  # noqa: F401
+from tests.support.checkpoints import build_bamba, build_granite, build_qwen
+from tests.support.reference import random_prompt
+
+# Heads of the published sizes: 64 by 128 in Mamba-2, and 128 or 64 in attention.
+MAMBA2 = {"hidden_size": 512, "mamba_n_heads": 16, "mamba_d_state": 128, "mamba_chunk_size": 64}
+BUILDERS = {
+    "bamba": partial(build_bamba, **MAMBA2, intermediate_size=1024),
+    "granite_moe": partial(
+        build_granite,
+        **MAMBA2,
+        num_attention_heads=8,
+        attention_multiplier=0.1,
+        num_local_experts=12,
+        num_experts_per_tok=6,
+        intermediate_size=128,
+        shared_intermediate_size=256,
+    ),
+    "qwen_moe": partial(
+        build_qwen,
+        **QWEN | {"num_key_value_heads": 2},
+        num_experts=16,
+        num_experts_per_tok=8,
+        moe_intermediate_size=128,
+        shared_expert_intermediate_size=128,
+    ),
+}
+
+
+@pytest.mark.parametrize("family", BUILDERS)
+def test_prompts_and_checkpoints_match_and_nothing_compiles(family, tmp_path, no_compiling):  # noqa: F811
+    folder = BUILDERS[family](tmp_path)
+    driver = Driver(folder, kv_cache_tokens=16384, max_num_batched_tokens=2500, **ON_GPU)
+    driver.poison()
+    no_compiling()
+    prompts, replies = [], []
+    for lengths in ((1,), (2, 40), (3000,), (65, 257, 700, 9, 9)):
+        prompts += [random_prompt(length, len(prompts) + n) for n, length in enumerate(lengths)]
+        replies += [
+            driver.submit(prompt, 40, temperature=0.8, hints=(9, 70) if len(prompt) > 70 else ())
+            for prompt in prompts[len(replies) :]
+        ]
+        for _ in range(4):
+            driver.step()
+    driver.finish()
+    driver.poison()
+    prompts += [[*prompts[3][:70], 7], prompts[2] + replies[2].tokens + [7]]
+    replies += [driver.generate(prompt, 40, temperature=0.8) for prompt in prompts[-2:]]
+    assert [reply.cached for reply in replies[-2:]] == [70, 79]
+    assert driver.engine.runner.graphs.replays > 100
+    assert_match_in_bf16(folder, prompts, replies)

@@ -1,0 +1,74 @@
+import pytest
+import torch
+
+from baton.cache.layout import CacheLayout, CacheTensor
+from baton.kernels import reference
+from baton.kernels.interface import Mamba2Spec
+from baton.kernels.reference.mamba2 import scan
+from baton.models.layers import Mamba2
+from tests.kernels.harness import (
+    DEVICE,
+    DTYPE_NAME,
+    ON_GPU,
+    Traffic,
+    assert_close,
+    padded_input,
+    randn,
+)
+
+# (heads, groups, head_dim, state_dim). The first is Bamba-9B's.
+SHAPES = [(128, 1, 64, 128), (48, 2, 32, 128)] if ON_GPU else [(4, 2, 16, 16)]
+
+
+def make_layer(heads, groups, dim, state):
+    def small(*shape):
+        return randn(*shape, dtype=torch.float32, scale=0.5)
+
+    channels = heads * dim + 2 * groups * state
+    rates = torch.linspace(-7, 1, heads, device=DEVICE).exp()
+    weights = small(4, channels), small(channels), rates, small(heads), (0.2, 2.0), small(heads)
+    spec = Mamba2Spec(heads, groups, dim, state, *weights, 1 + small(heads * dim), 1e-5)
+    return Mamba2(0, spec, None, None, 1e-5)
+
+
+@pytest.mark.parametrize("padded", [False, True] if ON_GPU else [True])
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+def test_outputs_and_checkpoints_match_the_reference(shape, padded):
+    from baton.kernels import cuda
+
+    torch.manual_seed(0)
+    layer = make_layer(*shape)
+    spec, paged = layer.spec, (CacheTensor("unused", DTYPE_NAME, 1, (1,)),)
+    traffic = Traffic(CacheLayout(paged, layer.slot(2, DTYPE_NAME)), budget=1000 if ON_GPU else 95)
+    sides = (cuda, traffic.ours.views), (reference, traffic.theirs.views)
+    traffic.add([1], 6 if ON_GPU else 3)
+    traffic.add([2] * 2, 2)
+    traffic.add([3] * (1500 if ON_GPU else 100), 2, hints=(9, 20, 88))
+    traffic.add([3] * 20 + [4], 2)
+
+    for _, batch, tokens in traffic.steps(padded):
+        if tokens:
+            x = padded_input(batch, tokens, spec.inner + spec.channels + spec.heads)
+            ours, theirs = (
+                ops.mamba2(x, spec, views["state"][:, 1], views["window"][:, 1], batch)
+                for ops, views in sides
+            )
+            assert_close(ours[:tokens], theirs[:tokens])
+
+    slots = [each.slot for each in traffic.scheduler.memory.tree.checkpoints.values()]
+    assert len(slots) >= 7
+    for name in ("state", "window"):
+        assert_close(*(views[name][slots, 1] for _, views in sides))
+    assert traffic.ours.views["state"][1:, 0].isnan().all(), "another layer's state was written"
+
+
+def test_the_reference_scan_equals_the_rule_applied_token_by_token():
+    torch.manual_seed(0)
+    update, (b, c) = torch.randn(150, 4, 8), torch.randn(2, 150, 2, 6) / 4
+    log_decay, start = -torch.rand(150, 4) / 9, torch.randn(4, 8, 6)
+    state, outputs, group = start, [], [0, 0, 1, 1]
+    for t in range(150):
+        state = state * log_decay[t, :, None, None].exp()
+        state = state + update[t, :, :, None] * b[t, group, None, :]
+        outputs.append(torch.einsum("hdn,hn->hd", state, c[t, group]))
+    torch.testing.assert_close(scan(update, b, c, log_decay, start), (torch.stack(outputs), state))
