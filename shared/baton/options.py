@@ -24,9 +24,15 @@ class ModelOptions(Struct, frozen=True, kw_only=True):
 
 
 class EngineOptions(Struct, frozen=True, kw_only=True):
-    """How one worker uses its device."""
+    """How one worker uses its devices."""
 
     device: Annotated[str, Meta(description="`auto`, `cpu`, `cuda` or `cuda:N`.")] = "auto"
+    tensor_parallel_size: Annotated[
+        int,
+        Meta(
+            ge=1, le=64, description="GPUs, or CPU processes, that a worker splits the model over."
+        ),
+    ] = 1
     dtype: Annotated[
         Literal["auto", "float32", "bfloat16", "float16"],
         Meta(description="Of weights and pages. `auto`: float32 on a CPU, the model's on a GPU."),

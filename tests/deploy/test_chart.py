@@ -87,6 +87,26 @@ def test_a_pool_overrides_what_workers_have_in_common():
 
 
 @pytest.mark.parametrize(
+    ("values", "degrees", "gpus"),
+    [
+        ({}, (1, 1), (1, 1)),
+        (
+            {"worker": {"tensorParallelSize": 4}, "prefill": {"tensorParallelSize": 2}},
+            (2, 4),
+            (2, 4),
+        ),
+        ({"worker": {"tensorParallelSize": 2}, "decode": {"gpu": False}}, (2, 2), (2, None)),
+    ],
+)
+def test_a_worker_asks_for_as_many_gpus_as_its_degree(values, degrees, gpus):
+    manifests = render(values)
+    for role, degree, count in zip(("prefill", "decode"), degrees, gpus, strict=True):
+        worker = container(manifests, role)
+        assert f"--tensor-parallel-size={degree}" in worker["args"]
+        assert worker["resources"].get("limits", {}).get("nvidia.com/gpu") == count
+
+
+@pytest.mark.parametrize(
     ("values", "complaint"),
     [
         ({"model": ""}, "Set model"),
@@ -98,6 +118,9 @@ def test_a_pool_overrides_what_workers_have_in_common():
         ({"worker": {"resources": {"request": {}}}}, "request"),
         ({"prefill": {"args": ["--dtype=float16"]}}, "/prefill/args"),
         ({"decode": {"args": ["--revision", "main"]}}, "/decode/args"),
+        ({"worker": {"tensorParallelSize": 0}}, "/worker/tensorParallelSize"),
+        ({"decode": {"args": ["--tensor-parallel-size=2"]}}, "Set decode.tensorParallelSize"),
+        ({"worker": {"resources": {"limits": {"nvidia.com/gpu": 2}}}}, "tensorParallelSize is 1"),
         ({"slo": {"ttftSeconds": "500ms"}}, "/slo/ttftSeconds"),
         ({"slo": {"ttftSeconds": 500}}, "from 0.001 to 75"),
         ({"weights": {"offline": True}}, "set weights.volume"),

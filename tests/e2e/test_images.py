@@ -1,4 +1,4 @@
-"""Images through real processes: a handoff every time, and chunks that cut through each image."""
+"""Images through workers of two ranks: a handoff every time, and chunks that cut each image."""
 
 import base64
 import http.server
@@ -25,7 +25,8 @@ def folder(tmp_path_factory):
 def server(folder):
     flags = ["--prefill", 1, "--local-prefill-tokens", 0, "--max-num-batched-tokens", 50]
     flags += ["--allowed-media-domains", "127.0.0.1", "--max-images", 3, "--kv-cache-tokens", 640]
-    with serve(folder, *flags, "--max-image-pixels", 100_000) as client:
+    flags += ["--max-image-pixels", 100_000, "--tensor-parallel-size", 2]
+    with serve(folder, *flags) as client:
         yield client
         client.assert_clean()
 

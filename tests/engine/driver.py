@@ -25,11 +25,11 @@ class Reply:
 
 
 class Driver:
-    def __init__(self, folder, *, overlap=True, ops=None, max_model_len=None, **options):
+    def __init__(self, folder, *, overlap=True, max_model_len=None, **options):
         model = ModelOptions(model=str(folder), max_model_len=max_model_len)
         options = {"device": "cpu", "kv_cache_tokens": 8192, "state_slots": 32} | options
         source = resolve(model, weights=True)
-        self.engine = build_engine(source, model, EngineOptions(**options), ops)
+        self.engine = build_engine(source, model, EngineOptions(**options))
         self.engine.overlap = overlap
         self.scheduler = self.engine.scheduler
         self.pools = self.engine.runner.pools

@@ -7,8 +7,9 @@ from baton.cache.memory import Memory
 from baton.engine.pools import Pools
 from baton.handoff import quarantine as module
 from baton.handoff.fence import this_process
-from baton.handoff.mover import Mover
+from baton.handoff.movers import Movers
 from baton.handoff.quarantine import Quarantine
+from baton.parallel.crew import Crew
 from tests.support.servers import wait_until
 
 pytest.importorskip("nixl")
@@ -27,7 +28,7 @@ def memory():
 def quarantine(memory, monkeypatch):
     monkeypatch.setenv("UCX_NET_DEVICES", "lo")
     monkeypatch.setattr(module, "CHECK_S", 0)
-    mover = Mover(Pools(memory.layout, PAGES, 0, 0, torch.device("cpu")))
+    mover = Movers(Pools(memory.layout, PAGES, 0, 0, torch.device("cpu")), Crew())
     yield Quarantine(memory, mover, lambda call: call())
     mover.close()
 

@@ -33,7 +33,7 @@ def decisive_rows(spec, rows):
 
 def run(ops, spec, x):
     residual = Residual(x.clone())
-    ops.add_experts(residual, spec)
+    ops.add_experts(residual, residual.values, spec)
     return residual
 
 

@@ -50,7 +50,11 @@ def test_outputs_and_checkpoints_match_the_reference(shape, padded):
         if tokens:
             x = padded_input(batch, tokens, spec.inner + spec.channels + spec.heads)
             ours, theirs = (
-                ops.mamba2(x, spec, views["state"][:, 1], views["window"][:, 1], batch)
+                ops.gated_norm(
+                    ops.mamba2(x, spec, views["state"][:, 1], views["window"][:, 1], batch),
+                    x[:, : spec.inner],
+                    spec,
+                )
                 for ops, views in sides
             )
             assert_close(ours[:tokens], theirs[:tokens])

@@ -10,7 +10,6 @@ from baton.errors import SetupError
 from baton.options import EngineOptions, ModelOptions
 from baton_launcher import cli
 from baton_launcher.flags import spread, with_flags
-from baton_launcher.options import ParallelOptions
 from baton_router.api.options import ApiOptions
 from baton_router.options import RouterOptions
 
@@ -26,7 +25,6 @@ def parse(line):
         engine: EngineOptions,
         api: ApiOptions,
         router: Annotated[RouterOptions, "workers"],
-        parallelism: ParallelOptions,
     ):
         parsed.extend([model, engine, api, router])
 
@@ -70,7 +68,7 @@ def test_a_list_is_given_by_repeating_the_flag_or_as_in_vllm(line):
         ("--state-slots many", "--state-slots many: Expected int."),
         ("--gpu-memory-utilization 90", "--gpu-memory-utilization 90: Expected float <= 1.0."),
         ("--dtype int4", "--dtype int4: Not one of the choices"),
-        ("--tensor-parallel-size 2", "--tensor-parallel-size takes only 1"),
+        ("--tensor-parallel-size 0", "--tensor-parallel-size 0: Expected int >= 1."),
     ],
 )
 def test_a_bad_value_is_refused_by_the_name_of_its_flag(flag, message):

@@ -6,8 +6,8 @@ from baton_launcher.machine import Machine, divide
 from baton_launcher.options import FleetOptions
 
 
-def shares(gpus, device="auto", has_nixl=True, **fleet):
-    engine = EngineOptions(device=device, gpu_memory_utilization=0.8)
+def shares(gpus, device="auto", has_nixl=True, degree=1, **fleet):
+    engine = EngineOptions(device=device, gpu_memory_utilization=0.8, tensor_parallel_size=degree)
     return [
         (share.name, share.engine.device, share.engine.gpu_memory_utilization, share.threads)
         for share in divide(Machine(gpus, 8, has_nixl), FleetOptions(**fleet), engine)
@@ -31,6 +31,14 @@ def test_workers_on_one_device_share_its_memory():
         ("decode-0", "cpu", 0.4, 8),
         ("prefill-0", "cpu", 0.4, 8),
     ]
+
+
+def test_each_worker_gets_as_many_gpus_as_its_degree():
+    assert shares(3, degree=2) == [("decode-0", "cuda:0", 0.8, 4)]
+    assert shares(5, degree=2) == [("decode-0", "cuda:0", 0.8, 4), ("prefill-0", "cuda:2", 0.8, 4)]
+    assert shares(8, "cuda:3", degree=4) == [("decode-0", "cuda:3", 0.8, 2)]
+    with pytest.raises(SetupError, match="2 needs that many GPUs from cuda:3 on, and there are 1"):
+        shares(4, "cuda:3", degree=2)
 
 
 def test_every_worker_gets_a_thread_when_cores_are_few():

@@ -28,7 +28,24 @@ UNSHARE += ["--map-root-user"] if os.geteuid() else []
 ISOLATED = os.getpid() == 1 and "RAY_TMPDIR" in os.environ
 HEAD = "127.0.0.1:6379"
 STREAMS = 300
+LENGTH = 150
 POOLS = {"kv_cache_tokens": 65536, "state_slots": 400, "max_num_seqs": 320}
+
+# A small model would end the first streams before Serve's proxy has let the last ones in.
+# So workers take two seconds for a decode step while the file ~/slow exists.
+SITECUSTOMIZE = """
+import os, sys, time
+
+if "baton_launcher.child" in sys.orig_argv:
+    from baton.engine.runner import Runner
+
+    def forward(runner, step, forward=Runner.forward):
+        if step.decodes and os.path.exists(os.path.expanduser("~/slow")):
+            time.sleep(2)
+        return forward(runner, step)
+
+    Runner.forward = forward
+"""
 
 needs_ray = pytest.mark.skipif(not find_spec("ray"), reason="needs the ray extra: make test-ray")
 inside = pytest.mark.skipif(not ISOLATED, reason="runs inside test_on_an_isolated_cluster")
@@ -44,10 +61,13 @@ def test_on_an_isolated_cluster():
     # Not tmp_path: Ray's sockets are under it, and a socket's path must be short.
     with tempfile.TemporaryDirectory() as home:
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+        Path(home, "sitecustomize.py").write_text(SITECUSTOMIZE)
         env = {
             "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
             "HOME": home,
+            "PYTHONPATH": home,
             "RAY_TMPDIR": home,
+            "RAY_AUTH_MODE": "token",
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         }
@@ -58,14 +78,18 @@ def test_on_an_isolated_cluster():
 
 @pytest.fixture(scope="module")
 def cluster():
-    """Neither node has cores enough for all the replicas. They end with the namespace."""
+    """Neither node has cores enough for all the replicas."""
     assert [name for name, state in psutil.net_if_stats().items() if state.isup] == ["lo"]
-    node = ["ray", "start", "--block", "--num-cpus=2", "--object-store-memory=100000000"]
-    with Process([*node, "--head", "--port=6379", "--disable-usage-stats"]) as head:
-        head.wait_for_output("Ray runtime started")
-        with Process([*node, "--address", HEAD]) as second:
-            second.wait_for_output("Ray runtime started")
-            yield
+    subprocess.run(["ray", "get-auth-token", "--generate"], check=True, capture_output=True)
+    from ray.cluster_utils import Cluster
+
+    # Children would inherit an ignored SIGINT, as that of a job in the background.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    node = {"num_cpus": 2, "object_store_memory": 100_000_000}
+    cluster = Cluster(initialize_head=True, head_node_args=node | {"gcs_server_port": 6379})
+    cluster.add_node(**node)
+    yield
+    cluster.shutdown()
 
 
 @contextlib.contextmanager
@@ -73,10 +97,12 @@ def serving(command, workers, headers=None):
     with Process(command) as process:
         client = Client("http://127.0.0.1:8000", headers)
         process.wait_for(lambda: client.ready(workers), 600)
-        yield client
-        pids = [worker["pid"] for worker in client.workers()]
-        process.signal(signal.SIGINT)
-        assert process.wait(120) == 0
+        try:
+            yield client
+        finally:
+            pids = [worker["pid"] for worker in client.workers()]
+            process.signal(signal.SIGINT)
+            assert process.wait(120) == 0
     wait_until(lambda: not any(map(is_running, pids)), 90)
 
 
@@ -121,10 +147,13 @@ def test_inside_300_streams_outlive_a_decode_actor(cluster, qwen_folder):
             assert victim["running"] >= STREAMS // 3
             assert client.total("received_bytes") > 0
             actors[victim["id"]].kill()
+            slow.unlink()
 
+        slow = Path.home() / "slow"
+        slow.touch()
         prompts = [random_prompt(20, number % 5) for number in range(STREAMS)]
-        replies = asyncio.run(stream_all(client, prompts, 160, kill_an_actor))
-        assert {len(reply) for reply in replies} == {160}
+        replies = asyncio.run(stream_all(client, prompts, LENGTH, kill_an_actor))
+        assert {len(reply) for reply in replies} == {LENGTH}
         for prompt, reply in {(tuple(p), tuple(r)) for p, r in zip(prompts, replies, strict=True)}:
             assert_matches(qwen_folder, prompt, reply)
 
@@ -147,7 +176,7 @@ def test_inside_serve_run_imports_the_application(cluster, qwen_folder):
 def test_inside_a_worker_that_cannot_start_is_reported(cluster, qwen_folder):
     done = baton("serve", qwen_folder, "--ray", "--require-rdma", "--max-restarts=0", timeout=600)
     assert done.returncode == 1
-    assert "--require-rdma is set, but" in done.stderr.splitlines()[-1], done.stderr
+    assert "\nbaton: --require-rdma is set, but" in done.stderr, done.stderr
 
 
 @inside

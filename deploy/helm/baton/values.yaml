@@ -70,15 +70,17 @@ router:
 
 # What both pools have in common. `prefill` and `decode` can each override any of it.
 worker:
-  gpu: true  # One GPU for each worker, or else the CPU.
+  gpu: true  # false runs on the CPU.
   gpuResource: nvidia.com/gpu
+  # The GPUs, all on one node, that each worker splits the model over. The pools may differ.
+  tensorParallelSize: 1
   # false stops an old worker before its successor starts, so that a rollout needs no spare GPU.
   # true starts the successor first.
   surge: false
   requireRdma: false
   startupSeconds: 1800  # To download, load and compile.
   stallSeconds: 60  # A step that takes longer fails the liveness probe.
-  sharedMemory: 2Gi
+  sharedMemory: 2Gi  # /dev/shm, which UCX and NCCL use. What they fill counts as the pod's memory.
   capabilities: []
   args: []
   env: {}

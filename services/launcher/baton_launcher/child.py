@@ -6,16 +6,15 @@ Its standard input is a pipe that nobody writes to, and that closes when the lau
 
 import asyncio
 import contextlib
-import fcntl
 import os
 import signal
 import socket
 import sys
-import threading
 
 import msgspec
 
 from baton.errors import SetupError
+from baton.lifeline import die_with_parent
 from baton_launcher.logs import start_logging
 from baton_launcher.options import LogOptions
 from baton_launcher.roles import Router, Worker
@@ -82,23 +81,8 @@ class Child:
             os.killpg(self._process.pid, signal.SIGKILL)
 
 
-def _die_with_launcher() -> None:
-    if sys.platform == "linux":
-        # The kernel kills the group when the pipe closes, even if this process is frozen.
-        fcntl.fcntl(0, fcntl.F_SETOWN, -os.getpgrp())
-        fcntl.fcntl(0, fcntl.F_SETSIG, signal.SIGKILL)
-        fcntl.fcntl(0, fcntl.F_SETFL, os.O_ASYNC)
-
-    def watch() -> None:
-        """For other systems, and for a launcher that was gone already."""
-        os.read(0, 1)
-        os.killpg(0, signal.SIGKILL)
-
-    threading.Thread(target=watch, name="lifeline", daemon=True).start()
-
-
 def _main() -> None:
-    _die_with_launcher()
+    die_with_parent(-os.getpgrp())
     channel, listener = (socket.socket(fileno=int(number)) for number in sys.argv[2:])
     channel.set_inheritable(False)
     listener.set_inheritable(False)

@@ -18,7 +18,6 @@ from baton_launcher.options import (
     DoctorOptions,
     FleetOptions,
     LogOptions,
-    ParallelOptions,
     RayOptions,
     StatusOptions,
     VerifyOptions,
@@ -64,7 +63,6 @@ def baton(
 def serve(
     model: ModelOptions,
     fleet: FleetOptions,
-    parallelism: ParallelOptions,
     engine: EngineOptions,
     ray: RayOptions,
     router: Annotated[RouterOptions, "workers", "redis"],
@@ -98,7 +96,6 @@ def _add_worker_command(role: Role) -> None:
     def command(
         model: ModelOptions,
         worker: WorkerOptions,
-        parallelism: ParallelOptions,
         engine: EngineOptions,
         logs: LogOptions,
     ) -> None:

@@ -46,7 +46,8 @@ def survey(device: str) -> Machine:
 
 def divide(machine: Machine, fleet: FleetOptions, engine: EngineOptions) -> list[Share]:
     """Workers take the devices in turn, decode workers first, and share one evenly."""
-    devices = _devices(machine, engine.device)
+    degree = engine.tensor_parallel_size
+    devices = _devices(machine, engine.device, degree)
     prefill = int(len(devices) > 1) if fleet.prefill is None else fleet.prefill
     if prefill and not machine.has_nixl:
         log.warning(
@@ -63,11 +64,12 @@ def divide(machine: Machine, fleet: FleetOptions, engine: EngineOptions) -> list
         memory = engine.gpu_memory_utilization / places.count(device)
         own = replace(engine, device=device, gpu_memory_utilization=memory)
         # Each role gets all the cores, since a lone stream keeps only one role busy at a time.
-        shares.append(Share(name, role, own, max(1, machine.cores // counts[role])))
+        shares.append(Share(name, role, own, max(1, machine.cores // counts[role] // degree)))
     return shares
 
 
-def _devices(machine: Machine, device: str) -> list[str]:
+def _devices(machine: Machine, device: str, degree: int) -> list[str]:
+    """The first of each group of `degree` GPUs, or the CPU."""
     if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", device):
         raise SetupError(f"--device {device}: use auto, cpu, cuda or cuda:N.")
     gpus = [f"cuda:{n}" for n in range(machine.gpus)]
@@ -77,11 +79,16 @@ def _devices(machine: Machine, device: str) -> list[str]:
         raise SetupError(
             f"--device {device}: there is no GPU that torch can use. Use --device cpu."
         )
-    if device in ("auto", "cuda"):
-        return gpus
-    if device not in gpus:
+    if device not in ("auto", "cuda", *gpus):
         raise SetupError(f"--device {device}: the GPUs here are {', '.join(gpus)}.")
-    return [device]
+    if device in gpus:
+        gpus = gpus[gpus.index(device) :][:degree]
+    if len(gpus) < degree:
+        raise SetupError(
+            f"--tensor-parallel-size {degree} needs that many GPUs from {gpus[0]} on, "
+            f"and there are {len(gpus)}: lower it."
+        )
+    return gpus[: len(gpus) - degree + 1 : degree]
 
 
 def _count_gpus() -> int:

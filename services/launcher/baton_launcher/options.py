@@ -17,25 +17,12 @@ class LogOptions(Struct, frozen=True, kw_only=True):
     ] = "text"
 
 
-class ParallelOptions(Struct, frozen=True, kw_only=True):
-    tensor_parallel_size: Annotated[
-        int, Meta(ge=1, description="GPUs for each worker. Only 1 is supported.")
-    ] = 1
-
-    def __post_init__(self) -> None:
-        if self.tensor_parallel_size != 1:
-            raise SetupError(
-                "--tensor-parallel-size takes only 1: a worker runs on one GPU. "
-                "To use more GPUs, raise --prefill and --decode."
-            )
-
-
 class FleetOptions(Struct, frozen=True, kw_only=True):
     """The workers that `baton serve` starts."""
 
     prefill: Annotated[
         Annotated[int, Meta(ge=0)] | None,
-        Meta(description="Prefill workers. Default: 1 with two GPUs or more, else 0."),
+        Meta(description="Prefill workers. Default: 1 if there are GPUs for two workers, else 0."),
     ] = None
     decode: Annotated[int, Meta(ge=1, description="Decode workers.")] = 1
     max_restarts: Annotated[

@@ -1,6 +1,7 @@
 """Baton as a Ray Serve application: `serve run baton_launcher.ray_app:build model=MODEL`."""
 
 import os
+import re
 import secrets
 import signal
 import threading
@@ -77,7 +78,9 @@ def _bind(
         raise SetupError(f"--device {engine.device}: Ray picks the GPU, so use auto, cpu or cuda.")
     gpus = ray.cluster_resources().get("GPU", 0) if ray.is_initialized() else 0
     on_gpu = engine.device == "cuda" or (engine.device == "auto" and gpus > 0)
-    share = placement.gpus_per_worker if on_gpu else 0
+    share, degree = placement.gpus_per_worker if on_gpu else 0, engine.tensor_parallel_size
+    if degree > 1 and 0 < share < 1:
+        raise SetupError("Ray shares only single GPUs: drop --gpus-per-worker.")
     engine = replace(
         engine,
         device="cuda" if on_gpu else "cpu",
@@ -93,18 +96,19 @@ def _bind(
     roster = serve.deployment(
         Roster, name="roster", ray_actor_options={"num_cpus": 0}, logging_config=quiet
     ).bind()
-    prefill = int(on_gpu and gpus > 1) if fleet.prefill is None else fleet.prefill
+    prefill = int(on_gpu and gpus >= 2 * degree) if fleet.prefill is None else fleet.prefill
     counts: dict[Role, int] = {"prefill": prefill, "decode": fleet.decode}
+    threads = max(placement.cpus_per_worker // degree, 1)
     pools = [
         serve.deployment(
             WorkerReplica,
             name=role,
             num_replicas=count,
-            ray_actor_options={"num_cpus": placement.cpus_per_worker, "num_gpus": share},
+            ray_actor_options={"num_cpus": placement.cpus_per_worker, "num_gpus": share * degree},
             health_check_period_s=2,
             graceful_shutdown_timeout_s=worker.drain_timeout + EXIT_GRACE_S,
             max_constructor_retry_count=fleet.max_restarts + 1,
-        ).bind(Worker(role, model, engine, worker), placement.cpus_per_worker, logs, roster)
+        ).bind(Worker(role, model, engine, worker), threads, logs, roster)
         for role, count in counts.items()
         if count
     ]
@@ -145,7 +149,8 @@ def run(
 
     host, port = front.router.host, front.router.port
     serve.start(http_options={"host": host, "port": port})
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for number in signal.SIGINT, signal.SIGTERM:
+        signal.signal(number, signal.default_int_handler)
     try:
         serve.run(application, name=NAME)
         url = f"http://{join_address(host, port)}"
@@ -153,7 +158,16 @@ def run(
         threading.Event().wait()
     except KeyboardInterrupt:
         pass
-    except RuntimeError as error:  # it ends with the traceback of the replica that failed
-        raise SetupError(str(error).strip().splitlines()[-1]) from None
+    except RuntimeError as error:
+        raise SetupError(_replicas_complaint() or str(error)) from None
     finally:
         serve.delete(NAME)
+
+
+def _replicas_complaint() -> str | None:
+    """Serve keeps a failed replica's traceback as text, which ends with the SetupError."""
+    application = serve.status().applications.get(NAME)
+    for deployment in application.deployments.values() if application else ():
+        if found := re.search(r"SetupError: (.+)", deployment.message):
+            return found[1]
+    return None

@@ -35,6 +35,7 @@ from baton.protocol.messages import (
 )
 from baton.protocol.tokens import cut, pack
 
+TAIL = 2  # tokens after the prefix: with just one, its checkpoint would give way to an earlier one
 ROUNDS = 3  # the first also sets up the connection, so the fastest counts
 DIAL_S = 10.0
 ANSWER_S = 300.0
@@ -114,8 +115,8 @@ async def transfer(sender: WorkerInfo, receiver: WorkerInfo, token: str, tokens:
             raise TransferError(f"{worker.id} has no NIXL")
         if not worker.prefix_caching:
             raise TransferError(f"the test moves a cached prefix, and {worker.id} caches none")
-    # Whole pages, with room for the token that follows them and for the one that is sampled.
-    most = min(sender.max_model_len, receiver.max_model_len) - 2
+    # Whole pages, with room for the tokens that follow them and for the one that is sampled.
+    most = min(sender.max_model_len, receiver.max_model_len) - TAIL - 1
     length = min(max(tokens, sender.page_tokens), most) // sender.page_tokens * sender.page_tokens
     async with _visit(sender.address, token) as source, _visit(receiver.address, token) as target:
         rounds = [await _round(source, target, length) for _ in range(ROUNDS)]
@@ -123,13 +124,13 @@ async def transfer(sender: WorkerInfo, receiver: WorkerInfo, token: str, tokens:
 
 
 async def _round(source: _Visit, target: _Visit, length: int) -> Transfer:
-    salt, prompt = secrets.token_hex(16), pack(random.choices(range(SAFE_VOCAB), k=length + 1))
+    salt, prompt = secrets.token_hex(16), pack(random.choices(range(SAFE_VOCAB), k=length + TAIL))
     prefix = cut(prompt, 0, length)
     job = Job(
         request=f"doctor/{salt}",
         attempt=0,
         tokens=prompt,
-        prompt_len=length + 1,
+        prompt_len=length + TAIL,
         sampling=Sampling(max_tokens=1),
         salt=salt,
         hints=(length,),

@@ -1,8 +1,10 @@
 """What a model keeps per token and per sequence, as data. Nothing that reads it knows the model."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+
+from baton.parallel.rank import Part, Rank
 
 DTYPE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "uint8": 1}
 MIN_PAGE_TOKENS = 64
@@ -18,6 +20,16 @@ class CacheTensor:
     layers: int
     shape: tuple[int, ...]
     tokens_per_entry: int = 1
+    parts: tuple[Part, ...] = ()  # what ranks divide among them; with none, each has all of it
+    axis: int = 0  # of `shape`, along which the parts lie
+
+    def shard(self, degree: int) -> "CacheTensor":
+        if not self.parts:
+            return self
+        rank, shape = Rank(0, degree), list(self.shape)
+        parts = tuple(Part(len(rank.holds(part.heads)), part.width) for part in self.parts)
+        shape[self.axis] = sum(part.heads * part.width for part in parts)
+        return replace(self, shape=tuple(shape), parts=parts)
 
 
 @dataclass(frozen=True)
@@ -31,6 +43,18 @@ class Placed:
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * DTYPE_BYTES[self.tensor.dtype]
+
+    @property
+    def axis(self) -> int:
+        """Of `shape`, along which the heads lie."""
+        return len(self.shape) - len(self.tensor.shape) + self.tensor.axis
+
+    @property
+    def head_bytes(self) -> list[tuple[int, int]]:
+        """For each part: its heads, and the bytes of one from that axis on."""
+        unit = math.prod(self.shape[self.axis + 1 :]) * DTYPE_BYTES[self.tensor.dtype]
+        parts = self.tensor.parts or (Part(1, self.shape[self.axis]),)
+        return [(part.heads, part.width * unit) for part in parts]
 
     @property
     def end(self) -> int:
@@ -74,6 +98,11 @@ class CacheLayout:
 
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_tokens)
+
+    def shard(self, degree: int) -> "CacheLayout":
+        """What each rank of a worker keeps."""
+        kinds = self.paged, self.slot, self.journal
+        return CacheLayout(*(tuple(each.shard(degree) for each in kind) for kind in kinds))
 
     def describe(self) -> str:
         """Equal for two layouts exactly when their pages and slots can be exchanged."""

@@ -62,8 +62,7 @@ class Images:
                 grids[at] -= cells[:, None]
             first += chunk.end - chunk.start
         positions = batch.rotary[:, None] + upload(grids, self._device)
-        batch.rotation = self._tower.text_rotation(positions)
-        batch.rotary = torch.arange(len(grids), dtype=torch.int32, device=self._device)
+        batch.rotate_by(self._tower.text_rotation(positions))
         batch.pictured = upload(np.concatenate(rows), self._device), torch.cat(embeddings)
 
     def _embeddings(self, image: Image) -> Tensor:

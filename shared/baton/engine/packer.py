@@ -88,6 +88,15 @@ class Packer:
         self._staging.send(size + len(joined))
         return _long_chunk(step.chunks, fields)
 
+    def packed(self) -> bytes:
+        """The last step, for another rank to `take`."""
+        return self._staging.sent()
+
+    def take(self, packed: bytes) -> None:
+        words = np.frombuffer(packed, np.int32)
+        self._staging.begin()[: len(words)] = words
+        self._staging.send(len(words))
+
     def _pack_decodes(self, decodes: list[Decode], fields: Fields, pages: list[bytes]) -> int:
         size, rows = self._page_tokens, len(decodes)
         table: list[int] = []

@@ -6,20 +6,23 @@ from functools import partial
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
+from baton.engine.backbone import Backbone
 from baton.engine.grammar import Grammars
-from baton.engine.graphs import Graphs, fit, graph_shapes, row_buckets
+from baton.engine.graphs import fit, row_buckets
 from baton.engine.images import Images, images_in
 from baton.engine.logprobs import Scores
-from baton.engine.packer import Packer, journals_due, measure, shape_for
-from baton.engine.pools import Pools
+from baton.engine.packer import journals_due, measure
 from baton.engine.sampler import Draw, Sampler
 from baton.engine.sizing import Sizes
 from baton.engine.staging import upload
-from baton.kernels.batch import LongChunk, Shape
+from baton.kernels.batch import Batch
 from baton.kernels.interface import Kernels
 from baton.models.decoder import Decoder
+from baton.parallel.crew import Crew
+from baton.parallel.messages import Order
 from baton.scheduler.step import Chunk, Step
 
 SCORED_AT_ONCE = 128  # rows of a prompt's logits, which would not fit all together
@@ -39,41 +42,35 @@ class Launch:
         return self.ended is None or self.ended.query()
 
 
-class Runner:
-    def __init__(self, model: Decoder, ops: Kernels, sizes: Sizes, grammars: Grammars) -> None:
-        self.model = model
-        self.ops = ops
-        self.sizes = sizes
+class Runner(Backbone):
+    """The first rank, which also has the embedding, the vision tower, the head and the sampler."""
+
+    def __init__(
+        self, model: Decoder, ops: Kernels, sizes: Sizes, grammars: Grammars, crew: Crew
+    ) -> None:
+        super().__init__(model, ops, sizes)
         self.grammars = grammars
-        self.device = device = model.embedding.device
-        layout, (vocab, hidden) = model.layout, model.embedding.shape
-        self.pools = Pools(layout, sizes.pages, sizes.slots, sizes.seats, device)
-        self.graphs = Graphs()
-        self.images = Images(model.vision, device)
-        self._shapes: list[Shape] = []
+        self.crew = crew
+        self.images = Images(model.vision, self.device)
         self._row_buckets: list[int] = []
-        tokens, pages = sizes.step_tokens, layout.pages_for(sizes.max_model_len)
-        self._packer = Packer(layout.page_tokens, tokens, sizes.seats, pages, device)
-        self._residual = model.embedding.new_zeros((tokens, hidden))
-        self._logits = torch.zeros((sizes.seats, vocab), device=device)
-        self._newest = torch.zeros(sizes.seats + 1, dtype=torch.int32, device=device)
+        self._step = Step()
+        self._logits = torch.zeros((sizes.seats, len(model.embedding)), device=self.device)
+        self._newest = torch.zeros(sizes.seats + 1, dtype=torch.int32, device=self.device)
         self._sampler = Sampler(self._logits, self._newest, ops, self.graphs, grammars)
 
     def forward(self, step: Step) -> Launch:
         """Everything up to the logits. The step before may still be unconfirmed."""
-        if self.pools.journals.numel() and (due := journals_due(step)):
-            self._settle(due)
-        for source, target in step.page_copies:
-            self.pools.pages[target].copy_(self.pools.pages[source])
-        launch = Launch(step)
+        order = Order(journals_due(step) if self.pools.journals.numel() else [], step.page_copies)
         if rows := len(step.decodes) + len(step.chunks):
-            pictured = any(map(images_in, step.chunks))
-            shape = fit(measure(step), [] if pictured else self._shapes)
-            long_chunk = self._packer.pack(step, shape)
-            if pictured:
-                self._forward(shape, long_chunk, step)
-            else:
-                self.graphs.run(shape, partial(self._forward, shape, long_chunk))
+            order.pictured = any(map(images_in, step.chunks))
+            order.shape = fit(measure(step), [] if order.pictured else self._shapes)
+            order.long_chunk = self._packer.pack(step, order.shape)
+        if self.crew.followers:
+            self.crew.tell(replace(order, packed=self._packer.packed()) if rows else order)
+        self._step = step
+        self.run(order)
+        launch = Launch(step)
+        if rows:
             launch.rows = next((size for size in self._row_buckets if size >= rows), rows)
             self.graphs.run(("head", launch.rows), partial(self._head, launch.rows))
             start = len(step.decodes)
@@ -91,32 +88,17 @@ class Runner:
             launch.ended.record()
 
     def rehearse(self) -> None:
-        """Run, on no sequence, every kernel that a step can need."""
-        sizes = self.sizes
-        # It comes last, so that Triton compiles the rest while FlashInfer compiles for this one.
-        largest = shape_for(sizes.step_tokens, 1, 1, 1)
-        shapes = [*self._graph_shapes(), largest]
-        for shape in {(shape.tokens, bool(shape.chunks)): shape for shape in shapes}.values():
-            torch.cuda.synchronize()
-            self._packer.pack(Step(), shape)
-            self._forward(shape, LongChunk(0, 0, 1, 0, 0) if shape is largest else None)
         for work in self._after_forward().values():
             work()
         for rows in row_buckets(SCORED_AT_ONCE):
             self._score_rows(0, torch.zeros(rows, dtype=torch.int32, device=self.device), 1)
-        if self.model.layout.journal:
-            self._settle([(0, 0, 1)])
+        super().rehearse()
 
     def capture(self) -> None:
-        """Make the graphs. Call it after `rehearse`, on a stream other than the default one."""
-        self._shapes, self._row_buckets = self._graph_shapes(), row_buckets(self.sizes.seats)
-        for shape in reversed(self._shapes):  # the largest first: the rest reuse its memory
-            self.graphs.capture(shape, partial(self._forward, shape))
+        super().capture()
+        self._row_buckets = row_buckets(self.sizes.seats)
         for key, work in self._after_forward().items():
             self.graphs.capture(key, work)
-
-    def _graph_shapes(self) -> list[Shape]:
-        return graph_shapes(self.sizes.seats, self.sizes.step_tokens, bool(self.model.layout.slot))
 
     def _after_forward(self) -> dict[Hashable, Callable[[], None]]:
         works: dict[Hashable, Callable[[], None]] = {}
@@ -126,17 +108,10 @@ class Runner:
                 works["sample", rows, greedy] = partial(self._sampler.sample, rows, greedy)
         return works
 
-    def _settle(self, journals: list[tuple[int, int, int]]) -> None:
-        table = upload(np.array(journals, np.int32), self.device)
-        self.model.settle(table, self.pools.views, self.ops)
-
-    def _forward(
-        self, shape: Shape, long_chunk: LongChunk | None = None, pictured: Step | None = None
-    ) -> None:
-        batch, residual = self._packer.batch(shape, long_chunk), self._residual[: shape.tokens]
+    def _embed(self, batch: Batch, residual: Tensor, pictured: bool) -> None:
         if pictured:
-            self.images.attach(pictured, batch)
-        self.model.forward(batch, self._newest, residual, self.pools.views, self.ops)
+            self.images.attach(self._step, batch)
+        self.model.embed(batch, self._newest, residual, self.ops)
 
     def _head(self, rows: int) -> None:
         wanted = self._packer.result_tokens[:rows]

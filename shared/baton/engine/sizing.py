@@ -38,12 +38,12 @@ class Sizes:
 
 def choose_sizes(model: Decoder, limit: int, wanted: ModelOptions, options: EngineOptions) -> Sizes:
     """Call this with the weights loaded. `limit` is the longest sequence that the model takes."""
-    layout, on_gpu = model.layout, model.embedding.is_cuda
+    layout, on_gpu = model.layout.shard(model.rank.degree), model.embedding.is_cuda
     prefill_tokens = options.max_num_batched_tokens or (8192 if on_gpu else 512)
     if on_gpu:
         budget = room = _gpu_room(model, prefill_tokens, options)
     else:
-        room = psutil.virtual_memory().available
+        room = psutil.virtual_memory().available // model.rank.degree
         budget = min(int(room * options.gpu_memory_utilization / 3), CPU_CACHE_BYTES)
     journal_bytes = layout.journal_bytes if on_gpu else 0
 

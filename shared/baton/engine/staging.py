@@ -17,13 +17,18 @@ class Staging:
     def __init__(self, size: int, device: torch.device) -> None:
         self.on_device = torch.zeros(size, dtype=torch.int32, device=device)
         pinned = device.type == "cuda"
+        self._size = 0
         self._hosts = [torch.zeros(size, dtype=torch.int32, pin_memory=pinned) for _ in range(2)]
 
     def begin(self) -> NDArray[np.int32]:
         self._hosts.reverse()
         return self._hosts[0].numpy()
 
+    def sent(self) -> bytes:
+        return self._hosts[0].numpy()[: self._size].tobytes()
+
     def send(self, size: int) -> None:
+        self._size = size
         self.on_device[:size].copy_(self._hosts[0][:size], non_blocking=True)
 
 

@@ -10,4 +10,4 @@ from baton.options import EngineOptions, ModelOptions
 @torch.inference_mode()
 def warm(model: ModelOptions, engine: EngineOptions) -> None:
     """Start an engine as a worker would, which compiles just what that worker will need."""
-    build_engine(resolve(model, weights=True), model, engine)
+    build_engine(resolve(model, weights=True), model, engine).runner.crew.close()

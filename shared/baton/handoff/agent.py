@@ -5,15 +5,18 @@ import uuid
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+import torch
+from torch import Tensor
 
 from baton.engine.pools import Pools
+from baton.handoff.bundles import Bundle
 from baton.protocol.peers import Target
 
 # NIXL's Python wrapper sets this to 0, which makes its progress thread spin when idle.
 PROGRESS_DELAY_US = 100_000
 
 Run = tuple[int, int, int]  # the first own id, the peer's first, and how many
+Extent = tuple[int, int, int]  # address, size and device
 
 
 class TransferError(Exception):
@@ -70,12 +73,28 @@ class Agent:
     ) -> int:
         """A handle for writing each (own, peer's) page and slot. It has to be released."""
         runs = adjacent_runs(pages), adjacent_runs(slots)
-        local, remote = (
-            self._nixl.nixlXferDList(self._segment(side.gpu), self._pieces(side, end, *runs))
-            for end, side in enumerate((self.target, target))
-        )
-        write = self._nixl.NIXL_WRITE
-        return int(self._call(self._agent.createXferReq, write, local, remote, target.agent))
+        own, theirs = self._pieces(self.target, 0, *runs), self._pieces(target, 1, *runs)
+        return self._request(target, own, theirs)
+
+    def make_staging(self, size: int) -> Tensor:
+        """A buffer that `prepare_bundles` can send from. It must live as long as the agent."""
+        try:
+            staging = self._pools.pages.new_empty(size)
+        except torch.OutOfMemoryError as error:
+            raise TransferError("the GPU has no room to gather a bundle in") from error
+        region = [(staging.data_ptr(), size, self._gpu or 0, "")]
+        regions = self._nixl.nixlRegDList(self._segment(self._gpu), region)
+        self._call(self._agent.registerMem, regions, [])
+        return staging
+
+    def prepare_bundles(
+        self, staging: Tensor, bundle: Bundle, target: Target, pool: int, ids: list[int]
+    ) -> int:
+        """As `prepare`, for one bundle into each of those rows of the pool at that address."""
+        size = bundle.size
+        own = [(staging.data_ptr() + n * size, size, self._gpu or 0) for n in range(len(ids))]
+        theirs = [(pool + id * bundle.stride + bundle.offset, size, target.gpu or 0) for id in ids]
+        return self._request(target, own, theirs)
 
     def post(self, handle: int) -> bool:
         """Start the write, and say whether it has landed already."""
@@ -87,19 +106,24 @@ class Agent:
     def release(self, handle: int) -> None:
         self._call(self._agent.releaseXferReq, handle)
 
-    def _pieces(
-        self, side: Target, end: int, pages: list[Run], slots: list[Run]
-    ) -> NDArray[np.uint64]:
+    def _request(self, target: Target, own: list[Extent], theirs: list[Extent]) -> int:
+        local, remote = (
+            self._nixl.nixlXferDList(self._segment(side.gpu), np.array(pieces, np.uint64))
+            for side, pieces in ((self.target, own), (target, theirs))
+        )
+        write = self._nixl.NIXL_WRITE
+        return int(self._call(self._agent.createXferReq, write, local, remote, target.agent))
+
+    def _pieces(self, side: Target, end: int, pages: list[Run], slots: list[Run]) -> list[Extent]:
         pools = (
             (side.pages_address, self._pools.pages.shape[1], pages),
             (side.slots_address, self._pools.slots.shape[1], slots),
         )
-        pieces = [
+        return [
             (address + run[end] * size, run[2] * size, side.gpu or 0)
             for address, size, runs in pools
             for run in runs
         ]
-        return np.array(pieces, np.uint64)
 
     def _segment(self, gpu: int | None) -> Any:
         return self._nixl.DRAM_SEG if gpu is None else self._nixl.VRAM_SEG

@@ -6,6 +6,7 @@ is destroyed. Silence proves nothing: a frozen sender's write lands when it wake
 """
 
 import os
+from collections.abc import Iterable
 from pathlib import Path
 
 import psutil
@@ -13,12 +14,19 @@ import psutil
 from baton.protocol.peers import Process
 
 
-def this_process() -> Process:
+def this_process(others: Iterable[int] = ()) -> Process:
+    """`others` are the pids of the worker's other ranks."""
     machine = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    return Process(machine, os.readlink("/proc/self/ns/pid"), os.getpid(), _started(os.getpid()))
+    place = machine, os.readlink("/proc/self/ns/pid")
+    ranks = tuple(Process(*place, pid, _started(pid)) for pid in others)
+    return Process(*place, os.getpid(), _started(os.getpid()), ranks)
 
 
 def cannot_copy_directly(sender: Process, receiver: Process) -> bool:
+    return all(_out_of_reach(rank, receiver) for rank in (sender, *sender.others))
+
+
+def _out_of_reach(sender: Process, receiver: Process) -> bool:
     if sender.machine != receiver.machine:
         return True
     if sender.pid_namespace != receiver.pid_namespace:

@@ -1,20 +1,23 @@
-"""The one thread that owns a worker's NIXL agents. It sleeps when no write is under way."""
+"""The one thread that owns a rank's NIXL agents. It sleeps when no write is under way."""
 
 import logging
 import queue
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
 
 import torch
+from torch import Tensor
 
 from baton.engine.pools import Pools
 from baton.engine.rates import Rate
 from baton.handoff.agent import Agent, TransferError
+from baton.handoff.reslice import BATCH_BYTES, gather
+from baton.handoff.write import Write, legs
 from baton.protocol.peers import Target
 
 log = logging.getLogger(__name__)
@@ -24,15 +27,6 @@ MAX_POLL_S = 0.05
 CLOSE_S = 5.0
 TIMED_BYTES = 4 << 20  # a smaller write shows the link's latency, not its bandwidth
 SLOW_BYTES_PER_S = {"cpu": 0.2e9, "cuda": 5e9}
-
-
-@dataclass(slots=True)
-class Write:
-    target: Target
-    pages: list[tuple[int, int]]  # (own, peer's)
-    slots: list[tuple[int, int]]
-    ended: Callable[[str | None], None]  # called on the mover's thread, with the error if any
-    started: float = 0.0
 
 
 class Mover:
@@ -47,6 +41,10 @@ class Mover:
         self._pools = pools
         self._calls: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._writes: dict[int, Write] = {}
+        # Bundles go to an agent one leg at a time, so that a frozen peer holds only one buffer.
+        self._queued: dict[str, deque[Write]] = {}
+        self._staged: dict[str, Tensor] = {}
+        self._spare: list[Tensor] = []
         self._met: dict[str, Target] = {}
         self._contacted: set[str] = set()
         self._unwanted: set[str] = set()
@@ -57,11 +55,12 @@ class Mover:
         self._thread.start()
 
     def write(self, write: Write) -> None:
-        self._calls.put(partial(self._start, write))
+        for leg in legs(write, self._pools):
+            self._calls.put(partial(self._enqueue if leg.bundle else self._start, leg))
 
     def forget(self, target: Target) -> None:
-        """Drop the connection to a peer's agent, once no write needs it."""
-        self._calls.put(partial(self._unwanted.add, target.agent))
+        """Drop the connection to a peer's agents, once no write needs it."""
+        self._calls.put(partial(self._unwanted.update, [rank.agent for rank in target.ranks]))
 
     def open_inbound(self) -> Future[Target]:
         def create() -> None:
@@ -103,6 +102,7 @@ class Mover:
                     call()
             for handle in list(self._writes):
                 self._check(handle, self._outbound.poll)
+            self._start_queued()
             self._drop_unwanted()
         for handle in self._writes:
             with suppress(TransferError):
@@ -117,20 +117,47 @@ class Mover:
         age = time.monotonic() - max(write.started for write in self._writes.values())
         return min(max(age / 20, MIN_POLL_S), MAX_POLL_S)
 
+    def _enqueue(self, write: Write) -> None:
+        self._queued.setdefault(write.target.agent, deque()).append(write)
+
+    def _start_queued(self) -> None:
+        for agent, waiting in list(self._queued.items()):
+            while waiting and agent not in self._staged:
+                self._start(waiting.popleft())
+            if not waiting:
+                del self._queued[agent]
+
     def _start(self, write: Write) -> None:
         self._unwanted.discard(write.target.agent)
         try:
             if write.target.agent not in self._met:
                 self._outbound.meet(write.target)
                 self._met[write.target.agent] = write.target
-            handle = self._outbound.prepare(write.target, write.pages, write.slots)
+            handle = self._prepare(write)
         except TransferError as error:
             self._unwanted.add(write.target.agent)
-            write.ended(str(error))
+            self._end(write, str(error))
             return
         write.started = time.monotonic()
         self._writes[handle] = write
         self._check(handle, self._outbound.post)
+
+    def _prepare(self, write: Write) -> int:
+        target, pools = write.target, self._pools
+        if write.bundle is None:
+            return self._outbound.prepare(target, write.pages, write.slots)
+        size = max(BATCH_BYTES, pools.pages.shape[1], pools.slots.shape[1])
+        staging = self._spare.pop() if self._spare else self._outbound.make_staging(size)
+        self._staged[target.agent] = staging
+        own, theirs = map(list, zip(*write.pages or write.slots, strict=True))
+        gather(pools.pages if write.pages else pools.slots, own, write.bundle, staging)
+        address = target.pages_address if write.pages else target.slots_address
+        return self._outbound.prepare_bundles(staging, write.bundle, target, address, theirs)
+
+    def _end(self, write: Write, error: str | None) -> None:
+        if write.bundle and write.target.agent in self._staged:
+            self._spare.append(self._staged.pop(write.target.agent))
+        write.ended(error)
 
     def _check(self, handle: int, landed: Callable[[int], bool]) -> None:
         write, failure = self._writes[handle], None
@@ -144,11 +171,13 @@ class Mover:
         del self._writes[handle]
         with suppress(TransferError):
             self._outbound.release(handle)
-        write.ended(failure)
+        self._end(write, failure)
 
     def _time(self, write: Write) -> None:
         size = len(write.pages) * self._pools.pages.shape[1]
         size += len(write.slots) * self._pools.slots.shape[1]
+        if write.bundle:
+            size = len(write.pages or write.slots) * write.bundle.size
         if write.target.agent not in self._contacted:
             self._contacted.add(write.target.agent)  # the first write also sets up the connection
             return

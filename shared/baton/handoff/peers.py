@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 
 from baton.handoff.link import Link
-from baton.handoff.mover import Mover
+from baton.handoff.movers import Movers
 from baton.protocol.messages import Hello, Peer
 from baton.protocol.peers import Closed, Ended, FromReceiver, Target
 
@@ -21,7 +21,7 @@ class Peers:
         self,
         hello: Hello,
         loop: asyncio.AbstractEventLoop,
-        mover: Mover,
+        mover: Movers,
         post: Callable[[Callable[[], None]], None],
     ) -> None:
         self._hello = hello

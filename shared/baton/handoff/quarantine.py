@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from functools import partial
 
 from baton.cache.memory import Holding, Memory
-from baton.handoff.fence import cannot_copy_directly, this_process
-from baton.handoff.mover import Mover
+from baton.handoff.fence import cannot_copy_directly
+from baton.handoff.movers import Movers
 from baton.protocol.peers import Process, Target
 
 log = logging.getLogger(__name__)
@@ -34,13 +34,13 @@ class Quarantine:
     """It also owns the choice of the inbound agent, since replacing that is the fence."""
 
     def __init__(
-        self, memory: Memory, mover: Mover, post: Callable[[Callable[[], None]], None]
+        self, memory: Memory, mover: Movers, post: Callable[[Callable[[], None]], None]
     ) -> None:
         self.target = mover.open_inbound().result()
         self._memory = memory
         self._mover = mover
         self._post = post
-        self._process = this_process()
+        self._process = mover.process
         self._cases: dict[Key, Case] = {}
         self._replacement: Future[Target] | None = None
         self._retired: list[Target] = []  # no longer handed out, but perhaps still in use

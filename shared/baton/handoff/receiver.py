@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from msgspec import Struct
 
+from baton.handoff.movers import Movers
 from baton.handoff.quarantine import Key, Quarantine
 from baton.protocol.messages import Adopted, WorkerInfo
 from baton.protocol.peers import Accept, Closed, Commit, Decline, Ended, Offer
@@ -32,12 +33,15 @@ class Arrival:
 
 
 class Receiver:
-    def __init__(self, info: WorkerInfo, scheduler: Scheduler, quarantine: Quarantine) -> None:
+    def __init__(
+        self, info: WorkerInfo, scheduler: Scheduler, mover: Movers, quarantine: Quarantine
+    ) -> None:
         self.arrivals: dict[Key, Arrival] = {}  # in the order of their offers
         self.quarantine = quarantine
         self.received_bytes = 0
         self._info = info
         self._scheduler = scheduler
+        self._mover = mover
         self._memory = scheduler.memory
         self._connections: dict[Reply, str] = {}
 
@@ -71,6 +75,8 @@ class Receiver:
             return
         sequence, layout = arrival.sequence, self._memory.layout
         assert sequence.holding
+        pages = sequence.holding.pages[arrival.held :].tolist()
+        self._mover.receive(pages, sequence.holding.slot, arrival.offer.degree)
         if arrival.offer.cargo == "prefix":
             sequence.launched = sequence.computed = len(sequence.tokens)
             self._scheduler.end(sequence)  # which files it

@@ -9,9 +9,9 @@ from functools import partial
 from msgspec.structs import replace
 
 from baton.handoff.departure import Departure, Stage
-from baton.handoff.fence import this_process
-from baton.handoff.mover import Mover, Write
+from baton.handoff.movers import Movers
 from baton.handoff.peers import Peers
+from baton.handoff.write import Write
 from baton.protocol.messages import Job, Peer, Returned, Sampling, Stayed, WorkerInfo
 from baton.protocol.peers import Accept, Cargo, Closed, Commit, Decline, Ended, FromReceiver, Offer
 from baton.protocol.tokens import cut
@@ -29,13 +29,12 @@ class Sender:
         self,
         info: WorkerInfo,
         scheduler: Scheduler,
-        mover: Mover,
+        mover: Movers,
         peers: Peers,
         post: Callable[[Callable[[], None]], None],
     ) -> None:
         self.departures: dict[int, Departure] = {}
         self._info = info
-        self._process = this_process()
         self._scheduler = scheduler
         self._memory = scheduler.memory
         self._mover = mover
@@ -111,7 +110,8 @@ class Sender:
             room=departure.room,
             fingerprint=self._info.fingerprint,
             sender=Peer(self._info.id, self._info.address),
-            process=self._process,
+            process=self._mover.process,
+            degree=self._mover.degree,
         )
         self._peers.link(departure.peer).send(offer)
 

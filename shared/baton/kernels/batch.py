@@ -7,6 +7,7 @@ graph the tensors keep the sizes of the capture, and whatever is unused has a le
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 TILE_TOKENS = 64
@@ -77,6 +78,11 @@ class Batch:
     # Only in a step with images, which is no graph either.
     pictured: tuple[Tensor, Tensor] | None = None  # the indices of their tokens, and embeddings
     rotation: Tensor | None = None  # in place of the model's rotary table
+
+    def rotate_by(self, rotation: Tensor) -> None:
+        """Use a rotary table that has a row for each token."""
+        self.rotation = rotation
+        self.rotary = torch.arange(len(rotation), dtype=torch.int32, device=rotation.device)
 
 
 @dataclass(slots=True)

@@ -80,6 +80,7 @@ class Mamba2Spec:
     skip: Tensor  # [heads] float32: D
     norm: Tensor  # [inner] float32
     eps: float
+    sharers: int = 1  # ranks that each have a piece of its group
 
     @property
     def inner(self) -> int:
@@ -121,8 +122,8 @@ class Kernels(Protocol):
     def add_linear(self, residual: Residual, x: Tensor, weight: Tensor) -> None:
         """Add the product to `residual` in place."""
 
-    def add_experts(self, residual: Residual, spec: ExpertsSpec) -> None:
-        """Normalise each row, and add what its experts make of it."""
+    def add_experts(self, residual: Residual, x: Tensor, spec: ExpertsSpec) -> None:
+        """Normalise each row of `x`, and add what its experts make of it."""
 
     def logits(
         self, x: Tensor, rows: Tensor, norm: Tensor, weight: Tensor, eps: float, out: Tensor
@@ -145,7 +146,10 @@ class Kernels(Protocol):
     def mamba2(
         self, x: Tensor, spec: Mamba2Spec, states: Tensor, windows: Tensor, batch: Batch
     ) -> Tensor:
-        """The convolution, the scan and the gated norm. It keeps no journal."""
+        """The convolution and the scan. It keeps no journal."""
+
+    def gated_norm(self, y: Tensor, z: Tensor, spec: Mamba2Spec) -> Tensor:
+        """Of the scan's result, which it may overwrite."""
 
     def sample(self, logits: Tensor, batch: SampleBatch, newest: Tensor, out: Tensor) -> None:
         """Write each row's token to `out` and to its seat in `newest`.

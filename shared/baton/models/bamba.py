@@ -25,13 +25,13 @@ class Bamba(Decoder):
         for depth, kind in enumerate(attends):
             name, index = f"model.layers.{depth}", attends[:depth].count(kind)
             norm = weights.exact(f"{name}.input_layernorm.weight", hidden)
-            self.layers.append(
+            self.add(
                 load_attention(config, weights, f"{name}.self_attn", index, norm, rotation)
                 if kind
                 else load_mamba2(config, weights, f"{name}.mamba", index, norm)
             )
             norm = weights.exact(f"{name}.pre_ff_layernorm.weight", hidden)
-            self.layers.append(load_swiglu(config, weights, f"{name}.feed_forward", norm))
+            self.add(load_swiglu(config, weights, f"{name}.feed_forward", norm))
         self.norm = weights.exact("model.final_layernorm.weight", hidden)
 
 

@@ -1,7 +1,9 @@
 """What every family is: an embedding, layers on a residual stream, and a head."""
 
+from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from baton.cache.layout import CacheLayout
@@ -9,47 +11,60 @@ from baton.errors import SetupError
 from baton.kernels.batch import Batch
 from baton.kernels.interface import Kernels, Residual
 from baton.models.layers import Attention, DeltaNet, Layer, Mamba2, SwiGLU, Views
+from baton.models.shards import shard
 from baton.models.source import ModelSource
 from baton.models.vision import VisionTower
 from baton.models.weights import Weights
 
 
 class Decoder:
-    """A family's subclass reads its own config and tensor names, and fills `layers` and `norm`."""
+    """A family's subclass reads its own config and tensor names, calls `add`, and sets `norm`."""
 
     norm: Tensor
+    rotary_dim: int
     vision: VisionTower | None = None
 
     def __init__(self, source: ModelSource, weights: Weights, prefix: str) -> None:
         config = source.text_config
         _refuse_variants(config)
         self.eps: float = config.get("rms_norm_eps", 1e-6)
+        self.rank = weights.rank
         self.layers: list[Layer] = []
+        self._layout = CacheLayout(())
         shape = (config["vocab_size"], config["hidden_size"])
+        if not self.rank.leads:  # only the first rank embeds and samples
+            nothing = torch.empty((0, shape[1]), dtype=weights.dtype, device=weights.device)
+            self.embedding = self.head = nothing
+            return
         self.embedding = weights.matrix(f"{prefix}.embed_tokens.weight", *shape)
         tied = source.config.get("tie_word_embeddings", config.get("tie_word_embeddings", False))
         self.head = self.embedding if tied else weights.matrix("lm_head.weight", *shape)
 
+    def add(self, layer: Layer) -> None:
+        """Append a whole layer, of which this rank keeps only its share."""
+        dtype = str(self.embedding.dtype).removeprefix("torch.")
+        if isinstance(layer, Attention):
+            self._layout = replace(self._layout, paged=layer.paged(layer.index + 1, dtype))
+            self.rotary_dim = layer.spec.rotation.shape[1]
+        elif isinstance(layer, DeltaNet | Mamba2):
+            slot, journal = (kind(layer.index + 1, dtype) for kind in (layer.slot, layer.journal))
+            self._layout = replace(self._layout, slot=slot, journal=journal)
+        self.layers.append(shard(layer, self.rank) if self.rank.degree > 1 else layer)
+
     @property
     def layout(self) -> CacheLayout:
-        dtype = str(self.embedding.dtype).removeprefix("torch.")
-        attention = [layer for layer in self.layers if isinstance(layer, Attention)]
-        recurrent = [layer for layer in self.layers if isinstance(layer, DeltaNet | Mamba2)]
-        if not attention:
+        """Of the whole model, at any degree."""
+        if not self._layout.paged:
             raise SetupError("The model has no attention layer, and Baton needs at least one.")
-        return CacheLayout(
-            attention[0].paged(len(attention), dtype),
-            recurrent[0].slot(len(recurrent), dtype) if recurrent else (),
-            recurrent[0].journal(len(recurrent), dtype) if recurrent else (),
-        )
+        return self._layout
 
-    def forward(
-        self, batch: Batch, newest: Tensor, residual: Tensor, views: Views, ops: Kernels
-    ) -> None:
-        """Fill `residual`, [tokens, hidden], with the stream after the last layer."""
+    def embed(self, batch: Batch, newest: Tensor, residual: Tensor, ops: Kernels) -> None:
         ops.embed(self.embedding, newest, batch, residual)
         if batch.pictured:
             residual.index_copy_(0, *batch.pictured)
+
+    def forward(self, batch: Batch, residual: Tensor, views: Views, ops: Kernels) -> None:
+        """Take `residual`, [tokens, hidden], from the embeddings to the last layer's result."""
         stream = Residual(residual)
         for layer in self.layers:
             layer(stream, batch, views, ops)

@@ -44,7 +44,8 @@ class Granite(Decoder):
                 mixer = load_mamba2(config, weights, f"{name}.mamba", index, norm)
                 mixer.eps = self.eps
             mixer.output *= output_scale
-            self.layers += [mixer, self._feed_forward(config, weights, name, output_scale)]
+            self.add(mixer)
+            self.add(self._feed_forward(config, weights, name, output_scale))
         self.norm = weights.exact("model.norm.weight", hidden) / config.get("logits_scaling", 1.0)
 
     def _feed_forward(

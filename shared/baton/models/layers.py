@@ -16,6 +16,7 @@ from baton.kernels.interface import (
     Mamba2Spec,
     Residual,
 )
+from baton.parallel.rank import Part
 
 Views = dict[str, Tensor]  # by the layout's names: [pages, slots or seats, layers, ...]
 
@@ -39,7 +40,7 @@ class Experts:
     spec: ExpertsSpec
 
     def __call__(self, residual: Residual, batch: Batch, views: Views, ops: Kernels) -> None:
-        ops.add_experts(residual, self.spec)
+        ops.add_experts(residual, residual.values, self.spec)
 
 
 @dataclass
@@ -55,10 +56,9 @@ class Attention:
         ops.add_linear(residual, ops.attention(x, self.spec, keys, values, batch), self.output)
 
     def paged(self, layers: int, dtype: str) -> tuple[CacheTensor, ...]:
-        shape = (self.spec.kv_heads, self.spec.head_dim)
-        return CacheTensor("keys", dtype, layers, shape), CacheTensor(
-            "values", dtype, layers, shape
-        )
+        shape, heads = (self.spec.kv_heads, self.spec.head_dim), (Part(self.spec.kv_heads),)
+        names = "keys", "values"
+        return tuple(CacheTensor(name, dtype, layers, shape, parts=heads) for name in names)
 
 
 @dataclass
@@ -69,9 +69,15 @@ class DeltaNet:
     output: Tensor
 
     def __call__(self, residual: Residual, batch: Batch, views: Views, ops: Kernels) -> None:
-        x = ops.norm_linear(residual, self.project, self.spec.eps)
-        memory = self.memory(views, self.index)
-        ops.add_linear(residual, ops.delta_net(x, self.spec, memory, batch), self.output)
+        spec, memory = self.spec, self.memory(views, self.index)
+        width = spec.channels + spec.value_heads * (spec.value_dim + 2)
+        x = ops.norm_linear(residual, self.project, spec.eps)[:, :width]
+        ops.add_linear(residual, ops.delta_net(x, spec, memory, batch), self.output)
+
+    @property
+    def channels(self) -> tuple[Part, ...]:
+        keys = Part(self.spec.key_heads, self.spec.key_dim)
+        return keys, keys, Part(self.spec.value_heads, self.spec.value_dim)
 
     @staticmethod
     def memory(views: Views, layer: int | slice) -> DeltaNetMemory:
@@ -80,21 +86,19 @@ class DeltaNet:
 
     def slot(self, layers: int, dtype: str) -> tuple[CacheTensor, ...]:
         spec = self.spec
-        state = (spec.value_heads, spec.value_dim, spec.key_dim)
+        state = spec.value_heads, spec.value_dim, spec.key_dim
         return (
-            CacheTensor("state", "float32", layers, state),
-            CacheTensor("window", dtype, layers, (len(spec.conv) - 1, spec.channels)),
+            _by_head("state", layers, *state),
+            _inputs("window", dtype, layers, len(spec.conv) - 1, self.channels),
         )
 
     def journal(self, layers: int, dtype: str) -> tuple[CacheTensor, ...]:
         spec, steps = self.spec, JOURNAL_STEPS
         return (
-            CacheTensor("new_inputs", dtype, layers, (len(spec.conv), spec.channels)),
-            CacheTensor("new_keys", "float32", layers, (spec.key_heads, steps, spec.key_dim)),
-            CacheTensor(
-                "new_updates", "float32", layers, (spec.value_heads, steps, spec.value_dim)
-            ),
-            CacheTensor("new_decays", "float32", layers, (spec.value_heads, steps)),
+            _inputs("new_inputs", dtype, layers, len(spec.conv), self.channels),
+            _by_head("new_keys", layers, spec.key_heads, steps, spec.key_dim),
+            _by_head("new_updates", layers, spec.value_heads, steps, spec.value_dim),
+            _by_head("new_decays", layers, spec.value_heads, steps),
         )
 
 
@@ -107,16 +111,35 @@ class Mamba2:
     eps: float  # of the input's norm
 
     def __call__(self, residual: Residual, batch: Batch, views: Views, ops: Kernels) -> None:
-        x = ops.norm_linear(residual, self.project, self.eps)
+        spec, width = self.spec, self.spec.inner + self.spec.channels + self.spec.heads
+        x = ops.norm_linear(residual, self.project, self.eps)[:, :width]
         states, windows = views["state"][:, self.index], views["window"][:, self.index]
-        ops.add_linear(residual, ops.mamba2(x, self.spec, states, windows, batch), self.output)
+        y = ops.mamba2(x, spec, states, windows, batch)
+        ops.add_linear(residual, ops.gated_norm(y, x[:, : spec.inner], spec), self.output)
+
+    @property
+    def channels(self) -> tuple[Part, ...]:
+        groups = Part(self.spec.groups, self.spec.state_dim)
+        return Part(self.spec.heads, self.spec.head_dim), groups, groups
 
     def slot(self, layers: int, dtype: str) -> tuple[CacheTensor, ...]:
         spec = self.spec
         return (
-            CacheTensor("state", "float32", layers, (spec.heads, spec.head_dim, spec.state_dim)),
-            CacheTensor("window", dtype, layers, (len(spec.conv) - 1, spec.channels)),
+            _by_head("state", layers, spec.heads, spec.head_dim, spec.state_dim),
+            _inputs("window", dtype, layers, len(spec.conv) - 1, self.channels),
         )
 
     def journal(self, layers: int, dtype: str) -> tuple[CacheTensor, ...]:
         return ()
+
+
+def _by_head(name: str, layers: int, heads: int, *rest: int) -> CacheTensor:
+    return CacheTensor(name, "float32", layers, (heads, *rest), parts=(Part(heads),))
+
+
+def _inputs(
+    name: str, dtype: str, layers: int, tokens: int, parts: tuple[Part, ...]
+) -> CacheTensor:
+    """A convolution's inputs for some tokens."""
+    channels = sum(part.heads * part.width for part in parts)
+    return CacheTensor(name, dtype, layers, (tokens, channels), parts=parts, axis=1)

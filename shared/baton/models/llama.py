@@ -22,11 +22,9 @@ class Llama(Decoder):
         for index in range(config["num_hidden_layers"]):
             name = f"model.layers.{index}"
             norm = weights.exact(f"{name}.input_layernorm.weight", hidden)
-            self.layers.append(
-                load_attention(config, weights, f"{name}.self_attn", index, norm, rotation)
-            )
+            self.add(load_attention(config, weights, f"{name}.self_attn", index, norm, rotation))
             norm = weights.exact(f"{name}.post_attention_layernorm.weight", hidden)
-            self.layers.append(load_swiglu(config, weights, f"{name}.mlp", norm))
+            self.add(load_swiglu(config, weights, f"{name}.mlp", norm))
         self.norm = weights.exact("model.norm.weight", hidden)
 
 

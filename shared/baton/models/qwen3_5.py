@@ -29,14 +29,14 @@ class Qwen35(Decoder):
         for depth, kind in enumerate(kinds):
             name, index = f"{prefix}.layers.{depth}", kinds[:depth].count(kind)
             norm = _norm(weights, f"{name}.input_layernorm", hidden)
-            self.layers.append(
+            self.add(
                 _attention(config, weights, f"{name}.self_attn", index, norm, rotation)
                 if kind == "full_attention"
                 else _delta_net(config, weights, f"{name}.linear_attn", index, norm)
             )
             norm = _norm(weights, f"{name}.post_attention_layernorm", hidden)
             load = _experts if config.get("num_experts") else load_swiglu
-            self.layers.append(load(config, weights, f"{name}.mlp", norm))
+            self.add(load(config, weights, f"{name}.mlp", norm))
         self.norm = _norm(weights, f"{prefix}.norm", hidden)
         if source.pictures and (source.dummy or "model.visual.pos_embed.weight" in weights):
             self.vision = VisionTower(source, source.pictures, weights, rotation)

@@ -9,12 +9,16 @@ from torch import Tensor
 
 from baton.errors import SetupError
 from baton.models.source import ModelSource
+from baton.parallel.rank import Rank
 
 DUMMY_STD = 0.02
 
 
 class Weights:
-    def __init__(self, source: ModelSource, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(
+        self, source: ModelSource, device: torch.device, dtype: torch.dtype, rank: Rank
+    ) -> None:
+        self.rank = rank
         self.device = device
         self.dtype = dtype
         self._dummy = source.dummy

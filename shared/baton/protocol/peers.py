@@ -26,6 +26,7 @@ class Process(Struct, frozen=True):
     pid_namespace: str
     pid: int
     started: float
+    others: tuple["Process", ...] = ()  # of the ranks after the first
 
 
 class Offer(Struct, tag=True, kw_only=True):
@@ -37,6 +38,7 @@ class Offer(Struct, tag=True, kw_only=True):
     fingerprint: dict[str, str]
     sender: Peer
     process: Process
+    degree: int = 1  # the sender's; if the receiver's differs, the writes are bundles
 
 
 class Target(Struct, frozen=True):
@@ -47,6 +49,11 @@ class Target(Struct, frozen=True):
     gpu: int | None
     pages_address: int
     slots_address: int
+    others: tuple["Target", ...] = ()  # of the ranks after the first
+
+    @property
+    def ranks(self) -> tuple["Target", ...]:
+        return self, *self.others
 
 
 class Accept(Struct, tag=True):

@@ -1,19 +1,43 @@
 """Hashes a cached prefix as it lies in the pools, so that both ends of a transfer can compare."""
 
+import math
+
 import xxhash
 
 from baton.engine.loop import Engine
+from baton.engine.pools import Pools
+from baton.parallel.messages import Digest
 from baton.protocol.messages import Checksum, Checksummed
 
 
 def checksum(engine: Engine, command: Checksum) -> Checksummed:
-    memory, pools = engine.scheduler.memory, engine.runner.pools
-    match = memory.tree.match(command.salt, command.tokens)
+    """It is the same at any degree, as long as all copies of a head agree."""
+    memory, runner = engine.scheduler.memory, engine.runner
+    layout, match = memory.layout, memory.tree.match(command.salt, command.tokens)
     # Whole pages only: the rest of a partly filled one may be anything.
-    rows = [pools.pages[page] for page in match.pages[: match.resume // memory.layout.page_tokens]]
-    if match.slot:
-        rows.append(pools.slots[match.slot])
-    digest = xxhash.xxh3_128()
-    for row in rows:
-        digest.update(row.cpu().numpy().data)
-    return Checksummed(match.resume, sum(map(len, rows)), digest.hexdigest())
+    pages = list(match.pages[: match.resume // layout.page_tokens])
+    others = runner.crew.ask(Digest(pages, match.slot), set[str])
+    heads = head_digests(runner.pools, pages, match.slot).union(*(each.result() for each in others))
+    size = len(pages) * layout.page_bytes + bool(match.slot) * layout.slot_bytes
+    digest = xxhash.xxh3_128_hexdigest(" ".join(sorted(heads)).encode())
+    return Checksummed(match.resume, size, digest)
+
+
+def head_digests(pools: Pools, pages: list[int], slot: int) -> set[str]:
+    """A name and a hash for each head that this rank holds."""
+    whole, own, found = pools.layout, pools.layout.shard(pools.rank.degree), set()
+    for pool, ids, wholes, shares in (
+        (pools.pages, pages, whole.in_page, own.in_page),
+        (pools.slots, [slot] if slot else [], whole.in_slot, own.in_slot),
+    ):
+        for entire, placed in zip(wholes, shares, strict=True) if ids else ():
+            raw = pool[ids, placed.offset : placed.offset + placed.nbytes].cpu()
+            columns, at = raw.view(len(ids) * math.prod(placed.shape[: placed.axis]), -1), 0
+            for part, (heads, width) in enumerate(entire.head_bytes):
+                for head in pools.rank.holds(heads):
+                    data = columns[:, at : at + width].contiguous().numpy().data
+                    found.add(
+                        f"{placed.tensor.name}/{part}/{head}:{xxhash.xxh3_64_hexdigest(data)}"
+                    )
+                    at += width
+    return found

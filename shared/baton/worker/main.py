@@ -11,12 +11,13 @@ import uuid
 
 import torch
 
-from baton.engine.build import build_engine
+from baton.engine.build import build_engine, choose_devices
 from baton.engine.loop import Engine
 from baton.errors import SetupError
 from baton.handoff.agent import nixl_available
 from baton.models.source import ModelSource, resolve
 from baton.options import EngineOptions, ModelOptions, WorkerOptions
+from baton.parallel.crew import Crew
 from baton.protocol.connection import join_address
 from baton.protocol.messages import Role, WorkerInfo
 from baton.worker.hardware import Hardware
@@ -52,6 +53,8 @@ def run_worker(
         probes = Probes()
         network.start(probes.serve(_listen(options.host, options.http_port, "--http-port")))
 
+    # Before this rank settles in, or the others would inherit its cores and ports as a choice.
+    crew = Crew(len(choose_devices(engine_options)))
     while objection := settle_in(engine_options.device, options, Hardware()):
         problem = f"--require-rdma is set, but {objection}."
         if probes is None:
@@ -66,7 +69,7 @@ def run_worker(
 
     source = resolve(model, weights=True)
     with torch.inference_mode():
-        engine = build_engine(source, model, engine_options)
+        engine = build_engine(source, model, engine_options, crew, options)
         worker = Worker(engine, _describe(role, address, source, engine), options, network)
         signal.signal(signal.SIGTERM, lambda *_: worker.post(worker.drain))
         sys.setswitchinterval(SWITCH_INTERVAL_S)
@@ -82,6 +85,7 @@ def run_worker(
             worker.run()
         finally:
             worker.close()
+            crew.close()
     if listing:
         listing.cancel()
     network.close()

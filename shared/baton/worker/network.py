@@ -1,6 +1,7 @@
 """A worker's sockets, served on their own thread so that no step delays a heartbeat."""
 
 import asyncio
+import atexit
 import hmac
 import logging
 import socket
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 HELLO_TIMEOUT_S = 10.0
+CLOSE_S = 2.0
 
 
 class Network:
@@ -44,7 +46,9 @@ class Network:
         self.loop = uvloop.new_event_loop()
         self._token = token.encode()
         self._connections: set[Connection] = set()
-        threading.Thread(target=self.loop.run_forever, name="network", daemon=True).start()
+        self._thread = threading.Thread(target=self.loop.run_forever, name="network", daemon=True)
+        self._thread.start()
+        atexit.register(self._stop)
 
     def start(self, coroutine: Coroutine[Any, Any, Any]) -> Future[Any]:
         return asyncio.run_coroutine_threadsafe(coroutine, self.loop)
@@ -54,13 +58,20 @@ class Network:
         self.start(asyncio.start_server(accept, sock=listener, backlog=1024)).result()
 
     def close(self) -> None:
-        """Give what was sent a moment to leave."""
+        """Give what was sent a moment to leave, and cancelled tasks a moment to tidy up."""
 
         async def flush() -> None:
             closing = [connection.close() for connection in self._connections]
-            await asyncio.wait_for(asyncio.gather(*closing), 2.0)
+            ending = [task for task in asyncio.all_tasks() if task.cancelling()]
+            everything = asyncio.gather(*closing, *ending, return_exceptions=True)
+            await asyncio.wait_for(everything, CLOSE_S)
 
         self.start(flush()).exception()
+
+    def _stop(self) -> None:
+        """uvloop crashes the process if anything arrives once the interpreter is gone."""
+        self.loop.call_soon_threadsafe(self.loop.stop)
+        self._thread.join(CLOSE_S)
 
     async def _accept(
         self, worker: "Worker", reader: asyncio.StreamReader, writer: asyncio.StreamWriter

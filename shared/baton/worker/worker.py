@@ -9,7 +9,7 @@ from functools import partial
 from msgspec.structs import replace
 
 from baton.engine.loop import Engine
-from baton.handoff.mover import Mover
+from baton.handoff.movers import Movers
 from baton.handoff.peers import Peers
 from baton.handoff.quarantine import CHECK_S, Quarantine
 from baton.handoff.receiver import Receiver, Reply
@@ -63,7 +63,8 @@ class Worker:
         self._routers: dict[str, Send] = {}
         self._accepted_jobs = 0
         self._draining: Draining | None = None
-        self._mover = Mover(engine.runner.pools) if info.can_hand_off else None
+        runner = engine.runner
+        self._mover = Movers(runner.pools, runner.crew) if info.can_hand_off else None
         self.sender: Sender | None = None
         self.receiver: Receiver | None = None
         if self._mover:
@@ -71,7 +72,7 @@ class Worker:
             peers = Peers(hello, network.loop, self._mover, self.post)
             self.sender = Sender(info, scheduler, self._mover, peers, self.post)
             quarantine = Quarantine(scheduler.memory, self._mover, self.post)
-            self.receiver = Receiver(info, scheduler, quarantine)
+            self.receiver = Receiver(info, scheduler, self._mover, quarantine)
         self.load = self._measure()
 
     def run(self) -> None:
@@ -269,6 +270,6 @@ class Worker:
             preemptions=scheduler.preemptions,
             prefill_tokens_per_s=self.engine.prefill_rate.per_second,
             decode_step_s=1 / steps_per_s if steps_per_s else 0.0,
-            link_bytes_per_s=self._mover.rate.per_second if self._mover else 0.0,
+            link_bytes_per_s=self._mover.bytes_per_s if self._mover else 0.0,
             draining=self._draining is not None,
         )

@@ -2,8 +2,18 @@
 {{- $this := list $ $role }}
 {{- $pool := mergeOverwrite (deepCopy $.Values.worker) (deepCopy (get $.Values $role)) }}
 {{- $resources := deepCopy ($pool.resources | default dict) }}
+{{- $degree := int $pool.tensorParallelSize }}
+{{- if regexMatch "(^| )--tensor-parallel-size" (join " " $pool.args) }}
+{{- fail (printf "Set %s.tensorParallelSize, which also asks for the GPUs, and not the flag in args." $role) }}
+{{- end }}
 {{- if $pool.gpu }}
-{{- $resources = merge $resources (dict "limits" (dict $pool.gpuResource 1)) }}
+{{- range $kind := list "requests" "limits" }}
+{{- $asked := dig $kind $pool.gpuResource $degree $resources }}
+{{- if ne (int $asked) $degree }}
+{{- fail (printf "The %s pool's resources.%s has %v of %s, but its tensorParallelSize is %d. Leave the GPUs out of resources." $role $kind $asked $pool.gpuResource $degree) }}
+{{- end }}
+{{- end }}
+{{- $resources = merge $resources (dict "limits" (dict $pool.gpuResource $degree)) }}
 {{- end }}
 ---
 apiVersion: apps/v1
@@ -51,6 +61,7 @@ spec:
             {{- include "baton.modelArgs" $ | nindent 12 }}
             - --dtype={{ $.Values.dtype }}
             - --device={{ $pool.gpu | ternary "cuda" "cpu" }}
+            - --tensor-parallel-size={{ $degree }}
             - --host=0.0.0.0
             - --advertise-host=$(POD_IP)
             - --port=7000

@@ -7,7 +7,7 @@ from baton.kernels.cuda.attention import attention
 from baton.kernels.cuda.delta_net import delta_net, settle_delta_net
 from baton.kernels.cuda.experts import add_experts
 from baton.kernels.cuda.linear import add_linear, embed, logits, norm_linear, norm_swiglu
-from baton.kernels.cuda.mamba2 import mamba2
+from baton.kernels.cuda.mamba2 import gated_norm, mamba2
 from baton.kernels.cuda.sample import sample
 
 __all__ = [
@@ -16,6 +16,7 @@ __all__ = [
     "attention",
     "delta_net",
     "embed",
+    "gated_norm",
     "logits",
     "mamba2",
     "norm_linear",

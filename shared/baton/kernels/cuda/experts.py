@@ -28,8 +28,8 @@ class Tiling(NamedTuple):
     stages: int
 
 
-def add_experts(residual: Residual, spec: ExpertsSpec) -> None:
-    normed, routes = route(residual.values, spec)
+def add_experts(residual: Residual, x: Tensor, spec: ExpertsSpec) -> None:
+    normed, routes = route(x, spec)
     inner = _product(normed, spec.gate_up, routes, gated=True)
     parts = _product(inner, spec.down, routes, gated=False)
     rows, width = normed.shape

@@ -47,17 +47,21 @@ def mamba2(x: Tensor, spec: Mamba2Spec, states: Tensor, windows: Tensor, batch: 
     if batch.shape.rows:
         grid = spec.inner // band, batch.shape.rows
         launch(_update, grid, *common, *strides, batch.row_count, batch.row_slot, **sizes)
+    return out
+
+
+def gated_norm(y: Tensor, z: Tensor, spec: Mamba2Spec) -> Tensor:
     width = spec.inner // spec.groups
     launch(
         _gated_norm,
-        (len(x), spec.groups),
-        *(out, x, spec.norm, x.stride(0), spec.eps),
+        (len(y), spec.groups),
+        *(y, z, spec.norm, z.stride(0), spec.eps),
         INNER=spec.inner,
         WIDTH=width,
         BLOCK=triton.next_power_of_2(width),
         num_warps=8,
     )
-    return out
+    return y
 
 
 @triton.jit

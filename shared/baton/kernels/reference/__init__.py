@@ -4,7 +4,7 @@ from baton.kernels.reference.attention import attention
 from baton.kernels.reference.delta_net import delta_net, settle_delta_net
 from baton.kernels.reference.experts import add_experts
 from baton.kernels.reference.linear import add_linear, embed, logits, norm_linear, norm_swiglu
-from baton.kernels.reference.mamba2 import mamba2
+from baton.kernels.reference.mamba2 import gated_norm, mamba2
 from baton.kernels.reference.sample import sample
 
 __all__ = [
@@ -13,6 +13,7 @@ __all__ = [
     "attention",
     "delta_net",
     "embed",
+    "gated_norm",
     "logits",
     "mamba2",
     "norm_linear",

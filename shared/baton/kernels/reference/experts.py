@@ -2,13 +2,14 @@
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from baton.kernels.interface import ExpertsSpec, Residual
 from baton.kernels.reference.linear import rms
 
 
-def add_experts(residual: Residual, spec: ExpertsSpec) -> None:
-    x = rms(residual.values, spec.eps).to(spec.router.dtype)
+def add_experts(residual: Residual, x: Tensor, spec: ExpertsSpec) -> None:
+    x = rms(x, spec.eps).to(spec.router.dtype)
     scores = F.linear(x, spec.router).float()
     best, chosen = scores[:, : spec.routed].topk(spec.per_token)
     shares = scores.new_ones((len(x), len(spec.down)))

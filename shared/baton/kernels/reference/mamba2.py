@@ -16,7 +16,7 @@ BLOCK_TOKENS = 64
 
 
 def mamba2(x: Tensor, spec: Mamba2Spec, states: Tensor, windows: Tensor, batch: Batch) -> Tensor:
-    z, inputs, dt = x.split([spec.inner, spec.channels, spec.heads], dim=-1)
+    _, inputs, dt = x.split([spec.inner, spec.channels, spec.heads], dim=-1)
     mixed = F.silu(convolve(inputs, spec.conv, windows, batch) + spec.conv_bias)
     u = mixed[:, : spec.inner].unflatten(1, (spec.heads, -1))
     b, c = mixed[:, spec.inner :].unflatten(1, (2, spec.groups, -1)).unbind(1)
@@ -36,9 +36,12 @@ def mamba2(x: Tensor, spec: Mamba2Spec, states: Tensor, windows: Tensor, batch: 
             update[at], b[at], c[at], log_decay[at], read_slot(states, read)
         )
         out[at] += found
+    return out.flatten(1)
 
-    gated = (out.flatten(1) * F.silu(z.float())).unflatten(1, (spec.groups, -1))
-    return (rms(gated, spec.eps).flatten(1) * spec.norm).to(x.dtype)
+
+def gated_norm(y: Tensor, z: Tensor, spec: Mamba2Spec) -> Tensor:
+    gated = (y * F.silu(z.float())).unflatten(1, (spec.groups, -1))
+    return (rms(gated, spec.eps).flatten(1) * spec.norm).to(z.dtype)
 
 
 def scan(

@@ -1,0 +1,94 @@
+"""The part of a step that every rank runs: the pools' upkeep, and the layers."""
+
+from functools import partial
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from baton.engine.graphs import Graphs, graph_shapes
+from baton.engine.packer import Packer, shape_for
+from baton.engine.pools import Pools
+from baton.engine.sizing import Sizes
+from baton.engine.staging import upload
+from baton.kernels.batch import Batch, LongChunk, Shape
+from baton.kernels.interface import Kernels
+from baton.models.decoder import Decoder
+from baton.parallel.messages import Order
+from baton.scheduler.step import Step
+
+
+class Backbone:
+    def __init__(self, model: Decoder, ops: Kernels, sizes: Sizes) -> None:
+        self.model = model
+        self.ops = ops
+        self.sizes = sizes
+        self.device = device = model.embedding.device
+        layout, hidden = model.layout, model.embedding.shape[1]
+        self.pools = Pools(layout, sizes.pages, sizes.slots, sizes.seats, device, model.rank)
+        self.graphs = Graphs()
+        self._shapes: list[Shape] = []
+        tokens, pages = sizes.step_tokens, layout.pages_for(sizes.max_model_len)
+        self._packer = Packer(layout.page_tokens, tokens, sizes.seats, pages, device)
+        self._residual = model.embedding.new_zeros((tokens, hidden))
+
+    def run(self, order: Order) -> None:
+        """Once the first rank's device has ended it, no rank's still writes to its pools.
+
+        Handoffs rely on that. It holds because the last thing queued is a sum over the ranks.
+        """
+        if order.settles:
+            self._settle(order.settles)
+        for source, target in order.page_copies:
+            self.pools.pages[target].copy_(self.pools.pages[source])
+        if order.packed:
+            self._packer.take(order.packed)
+        if order.shape is None:
+            if self.model.rank.degree > 1:
+                dist.all_reduce(self._residual[:1])
+        elif order.pictured:
+            self._forward(order.shape, order.long_chunk, pictured=True)
+        else:
+            self.graphs.run(order.shape, partial(self._forward, order.shape, order.long_chunk))
+
+    def rehearse(self) -> None:
+        """Run, on no sequence, every kernel that a step can need."""
+        if self.model.layout.journal:
+            self._settle([(0, 0, 1)])
+        # It comes last, so that Triton compiles the rest while FlashInfer compiles for this one.
+        largest = shape_for(self.sizes.step_tokens, 1, 1, 1)
+        shapes = [*self._graph_shapes(), largest]
+        for shape in {(shape.tokens, bool(shape.chunks)): shape for shape in shapes}.values():
+            torch.cuda.synchronize()
+            self._packer.pack(Step(), shape)
+            self._forward(shape, LongChunk(0, 0, 1, 0, 0) if shape is largest else None)
+
+    def capture(self) -> None:
+        """Make the graphs. Call it after `rehearse`, on a stream other than the default one."""
+        self._shapes = self._graph_shapes()
+        for shape in reversed(self._shapes):  # the largest first: the rest reuse its memory
+            self.graphs.capture(shape, partial(self._forward, shape))
+
+    def _graph_shapes(self) -> list[Shape]:
+        return graph_shapes(self.sizes.seats, self.sizes.step_tokens, bool(self.model.layout.slot))
+
+    def _settle(self, journals: list[tuple[int, int, int]]) -> None:
+        table = upload(np.array(journals, np.int32), self.device)
+        self.model.settle(table, self.pools.views, self.ops)
+
+    def _forward(
+        self, shape: Shape, long_chunk: LongChunk | None = None, pictured: bool = False
+    ) -> None:
+        batch, residual = self._packer.batch(shape, long_chunk), self._residual[: shape.tokens]
+        self._embed(batch, residual, pictured)
+        if self.model.rank.degree > 1:
+            dist.broadcast(residual, 0)
+            if batch.rotation is not None:
+                dist.broadcast(batch.rotation, 0)
+        self.model.forward(batch, residual, self.pools.views, self.ops)
+
+    def _embed(self, batch: Batch, residual: Tensor, pictured: bool) -> None:
+        """The first rank embeds. The others only make room for what it sends them."""
+        if pictured:
+            batch.rotate_by(torch.empty((len(residual), self.model.rotary_dim), device=self.device))

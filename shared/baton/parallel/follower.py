@@ -1,0 +1,123 @@
+"""The process of a rank other than the first. It decides nothing, and does as it is told."""
+
+import gc
+import os
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from functools import cached_property, partial
+from multiprocessing.connection import Connection
+from typing import Any
+
+import torch
+from msgspec import Raw, msgpack
+
+from baton.engine import build
+from baton.engine.backbone import Backbone
+from baton.engine.sizing import Sizes
+from baton.errors import SetupError
+from baton.handoff.mover import Mover
+from baton.handoff.reslice import scatter
+from baton.handoff.write import Write
+from baton.lifeline import die_with_parent
+from baton.models.source import resolve
+from baton.parallel import messages
+from baton.parallel.crew import join_group
+from baton.worker.checksum import head_digests
+from baton.worker.hardware import Hardware
+from baton.worker.locality import settle_in
+from baton.worker.main import SWITCH_INTERVAL_S
+
+
+class Subordinate:
+    _backbone: Backbone
+
+    def __init__(self, channel: Connection, store: int) -> None:
+        self._channel = channel
+        self._store = store
+        self._sending = threading.Lock()
+
+    def run(self) -> None:
+        decoder = msgpack.Decoder(tuple[int, messages.Command])
+        while True:
+            number, command = decoder.decode(self._channel.recv_bytes())
+            try:
+                self._obey(command, partial(self._answer, number))
+            except SetupError as error:
+                if not isinstance(command, messages.Load | messages.Allocate):
+                    raise  # the first rank is inside a collective, and would never look
+                self._answer(number, refusal=str(error))
+
+    def _obey(self, command: messages.Command, answer: Callable[..., None]) -> None:
+        match command:
+            case messages.Order():
+                self._backbone.run(command)
+            case messages.Send(target, pages, slots):
+                self._mover.write(Write(target, pages, slots, answer))
+            case messages.Scatter(pages, slot, degree):
+                scatter(self._backbone.pools, pages, slot, degree)
+                answer()
+            case messages.Digest(pages, slot):
+                answer(head_digests(self._backbone.pools, pages, slot))
+            case messages.OpenInbound():
+                answer(self._mover.open_inbound().result())
+            case messages.CloseInbound(target):
+                self._mover.close_inbound(target, answer)
+            case messages.Forget(target):
+                self._mover.forget(target)
+            case messages.Load():
+                answer(self._load(command))
+            case messages.Allocate(sizes):
+                with build.explaining_memory(self._wanted.model, self._device):
+                    self._backbone = Backbone(self._model, build.kernels_for(self._model), sizes)
+                answer()
+            case messages.Join(backend):
+                join_group(backend, self._model.rank, self._device, self._store)
+                build.warm_up(self._backbone, self._wanted.engine)
+                gc.freeze()
+                answer()
+
+    def _load(self, wanted: messages.Load) -> Sizes:
+        self._wanted, options = wanted, wanted.engine
+        if wanted.worker and (objection := settle_in(options.device, wanted.worker, Hardware())):
+            raise SetupError(f"--require-rdma is set, but on {options.device} {objection}.")
+        self._device = build.choose_device(options.device)
+        source = resolve(wanted.model, weights=True)
+        with build.explaining_memory(wanted.model, self._device):
+            self._model, sizes = build.load(source, wanted.model, options, wanted.rank)
+        return sizes
+
+    @cached_property
+    def _mover(self) -> Mover:
+        return Mover(self._backbone.pools)
+
+    def _answer(self, number: int, value: Any = None, refusal: str | None = None) -> None:
+        answer = messages.Answer(number, Raw(msgpack.encode(value)), refusal)
+        with self._sending:
+            self._channel.send_bytes(msgpack.encode(answer))
+
+
+def _die(error: BaseException | None) -> None:
+    """At once, since an orderly exit would wait for NIXL and NCCL."""
+    if not isinstance(error, EOFError | ConnectionError):
+        traceback.print_exception(error)
+    os._exit(1)
+
+
+def _main() -> None:
+    for number in signal.SIGINT, signal.SIGTERM:
+        signal.signal(number, signal.SIG_IGN)  # a worker needs all its ranks while it drains
+    die_with_parent(os.getpid())
+    channel, store = map(int, sys.argv[1:])
+    os.set_inheritable(channel, False)  # or a compiler that outlived it would hide its death
+    sys.excepthook = lambda _, error, __: _die(error)
+    threading.excepthook = lambda raised: _die(raised.exc_value)
+    sys.setswitchinterval(SWITCH_INTERVAL_S)
+    with torch.inference_mode():
+        Subordinate(Connection(channel), store).run()
+
+
+if __name__ == "__main__":
+    _main()

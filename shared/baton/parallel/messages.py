@@ -1,0 +1,81 @@
+"""What a worker's first rank tells the others. It stays inside one machine and one version."""
+
+from msgspec import Raw, Struct
+
+from baton.engine.sizing import Sizes
+from baton.kernels.batch import LongChunk, Shape
+from baton.options import EngineOptions, ModelOptions, WorkerOptions
+from baton.parallel.rank import Rank
+from baton.protocol.peers import Target
+
+
+class Load(Struct, tag=True):
+    """Answered with the Sizes that the rank has room for."""
+
+    rank: Rank
+    model: ModelOptions
+    engine: EngineOptions
+    worker: WorkerOptions | None
+
+
+class Allocate(Struct, tag=True):
+    sizes: Sizes
+
+
+class Join(Struct, tag=True):
+    """Enter the process group, and warm up."""
+
+    backend: str
+
+
+class Order(Struct, tag=True):
+    """One step. Its parts run in the order of its fields."""
+
+    settles: list[tuple[int, int, int]]
+    page_copies: list[tuple[int, int]]
+    shape: Shape | None = None  # None if it has no tokens
+    long_chunk: LongChunk | None = None
+    pictured: bool = False
+    packed: bytes = b""  # the batch, for a rank that did not pack it
+
+
+class OpenInbound(Struct, tag=True):
+    """Answered with the new agent's Target."""
+
+
+class CloseInbound(Struct, tag=True):
+    target: Target
+
+
+class Forget(Struct, tag=True):
+    target: Target
+
+
+class Send(Struct, tag=True):
+    """Answered once the rank's writes have ended, with the error if any."""
+
+    target: Target
+    pages: list[tuple[int, int]]
+    slots: list[tuple[int, int]]
+
+
+class Scatter(Struct, tag=True):
+    pages: list[int]
+    slot: int
+    degree: int  # of the sender
+
+
+class Digest(Struct, tag=True):
+    pages: list[int]
+    slot: int
+
+
+Command = (
+    Load | Allocate | Join | Order | OpenInbound | CloseInbound | Forget | Send | Scatter | Digest
+)
+
+
+class Answer(Struct):
+    number: int  # of the command
+    value: Raw
+    refusal: str | None = None  # a SetupError

@@ -1,0 +1,132 @@
+"""Every family, in every way of serving, through real processes, matches `transformers`."""
+
+import asyncio
+import contextlib
+import signal
+from types import SimpleNamespace
+
+import psutil
+import pytest
+
+from baton.protocol.connection import dial
+from baton.protocol.messages import VERSION, Hello
+from baton_launcher.transfers import transfer
+from tests.chaos.streams import Stream, begin
+from tests.support.checkpoints import FAMILIES
+from tests.support.faulty import start_faulty
+from tests.support.reference import assert_matches, random_prompt
+from tests.support.servers import route, wait_until
+
+pytest.importorskip("nixl")
+
+# Ranks of the prefill worker and of the two decode workers. Four are more than the KV heads and
+# DeltaNet's key heads. Granite has one Mamba group, whose norm then spans the ranks.
+DEGREES = {
+    "qwen": (2, 2, 1),
+    "llama": (1, 2, 1),
+    "bamba": (2, 1, 1),
+    "granite": (1, 2, 1),
+    "qwen_moe": (1, 1, 4),
+    "granite_moe": (2, 1, 1),
+}
+CHUNK = 48
+
+
+@pytest.fixture(scope="module", params=FAMILIES)
+def fleet(request, tmp_path_factory):
+    folder = request.getfixturevalue(f"{request.param}_folder")
+    flags = ["--max-num-batched-tokens", CHUNK, "--kv-cache-tokens", 14 * 64]
+    with contextlib.ExitStack() as stack:
+        workers = []
+        for role, degree in zip(
+            ("prefill", "decode", "decode"), DEGREES[request.param], strict=True
+        ):
+            own, scratch = [*flags, "--tensor-parallel-size", degree], tmp_path_factory.mktemp(role)
+            workers.append(stack.enter_context(start_faulty(role, folder, *own, folder=scratch)))
+        server = stack.enter_context(route(folder, workers, "--local-prefill-tokens", 0))
+
+        def check(replies):
+            for reply in replies:
+                assert_matches(folder, reply.prompt, reply.tokens, reply.logprobs)
+            server.assert_clean()
+
+        yield SimpleNamespace(server=server, workers=workers, folder=folder, check=check)
+
+
+def test_split_and_chunked(fleet):
+    prompts = [random_prompt(length, "split") for length in (2, 40, CHUNK + 1, 64, 65, 257)]
+    replies = fleet.server.complete_all(prompts, 12)
+    fleet.check(replies)
+    assert all(reply.prefill_id for reply in replies)
+    for worker in fleet.server.workers("decode"):
+        assert worker["received_bytes"] and not worker["prefilled_tokens"]
+
+
+def test_cached(fleet):
+    first = fleet.server.complete(random_prompt(150, "cached"))
+    fleet.server.assert_clean()
+    second = fleet.server.complete(first.prompt + first.tokens + random_prompt(30, "cached"))
+    fleet.check([first, second])
+    assert second.cached_tokens >= 142
+
+
+def test_a_pushed_prefix_has_the_same_checksum_at_any_degree(fleet):
+    async def describe(worker):
+        connection, info = await dial(worker.address, Hello(VERSION, "", "test", "router"))
+        connection.abort()
+        return info
+
+    async def push_from_the_prefill_worker():
+        sender, *receivers = [await describe(worker) for worker in fleet.workers]
+        for receiver in receivers:
+            moved = await transfer(sender, receiver, "", 128)
+            assert moved.size == 2 * sender.page_bytes + sender.slot_bytes
+
+    asyncio.run(push_from_the_prefill_worker())
+
+
+def test_colocated_and_preempted(fleet):
+    with route(fleet.folder, fleet.workers[1:2]) as alone:
+        before = alone.total("preemptions")
+        prompts = [random_prompt(60, seed) for seed in range(6)]
+        answer = alone.http.post("/v1/completions", json=alone.body(prompts, 80)).json()
+        alone.assert_clean()
+        assert alone.total("preemptions") > before
+    for prompt, choice in zip(prompts, answer["choices"], strict=True):
+        logprobs = choice["logprobs"]["token_logprobs"]
+        assert_matches(fleet.folder, prompt, choice["token_ids"], logprobs)
+
+
+def test_migrated_and_then_left_by_a_killed_worker(fleet):
+    """It comes last, since it uses the workers up."""
+    prefill, leaving, staying = fleet.workers
+    prompts = [random_prompt(60, f"migrated {n}") for n in range(4)]
+    streams = [Stream(fleet.server, prompt, 90) for prompt in prompts]
+
+    def view(process):
+        return next(each for each in fleet.server.workers() if each["pid"] == process.pid)
+
+    with leaving.faults.on("slow_steps"), staying.faults.on("slow_steps"):
+        begin(streams)
+        assert view(leaving)["running"]
+        before = view(staying)
+        leaving.signal(signal.SIGTERM)
+        wait_until(lambda: view(staying)["running"] == len(streams))
+    for prompt, stream in zip(prompts, streams, strict=True):
+        assert_matches(fleet.folder, prompt, stream.result())
+    assert view(staying)["prefilled_tokens"] == before["prefilled_tokens"]
+    assert view(staying)["received_bytes"] > before["received_bytes"]
+    assert leaving.wait() == 0
+
+    # Whichever rank of a worker dies, the others end with it.
+    for worker, victim in ((prefill, -1), (staying, 0)):
+        ranks = [psutil.Process(worker.pid), *psutil.Process(worker.pid).children()]
+        ranks[victim].kill()
+        assert worker.wait(10) != 0
+        wait_until(lambda ranks=ranks: not any(map(is_alive, ranks)), 10)
+
+
+def is_alive(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.status() != psutil.STATUS_ZOMBIE
+    return False
