@@ -7,7 +7,9 @@ With --url, it times a server that is already running instead: --only then names
 
 import argparse
 import asyncio
+import base64
 import contextlib
+import io
 import json
 import random
 import re
@@ -21,6 +23,7 @@ from pathlib import Path
 from statistics import median, quantiles
 
 import aiohttp
+from PIL import Image
 from shapes import SHAPES, write_shape
 
 Times = list[float]  # when a request was sent, and then when each of its chunks came
@@ -96,6 +99,31 @@ async def grammar(http: aiohttp.ClientSession) -> None:
         print(f"grammar: {pace:.2f} ms a token beside 8 {name} streams")
 
 
+async def image(http: aiohttp.ClientSession) -> None:
+    """A new 1024 by 1024 JPEG each time, with a short question."""
+    seconds = []
+    for _ in range(6):
+        blotches = Image.frombytes("RGB", (128, 128), random.randbytes(3 * 128 * 128))
+        blotches.resize((1024, 1024)).save(file := io.BytesIO(), "JPEG", quality=85)
+        url = f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"
+        content = [
+            {"type": "image_url", "image_url": {"url": url}},
+            {"type": "text", "text": "What is in this picture?"},
+        ]
+        body = {"messages": [{"role": "user", "content": content}], "max_tokens": 1}
+        start = time.perf_counter()
+        async with http.post("/v1/chat/completions", json=body, raise_for_status=True) as response:
+            tokens = (await response.json())["usage"]["prompt_tokens"]
+        seconds.append(time.perf_counter() - start)
+    print(f"image, {tokens} tokens: first token in {median(seconds[1:]) * 1e3:.1f} ms")
+
+
+async def long(http: aiohttp.ClientSession) -> None:
+    for size in (32000, 64000, 128000):
+        times = await stream(http, size, 2)
+        print(f"long, {size} tokens: first token in {times[1] - times[0]:.2f} s")
+
+
 async def drain(http: aiohttp.ClientSession) -> None:
     """Of two decode workers with 64 streams between them, drain the busier."""
 
@@ -120,9 +148,9 @@ async def drain(http: aiohttp.ClientSession) -> None:
     )
 
 
-WORKLOADS = {work.__name__: work for work in (closed, prefill, mixed, grammar, drain)}
+WORKLOADS = {work.__name__: work for work in (closed, prefill, mixed, grammar, image, long, drain)}
 FLEETS = {
-    "colocated": (["--prefill", "0"], ["closed", "prefill", "grammar"]),
+    "colocated": (["--prefill", "0"], ["closed", "prefill", "grammar", "image", "long"]),
     "split": (["--prefill", "1"], ["closed", "prefill", "mixed"]),
     "drain": (["--prefill", "0", "--decode", "2"], ["drain"]),
 }
@@ -167,8 +195,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         folder = write_shape(arguments.shape, Path(scratch))
         for flags, workloads in (FLEETS[name] for name in arguments.only or FLEETS):
+            sees = "vision_config" in SHAPES[arguments.shape]
             with serving(folder, flags) as url:
-                asyncio.run(run(url, workloads))
+                asyncio.run(run(url, [name for name in workloads if sees or name != "image"]))
 
 
 if __name__ == "__main__":

@@ -36,9 +36,31 @@ def qwen(
     }
 
 
+IMAGE_MARKER = "<|image_pad|>"
+CHAT_TEMPLATE = (
+    "{% for message in messages %}{% if message.content is string %}{{ message.content }}{% else %}"
+    "{% for part in message.content %}{{ part.text if part.type == 'text' else MARKER }}"
+    "{% endfor %}{% endif %}{% endfor %}"
+).replace("MARKER", repr(IMAGE_MARKER))
+VISION_4B = {
+    "architectures": ["Qwen3_5ForConditionalGeneration"],
+    "image_token_id": 248319,
+    "vision_config": {
+        "depth": 24,
+        "hidden_size": 1024,
+        "intermediate_size": 4096,
+        "num_heads": 16,
+        "num_position_embeddings": 2304,
+        "out_hidden_size": 2560,
+        "patch_size": 16,
+        "spatial_merge_size": 2,
+        "temporal_patch_size": 2,
+    },
+}
+
 SHAPES = {
     "qwen3.5-0.8b": qwen(24, 1024, 3584, 8, 2, 16, tied=True),
-    "qwen3.5-4b": qwen(32, 2560, 9216, 16, 4, 32, tied=True),
+    "qwen3.5-4b": qwen(32, 2560, 9216, 16, 4, 32, tied=True) | VISION_4B,
     "qwen3.5-9b": qwen(32, 4096, 12288, 16, 4, 32, tied=False),
     "qwen3.5-27b": qwen(64, 5120, 17408, 24, 4, 48, tied=False),
     "qwen3.5-35b-a3b": qwen(40, 2048, 0, 16, 2, 32, tied=False)
@@ -88,12 +110,14 @@ def write_shape(name: str, folder: Path) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config))
     vocabulary = {byte: id for id, byte in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}
-    vocabulary |= {f"Ġ{id}": id for id in range(len(vocabulary), config["vocab_size"])}
+    words = range(len(vocabulary), config["vocab_size"] - 1)
+    vocabulary |= {f"Ġ{id}": id for id in words}
     tokenizer = Tokenizer(models.BPE(vocabulary, merges=[]))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens([IMAGE_MARKER])
     tokenizer.save(str(folder / "tokenizer.json"))
-    settings = {"tokenizer_class": "PreTrainedTokenizerFast"}
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": CHAT_TEMPLATE}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     return folder
 
