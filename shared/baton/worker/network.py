@@ -21,7 +21,6 @@ from baton.protocol.messages import (
     ROUTER_SILENCE_S,
     VERSION,
     Command,
-    Generate,
     Hello,
     Ping,
     Refusal,
@@ -29,6 +28,7 @@ from baton.protocol.messages import (
     Welcome,
 )
 from baton.protocol.peers import PEER_SILENCE_S, FromSender, Offer
+from baton.worker.intake import Intake, compile_grammar
 
 if TYPE_CHECKING:
     from baton.worker.worker import Worker
@@ -90,7 +90,7 @@ class Network:
             connection.send(Welcome(worker.info))
             serve = self._serve_router if hello.kind == "router" else self._serve_peer
             await serve(worker, connection, hello.sender)
-        except (ConnectionError, TimeoutError):
+        except* (ConnectionError, TimeoutError):
             pass
         finally:
             self._connections.remove(connection)
@@ -111,6 +111,9 @@ class Network:
             latest = update
             connection.send(update)
 
+        def obey(command: Command, objection: str | None) -> None:
+            worker.post(partial(worker.obey, router, command, objection))
+
         async def beat() -> None:
             while True:
                 await asyncio.sleep(HEARTBEAT_S)
@@ -123,12 +126,12 @@ class Network:
         worker.post(partial(worker.router_joined, router, send))
         beats = asyncio.create_task(beat())
         try:
-            while True:
-                command = await asyncio.wait_for(connection.receive(Command), ROUTER_SILENCE_S)
-                if not isinstance(command, Ping):
-                    await _compile_grammar(worker, command)
-                    objection = await _encode_images(worker, command)
-                    worker.post(partial(worker.obey, router, command, objection))
+            async with asyncio.TaskGroup() as tasks:
+                intake = Intake(worker.engine.runner, tasks, obey)
+                while True:
+                    command = await asyncio.wait_for(connection.receive(Command), ROUTER_SILENCE_S)
+                    if not isinstance(command, Ping):
+                        intake.take(command)
         finally:
             beats.cancel()
             worker.post(partial(worker.router_left, router, send))
@@ -142,21 +145,10 @@ class Network:
         try:
             while True:
                 message = await asyncio.wait_for(connection.receive(FromSender), PEER_SILENCE_S)
+                if isinstance(message, Offer):
+                    await compile_grammar(worker.engine.runner, message.job)
                 if not isinstance(message, Ping):
-                    await _compile_grammar(worker, message)
                     worker.post(partial(worker.hear_peer, sender, message, reply))
         finally:
             pings.cancel()
             worker.post(partial(worker.receiver.disconnected, reply))
-
-
-async def _compile_grammar(worker: "Worker", message: Struct) -> None:
-    """Ahead of the engine, whose steps would wait for it."""
-    if isinstance(message, Generate | Offer) and message.job.sampling.grammar is not None:
-        await asyncio.to_thread(worker.engine.runner.grammars.compile, message.job.sampling.grammar)
-
-
-async def _encode_images(worker: "Worker", command: Command) -> str | None:
-    if isinstance(command, Generate) and command.job.images:
-        return await asyncio.to_thread(worker.engine.runner.images.prepare, command.job)
-    return None
