@@ -10,8 +10,9 @@ SETUP := pyproject.toml constraints.txt scripts/install
 serve: .venv/.serve
 	@exec $(BIN)/baton serve $(MODEL) --prefill 1 --decode 1 $(ARGS)
 
+# Two files at a time: much of a test's time goes to waiting for its servers.
 test: install
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 test-clients: install
 	tests/clients/run

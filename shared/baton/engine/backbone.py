@@ -26,11 +26,13 @@ class Backbone:
         self.sizes = sizes
         self.device = device = model.embedding.device
         layout, hidden = model.layout, model.embedding.shape[1]
+        first_spares = len(model.embedding), len(model.rotation)
+        self._spare_embedding, self._spare_rotation = model.add_spare_rows(sizes.step_tokens)
         self.pools = Pools(layout, sizes.pages, sizes.slots, sizes.seats, device, model.rank)
         self.graphs = Graphs()
         self._shapes: list[Shape] = []
         tokens, pages = sizes.step_tokens, layout.pages_for(sizes.max_model_len)
-        self._packer = Packer(layout.page_tokens, tokens, sizes.seats, pages, device)
+        self._packer = Packer(layout.page_tokens, tokens, sizes.seats, pages, device, first_spares)
         self._residual = model.embedding.new_zeros((tokens, hidden))
 
     def run(self, order: Order) -> None:
@@ -47,10 +49,10 @@ class Backbone:
         if order.shape is None:
             if self.model.rank.degree > 1:
                 dist.all_reduce(self._residual[:1])
-        elif order.pictured:
-            self._forward(order.shape, order.long_chunk, pictured=True)
-        else:
-            self.graphs.run(order.shape, partial(self._forward, order.shape, order.long_chunk))
+            return
+        if order.pictured and self.model.rank.degree > 1:
+            dist.broadcast(self._spare_rotation[: order.shape.tokens], 0)
+        self.graphs.run(order.shape, partial(self._forward, order.shape, order.long_chunk))
 
     def rehearse(self) -> None:
         """Run, on no sequence, every kernel that a step can need."""
@@ -77,18 +79,12 @@ class Backbone:
         table = upload(np.array(journals, np.int32), self.device)
         self.model.settle(table, self.pools.views, self.ops)
 
-    def _forward(
-        self, shape: Shape, long_chunk: LongChunk | None = None, pictured: bool = False
-    ) -> None:
+    def _forward(self, shape: Shape, long_chunk: LongChunk | None = None) -> None:
         batch, residual = self._packer.batch(shape, long_chunk), self._residual[: shape.tokens]
-        self._embed(batch, residual, pictured)
+        self._embed(batch, residual)
         if self.model.rank.degree > 1:
             dist.broadcast(residual, 0)
-            if batch.rotation is not None:
-                dist.broadcast(batch.rotation, 0)
         self.model.forward(batch, residual, self.pools.views, self.ops)
 
-    def _embed(self, batch: Batch, residual: Tensor, pictured: bool) -> None:
-        """The first rank embeds. The others only make room for what it sends them."""
-        if pictured:
-            batch.rotate_by(torch.empty((len(residual), self.model.rotary_dim), device=self.device))
+    def _embed(self, batch: Batch, residual: Tensor) -> None:
+        """Only the first rank does."""

@@ -9,10 +9,9 @@ import torch
 from torch import Tensor
 
 from baton.engine.staging import upload
-from baton.kernels.batch import Batch
 from baton.models.pictures import PictureError, read_pixels
 from baton.models.vision import VisionTower
-from baton.protocol.images import Image
+from baton.protocol.images import Image, rotary_lag
 from baton.protocol.messages import Job
 from baton.scheduler.step import Chunk, Step
 
@@ -42,28 +41,23 @@ class Images:
         if self._tower:
             self._encode(np.zeros((32 * self._tower.settings.cell,) * 2 + (3,), np.uint8))
 
-    def attach(self, step: Step, batch: Batch) -> None:
-        """Give `batch` the embeddings and the rotary positions of the step's images."""
+    def write(self, step: Step, embedding: Tensor, rotation: Tensor) -> None:
+        """Fill in both tables' row for each token of an image, by its index in the step."""
         assert self._tower
-        grids = np.zeros((batch.shape.tokens, 3), np.int64)
-        rows, embeddings, first = [], [], len(step.decodes)
+        first = len(step.decodes)
         for chunk in step.chunks:
             for image in images_in(chunk):
                 whole = self._embeddings(image)
                 if self._stream:
                     whole.record_stream(torch.cuda.current_stream())
                 start, end = max(image.start, chunk.start), min(image.end, chunk.end)
-                cells = np.arange(start, end) - image.start
-                at = first + np.arange(start, end) - chunk.start
-                grids[at, 1], grids[at, 2] = np.divmod(cells, whole.shape[1])
-                rows.append(at)
-                embeddings.append(whole.flatten(0, 1)[start - image.start : end - image.start])
-                # The packer gave these tokens consecutive positions. They all start at the corner.
-                grids[at] -= cells[:, None]
+                at = slice(first + start - chunk.start, first + end - chunk.start)
+                embedding[at] = whole.flatten(0, 1)[start - image.start : end - image.start]
+                row, column = np.divmod(np.arange(start, end) - image.start, whole.shape[1])
+                corner = image.start - rotary_lag(chunk.sequence.job.images, image.start)
+                positions = corner + np.stack([0 * row, row, column], axis=1)
+                rotation[at] = self._tower.text_rotation(upload(positions, self._device))
             first += chunk.end - chunk.start
-        positions = batch.rotary[:, None] + upload(grids, self._device)
-        batch.rotate_by(self._tower.text_rotation(positions))
-        batch.pictured = upload(np.concatenate(rows), self._device), torch.cat(embeddings)
 
     def _embeddings(self, image: Image) -> Tensor:
         with self._keeping:

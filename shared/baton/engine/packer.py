@@ -56,8 +56,15 @@ def journals_due(step: Step) -> list[tuple[int, int, int]]:
 
 class Packer:
     def __init__(
-        self, page_tokens: int, max_tokens: int, seats: int, max_pages: int, device: torch.device
+        self,
+        page_tokens: int,
+        max_tokens: int,
+        seats: int,
+        max_pages: int,
+        device: torch.device,
+        first_spares: tuple[int, int] = (0, 0),
     ) -> None:
+        self._first_spares = first_spares  # where the embedding's and the rotary table's begin
         self._page_tokens = page_tokens
         self._front = _aligned(seats)
         _, size = _plan(shape_for(max_tokens, seats, seats, MAX_SEGMENTS), self._front)
@@ -82,7 +89,7 @@ class Packer:
             self._pack_chunks(step, fields, pages, used)
             lasts = fields["chunk_start"] + fields["chunk_length"] - 1
             host[len(step.decodes) :][: len(step.chunks)] = lasts[: len(step.chunks)]
-        _pack_rotary(step, fields)
+        _pack_images(step, fields, *self._first_spares)
         joined = np.frombuffer(b"".join(pages), np.int32)
         host[size : size + len(joined)] = joined
         self._staging.send(size + len(joined))
@@ -157,7 +164,7 @@ class Packer:
         _pack_segments(step.chunks, fields)
 
 
-def _pack_rotary(step: Step, fields: Fields) -> None:
+def _pack_images(step: Step, fields: Fields, spare_token: int, spare_rotary: int) -> None:
     rotary = fields["rotary"]
     rotary[:] = fields["position"]
     for row, (sequence, position, _) in enumerate(step.decodes):
@@ -167,7 +174,10 @@ def _pack_rotary(step: Step, fields: Fields) -> None:
         own = slice(start, start + chunk.end - chunk.start)
         for image in chunk.sequence.job.images:
             rotary[own][max(image.end - chunk.start, 0) :] -= image.length - image.side
-            fields["token"][own].clip(min=0, out=fields["token"][own])
+        if chunk.sequence.job.images:
+            pictured = start + np.flatnonzero(fields["token"][own] < 0)
+            fields["token"][pictured] = spare_token + pictured
+            rotary[pictured] = spare_rotary + pictured
 
 
 def _long_chunk(chunks: list[Chunk], fields: Fields) -> LongChunk | None:

@@ -53,7 +53,6 @@ class Runner(Backbone):
         self.crew = crew
         self.images = Images(model.vision, self.device)
         self._row_buckets: list[int] = []
-        self._step = Step()
         self._logits = torch.zeros((sizes.seats, len(model.embedding)), device=self.device)
         self._newest = torch.zeros(sizes.seats + 1, dtype=torch.int32, device=self.device)
         self._sampler = Sampler(self._logits, self._newest, ops, self.graphs, grammars)
@@ -63,11 +62,12 @@ class Runner(Backbone):
         order = Order(journals_due(step) if self.pools.journals.numel() else [], step.page_copies)
         if rows := len(step.decodes) + len(step.chunks):
             order.pictured = any(map(images_in, step.chunks))
-            order.shape = fit(measure(step), [] if order.pictured else self._shapes)
+            order.shape = fit(measure(step), self._shapes)
             order.long_chunk = self._packer.pack(step, order.shape)
         if self.crew.followers:
             self.crew.tell(replace(order, packed=self._packer.packed()) if rows else order)
-        self._step = step
+        if order.pictured:
+            self.images.write(step, self._spare_embedding, self._spare_rotation)
         self.run(order)
         launch = Launch(step)
         if rows:
@@ -108,9 +108,7 @@ class Runner(Backbone):
                 works["sample", rows, greedy] = partial(self._sampler.sample, rows, greedy)
         return works
 
-    def _embed(self, batch: Batch, residual: Tensor, pictured: bool) -> None:
-        if pictured:
-            self.images.attach(self._step, batch)
+    def _embed(self, batch: Batch, residual: Tensor) -> None:
         self.model.embed(batch, self._newest, residual, self.ops)
 
     def _head(self, rows: int) -> None:

@@ -7,7 +7,6 @@ graph the tensors keep the sizes of the capture, and whatever is unused has a le
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 TILE_TOKENS = 64
@@ -41,6 +40,7 @@ class Batch:
     shape: Shape
     row_count: Tensor  # [1] the decode rows in use
 
+    # A token of an image has rows of its own, after the last of the embedding and rotary tables.
     token: Tensor  # [tokens]
     carried_from: Tensor  # [tokens] the seat whose newest sample replaces `token`, or 0
     position: Tensor  # [tokens]
@@ -74,15 +74,6 @@ class Batch:
 
     pages: Tensor  # every sequence's pages, one after the other
     long_chunk: LongChunk | None  # the one with the most attention, in a step that is no graph
-
-    # Only in a step with images, which is no graph either.
-    pictured: tuple[Tensor, Tensor] | None = None  # the indices of their tokens, and embeddings
-    rotation: Tensor | None = None  # in place of the model's rotary table
-
-    def rotate_by(self, rotation: Tensor) -> None:
-        """Use a rotary table that has a row for each token."""
-        self.rotation = rotation
-        self.rotary = torch.arange(len(rotation), dtype=torch.int32, device=rotation.device)
 
 
 @dataclass(slots=True)

@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from baton.cache.layout import CacheLayout
@@ -21,7 +22,7 @@ class Decoder:
     """A family's subclass reads its own config and tensor names, calls `add`, and sets `norm`."""
 
     norm: Tensor
-    rotary_dim: int
+    rotation: Tensor  # the one table of all its attention layers
     vision: VisionTower | None = None
 
     def __init__(self, source: ModelSource, weights: Weights, prefix: str) -> None:
@@ -45,7 +46,7 @@ class Decoder:
         dtype = str(self.embedding.dtype).removeprefix("torch.")
         if isinstance(layer, Attention):
             self._layout = replace(self._layout, paged=layer.paged(layer.index + 1, dtype))
-            self.rotary_dim = layer.spec.rotation.shape[1]
+            self.rotation = layer.spec.rotation
         elif isinstance(layer, DeltaNet | Mamba2):
             slot, journal = (kind(layer.index + 1, dtype) for kind in (layer.slot, layer.journal))
             self._layout = replace(self._layout, slot=slot, journal=journal)
@@ -58,10 +59,22 @@ class Decoder:
             raise SetupError("The model has no attention layer, and Baton needs at least one.")
         return self._layout
 
+    def add_spare_rows(self, count: int) -> tuple[Tensor, Tensor]:
+        """Lengthen the embedding and rotary tables, once, and return the new rows.
+
+        A step's images are written there, so that the step itself is like any other.
+        """
+        vocab, positions = len(self.embedding), len(self.rotation)
+        self._table = self.embedding
+        if self.vision:
+            tied, self._table = self.head is self.embedding, F.pad(self.embedding, (0, 0, 0, count))
+            self.embedding = self._table[:vocab]
+            self.head = self.embedding if tied else self.head
+        self.rotation.resize_(positions + count, self.rotation.shape[1])
+        return self._table[vocab:], self.rotation[positions:]
+
     def embed(self, batch: Batch, newest: Tensor, residual: Tensor, ops: Kernels) -> None:
-        ops.embed(self.embedding, newest, batch, residual)
-        if batch.pictured:
-            residual.index_copy_(0, *batch.pictured)
+        ops.embed(self._table, newest, batch, residual)
 
     def forward(self, batch: Batch, residual: Tensor, views: Views, ops: Kernels) -> None:
         """Take `residual`, [tokens, hidden], from the embeddings to the last layer's result."""

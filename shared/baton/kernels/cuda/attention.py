@@ -32,11 +32,11 @@ def rotate_and_store(
     if spec.head_dim not in (16, 32, 64, 128, 256):
         raise SetupError(f"The GPU kernels do not take head_dim={spec.head_dim}: use --device cpu.")
     q = x.new_empty((len(x), spec.heads, spec.head_dim))
-    rotation, block = spec.rotation if batch.rotation is None else batch.rotation, 8
+    block = 8
     launch(
         _rotate_and_store,
         (triton.cdiv(len(x), block), spec.heads + 2 * spec.kv_heads),
-        *(x, q, keys, values, rotation, spec.q_norm, spec.k_norm),
+        *(x, q, keys, values, spec.rotation, spec.q_norm, spec.k_norm),
         *(batch.rotary, batch.entry, len(x), x.stride(0), keys.stride(0), spec.eps),
         HEADS=spec.heads,
         KV_HEADS=spec.kv_heads,

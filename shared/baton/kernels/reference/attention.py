@@ -19,8 +19,7 @@ def attention(x: Tensor, spec: AttentionSpec, keys: Tensor, values: Tensor, batc
     if spec.q_norm is not None and spec.k_norm is not None:
         weight = torch.cat([spec.q_norm.expand(heads, -1), spec.k_norm.expand(kv_heads, -1)])
         qk = rms(qk, spec.eps) * weight
-    rotation = spec.rotation if batch.rotation is None else batch.rotation
-    q, k = _rotate(qk, rotation[batch.rotary]).to(x.dtype).split([heads, kv_heads], dim=1)
+    q, k = _rotate(qk, spec.rotation[batch.rotary]).to(x.dtype).split([heads, kv_heads], dim=1)
     page, offset = batch.entry // page_tokens, batch.entry % page_tokens
     keys[page, offset], values[page, offset] = k, v
 
