@@ -1,3 +1,7 @@
+import os
+import subprocess
+import sys
+
 import pytest
 import torch
 
@@ -15,6 +19,7 @@ from tests.kernels.harness import (
     padded_input,
     randn,
 )
+from tests.support.servers import ROOT
 
 # (heads, groups, head_dim, state_dim). The first is Bamba-9B's.
 SHAPES = [(128, 1, 64, 128), (48, 2, 32, 128)] if ON_GPU else [(4, 2, 16, 16)]
@@ -64,6 +69,14 @@ def test_outputs_and_checkpoints_match_the_reference(shape, padded):
     for name in ("state", "window"):
         assert_close(*(views[name][slots, 1] for _, views in sides))
     assert traffic.ours.views["state"][1:, 0].isnan().all(), "another layer's state was written"
+
+
+def test_the_scan_compiles_for_hopper_without_wgmma():
+    """It needs no GPU, but a process in which Triton does not interpret."""
+    env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, "-m", "tests.kernels.hopper"]
+    ptx = subprocess.run(command, env=env, cwd=ROOT, capture_output=True, check=True).stdout
+    assert b"mma.sync" in ptx and b"wgmma" not in ptx
 
 
 def test_the_reference_scan_equals_the_rule_applied_token_by_token():

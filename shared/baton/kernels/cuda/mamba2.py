@@ -10,7 +10,10 @@ from baton.kernels.cuda.convolution import convolve
 from baton.kernels.cuda.launch import launch, release, silu, softplus, wait
 from baton.kernels.interface import Mamba2Spec
 
-BLOCK_TOKENS = 64
+BLOCK_TOKENS = 32
+# With four warps, Triton uses Hopper's wgmma. The ptxas of Triton 3.6 then leaves the address of
+# one operand unset, and the scan reads the wrong shared memory.
+SCAN_WARPS = 2
 BAND = 32  # rows of a head's state that one program updates
 
 
@@ -42,6 +45,7 @@ def mamba2(x: Tensor, spec: Mamba2Spec, states: Tensor, windows: Tensor, batch: 
             *(batch.shape.rounds, batch.segment_read.stride(0)),
             **sizes,
             BLOCK=BLOCK_TOKENS,
+            num_warps=SCAN_WARPS,
             num_stages=1,  # each tile has two uses, and a pipeline refills it after the first
         )
     if batch.shape.rows:
