@@ -4,6 +4,7 @@ import asyncio
 import gc
 import logging
 import random
+from contextlib import closing
 from itertools import count, pairwise
 from pathlib import Path
 from statistics import median
@@ -56,7 +57,8 @@ def profile(model: ModelOptions, wanted: ProfileOptions, options: EngineOptions)
         source = resolve(model, weights=True)
         with torch.inference_mode():
             engine = build_engine(source, model, options)
-        result = profile_engine(engine, Path(model.model).name)
+        with closing(engine.runner.crew):
+            result = profile_engine(engine, Path(model.model).name)
     result.write(Path(wanted.output))
     log.info("Wrote %s", wanted.output)
 
@@ -81,9 +83,11 @@ def profile_engine(engine: Engine, model: str) -> Profile:
     if not any(timing.work.rows for timing in bench.steps):
         raise SetupError("No sequence that could be timed fits: raise --kv-cache-tokens.")
     log.info("Timed %d kinds of step in %.1f s", len(bench.steps), perf_counter() - start)
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
+    degree = engine.runner.crew.rank.degree
     return Profile(
         model=model,
-        device=torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU",
+        device=f"{degree} x {name}" if degree > 1 else name,
         paged=own.memory.layout.paged,
         slot=own.memory.layout.slot,
         pages=sizes.pages,

@@ -32,7 +32,7 @@ class Outcome:
     prefill: int
     decode: int
     run: Run
-    prefill_load: float  # how many GPUs the steps with chunks kept busy
+    prefill_load: float  # how many workers the steps with chunks kept busy
     prefilled_tokens: int
 
     @property
@@ -179,13 +179,11 @@ def _advice(colocated: Outcome | None, split: Outcome | None, most: int) -> str:
     if colocated and (not split or colocated.workers <= split.workers):
         flags = f"--prefill 0 --decode {colocated.decode}"
         if split and split.workers == colocated.workers:
-            return (
-                f"Colocated serving is as cheap as a split fleet, at {split.workers} GPUs: {flags}"
-            )
+            return f"Colocated serving is as cheap as a split fleet: {flags}"
         rival = split.workers if split else f"more than {most}"
-        return f"Colocated serving is cheaper: {flags}. A split fleet needs {rival} GPUs."
+        return f"Colocated serving is cheaper: {flags}. A split fleet needs {rival} workers."
     if split:
         flags = f"--prefill {split.prefill} --decode {split.decode}"
         rival = colocated.workers if colocated else f"more than {most}"
-        return f"A split fleet is cheaper: {flags}. Colocated serving needs {rival} GPUs."
+        return f"A split fleet is cheaper: {flags}. Colocated serving needs {rival} workers."
     return f"No fleet of up to {most} workers holds the SLO."
