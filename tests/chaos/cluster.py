@@ -6,6 +6,7 @@ import signal
 from tests.support.servers import route, start_redis, start_worker, wait_until
 
 ROLES = ("prefill", "prefill", "decode", "decode")
+DEGREES = (1, 1, 1, 2)
 WORKER_TIMEOUT_S = 3
 
 
@@ -16,7 +17,7 @@ class Cluster(contextlib.ExitStack):
 
     def start(self):
         self.redis = self.enter_context(start_redis())
-        self.processes = [self._start_worker(role) for role in ROLES]
+        self.processes = [self._start_worker(index) for index in range(len(ROLES))]
         # Under chaos an innocent request can meet more faults than the default allows for.
         self.client = self.enter_context(self.router("--max-retries", 6))
         self.heal()
@@ -37,7 +38,7 @@ class Cluster(contextlib.ExitStack):
             self.redis = self.enter_context(start_redis(self.redis.port))
         for index, process in enumerate(self.processes):
             if (status := process.popen.poll()) is not None:
-                self.processes[index] = self._start_worker(ROLES[index], process.port)
+                self.processes[index] = self._start_worker(index, process.port)
                 assert status in (0, -signal.SIGKILL), f"a worker crashed:\n{process.output}"
 
     def is_whole(self, client=None):
@@ -49,9 +50,9 @@ class Cluster(contextlib.ExitStack):
             process.signal(signal.SIGCONT)
         wait_until(lambda: self.restart_dead() or self.is_whole(), 180, self.client.workers)
 
-    def _start_worker(self, role, port=None):
-        flags = ["--redis", self.redis.url]
-        return self.enter_context(start_worker(role, self.model, *flags, port=port))
+    def _start_worker(self, index, port=None):
+        flags = ["--redis", self.redis.url, "--tensor-parallel-size", DEGREES[index]]
+        return self.enter_context(start_worker(ROLES[index], self.model, *flags, port=port))
 
 
 def metric(client, sample):
