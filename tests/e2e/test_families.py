@@ -15,7 +15,7 @@ from tests.chaos.streams import Stream, begin
 from tests.support.checkpoints import FAMILIES
 from tests.support.faulty import start_faulty
 from tests.support.reference import assert_matches, random_prompt
-from tests.support.servers import route, wait_until
+from tests.support.servers import is_running, route, wait_until
 
 pytest.importorskip("nixl")
 
@@ -123,10 +123,4 @@ def test_migrated_and_then_left_by_a_killed_worker(fleet):
         ranks = [psutil.Process(worker.pid), *psutil.Process(worker.pid).children()]
         ranks[victim].kill()
         assert worker.wait(10) != 0
-        wait_until(lambda ranks=ranks: not any(map(is_alive, ranks)), 10)
-
-
-def is_alive(process):
-    with contextlib.suppress(psutil.NoSuchProcess):
-        return process.status() != psutil.STATUS_ZOMBIE
-    return False
+        wait_until(lambda ranks=ranks: not any(is_running(rank.pid) for rank in ranks), 10)

@@ -21,7 +21,7 @@ import pytest
 
 from baton.errors import SetupError
 from tests.support.reference import assert_matches, random_prompt
-from tests.support.servers import BATON, ROOT, Client, Process, baton, wait_until
+from tests.support.servers import BATON, ROOT, Client, Process, baton, is_running, wait_until
 
 UNSHARE = ["unshare", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
 UNSHARE += ["--map-root-user"] if os.geteuid() else []
@@ -104,11 +104,6 @@ def serving(command, workers, headers=None):
             process.signal(signal.SIGINT)
             assert process.wait(120) == 0
     wait_until(lambda: not any(map(is_running, pids)), 90)
-
-
-def is_running(pid):
-    with contextlib.suppress(psutil.NoSuchProcess):
-        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
 
 
 async def stream_all(client, prompts, length, meanwhile):

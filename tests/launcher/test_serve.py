@@ -1,4 +1,3 @@
-import contextlib
 import os
 import signal
 import socket
@@ -8,7 +7,7 @@ import psutil
 import pytest
 
 from tests.support.reference import assert_matches, random_prompt
-from tests.support.servers import BATON, Process, baton, serve, wait_until
+from tests.support.servers import BATON, Process, baton, is_running, serve, wait_until
 
 
 def children(process):
@@ -16,12 +15,10 @@ def children(process):
 
 
 def assert_gone(processes):
-    def alive(process):
-        with contextlib.suppress(psutil.NoSuchProcess):
-            return process.status() != psutil.STATUS_ZOMBIE
-
     assert processes
-    wait_until(lambda: not any(map(alive, processes)), 10, "the children to end")
+    wait_until(
+        lambda: not any(is_running(each.pid) for each in processes), 10, "the children to end"
+    )
 
 
 def failure(*arguments):

@@ -24,6 +24,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import httpx
+import psutil
 import pytest
 
 ROOT = Path(__file__).parents[2]
@@ -52,6 +53,12 @@ def wait_until(condition, timeout=30.0, what=None):
             pytest.fail(f"timed out waiting for {what() if callable(what) else what or condition}")
         time.sleep(0.02)
     return value
+
+
+def is_running(pid):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    return False
 
 
 def baton(*arguments, env=None, timeout=START_TIMEOUT_S):

@@ -50,6 +50,11 @@ class Placed:
         return len(self.shape) - len(self.tensor.shape) + self.tensor.axis
 
     @property
+    def rows(self) -> int:
+        """How many times all its heads lie side by side."""
+        return math.prod(self.shape[: self.axis])
+
+    @property
     def head_bytes(self) -> list[tuple[int, int]]:
         """For each part: its heads, and the bytes of one from that axis on."""
         unit = math.prod(self.shape[self.axis + 1 :]) * DTYPE_BYTES[self.tensor.dtype]

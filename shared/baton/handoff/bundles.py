@@ -6,7 +6,6 @@ into one run, its bundle. The bundles land side by side in that very page or slo
 exactly, and the receiver puts their bytes in order before it uses them.
 """
 
-import math
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import groupby
@@ -17,7 +16,7 @@ from baton.parallel.rank import Rank
 
 @dataclass(frozen=True)
 class Piece:
-    """`width` bytes of each of the `rows` into which the axis of the heads cuts one tensor."""
+    """`width` bytes of each of one tensor's rows."""
 
     source: Placed
     source_at: int
@@ -26,12 +25,8 @@ class Piece:
     width: int
 
     @property
-    def rows(self) -> int:
-        return math.prod(self.source.shape[: self.source.axis])
-
-    @property
     def size(self) -> int:
-        return self.rows * self.width
+        return self.source.rows * self.width
 
 
 @dataclass(frozen=True)

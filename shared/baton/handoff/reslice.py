@@ -41,13 +41,13 @@ def scatter(pools: Pools, pages: list[int], slot: int, senders: int) -> None:
 
 def _columns(pool: Tensor, piece: Piece, placed: Placed, at: int) -> Tensor:
     raw = pool[:, placed.offset : placed.offset + placed.nbytes]
-    return raw.unflatten(1, (piece.rows, -1))[:, :, at : at + piece.width]
+    return raw.unflatten(1, (placed.rows, -1))[:, :, at : at + piece.width]
 
 
 def _cut(wire: Tensor, bundle: Bundle) -> Iterator[tuple[Piece, Tensor]]:
     offset = 0
     for piece in bundle.pieces:
-        yield piece, wire[:, offset : offset + piece.size].unflatten(1, (piece.rows, -1))
+        yield piece, wire[:, offset : offset + piece.size].unflatten(1, (-1, piece.width))
         offset += piece.size
 
 

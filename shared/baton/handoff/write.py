@@ -10,7 +10,7 @@ from baton.handoff.reslice import BATCH_BYTES
 from baton.parallel.rank import Rank
 from baton.protocol.peers import Target
 
-Ended = Callable[[str | None], None]
+OnEnd = Callable[[str | None], None]
 
 
 @dataclass(slots=True)
@@ -18,7 +18,7 @@ class Write:
     target: Target
     pages: list[tuple[int, int]]  # (own, peer's)
     slots: list[tuple[int, int]]
-    ended: Ended  # called on another thread, with the error if any
+    ended: OnEnd  # called on another thread, with the error if any
     bundle: Bundle | None = None  # what is sent of each; then it has pages or slots, not both
     started: float = 0.0
 
@@ -44,7 +44,7 @@ def legs(write: Write, pools: Pools) -> list[Write]:
     return found
 
 
-def after_all(count: int, ended: Ended) -> Ended:
+def after_all(count: int, ended: OnEnd) -> OnEnd:
     """Calls `ended`, with the first error, once the result has been called that many times."""
     outcomes: list[str | None] = []
     lock = threading.Lock()

@@ -1,7 +1,5 @@
 """Hashes a cached prefix as it lies in the pools, so that both ends of a transfer can compare."""
 
-import math
-
 import xxhash
 
 from baton.engine.loop import Engine
@@ -32,7 +30,7 @@ def head_digests(pools: Pools, pages: list[int], slot: int) -> set[str]:
     ):
         for entire, placed in zip(wholes, shares, strict=True) if ids else ():
             raw = pool[ids, placed.offset : placed.offset + placed.nbytes].cpu()
-            columns, at = raw.view(len(ids) * math.prod(placed.shape[: placed.axis]), -1), 0
+            columns, at = raw.view(len(ids) * placed.rows, -1), 0
             for part, (heads, width) in enumerate(entire.head_bytes):
                 for head in pools.rank.holds(heads):
                     data = columns[:, at : at + width].contiguous().numpy().data

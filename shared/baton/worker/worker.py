@@ -119,7 +119,7 @@ class Worker:
             del self._routers[router]
             self._cancel(lambda sequence: sequence.router == router)
 
-    def obey(self, router: str, command: Command, objection: str | None = None) -> None:
+    def obey(self, router: str, command: Command, objection: str | None) -> None:
         match command:
             case Generate():
                 self._generate(router, command, objection)
