@@ -161,6 +161,7 @@ def warm_up(runner: Backbone, options: EngineOptions) -> None:
     """Compile and capture all that serving can need, so that no request waits for it."""
     if runner.device.type != "cuda":
         return
+    from baton.kernels.cuda.attend_long import start_compiling
     from baton.kernels.cuda.launch import compiling_in_parallel
 
     log.info("Compiling kernels")
@@ -169,6 +170,7 @@ def warm_up(runner: Backbone, options: EngineOptions) -> None:
     torch.cuda.synchronize()
     # FlashInfer's import and its compiler warn of dozens of deprecations that are not the user's.
     with torch.cuda.stream(stream), warnings.catch_warnings(record=True):
+        start_compiling(runner.pools.views["keys"])
         with compiling_in_parallel():
             runner.rehearse()
         runner.rehearse()

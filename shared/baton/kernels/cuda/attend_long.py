@@ -4,8 +4,11 @@ That kernel is a fifth faster than `attend_chunks` on adjacent keys and slower o
 pages are gathered first, which costs next to nothing beside a long chunk's attention.
 """
 
+import importlib
 import logging
+import threading
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache, partial
 
 import torch
@@ -17,6 +20,8 @@ from baton.kernels.batch import Batch
 from baton.kernels.cuda.launch import launch, wait
 
 log = logging.getLogger(__name__)
+
+_COMPILING = threading.Lock()
 
 
 def attend_long(
@@ -40,15 +45,35 @@ def attend_long(
     return True
 
 
-@cache
+def start_compiling(keys: Tensor) -> None:
+    """On a thread, since nvcc needs longer for this kernel than all the others need together."""
+    if not _suits(keys.device, keys.shape[-1]):
+        return
+    with suppress(ImportError, OSError, RuntimeError):  # which the thread reports
+        importlib.import_module("flashinfer")  # here, so that two threads do not import it at once
+    arguments = keys.device, keys.dtype, keys.shape[-1]
+    threading.Thread(target=_flashinfer, args=arguments, name="nvcc", daemon=True).start()
+
+
+def _suits(device: torch.device, dim: int) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9 and dim >= 128
+
+
 def _flashinfer(device: torch.device, dtype: torch.dtype, dim: int) -> Callable[..., Tensor] | None:
-    if device.type != "cuda" or torch.cuda.get_device_capability()[0] != 9 or dim < 128:
+    with _COMPILING:
+        return _compile(device, dtype, dim)
+
+
+@cache
+def _compile(device: torch.device, dtype: torch.dtype, dim: int) -> Callable[..., Tensor] | None:
+    if device.type != "cuda" or torch.cuda.get_device_capability(device)[0] != 9 or dim < 128:
         return None
     try:
         from flashinfer import single_prefill_with_kv_cache
 
         attend = partial(single_prefill_with_kv_cache, causal=True, backend="fa3")
-        attend(*torch.zeros((3, 128, 1, dim), dtype=dtype, device=device))
+        with torch.cuda.device(device):
+            attend(*torch.zeros((3, 128, 1, dim), dtype=dtype, device=device))
     except (ImportError, OSError, RuntimeError) as error:
         reason = str(error).partition("\n")[0]
         log.warning("Long prompts will be slower: FlashInfer needs nvcc and ninja (%s)", reason)
