@@ -5,8 +5,8 @@ import triton.language as tl
 from torch import Tensor
 
 from baton.kernels.batch import TILE_TOKENS, Batch
-from baton.kernels.cuda.delta_chunks import input_at
 from baton.kernels.cuda.launch import launch, release, silu, wait
+from baton.kernels.cuda.window import input_at, store_window
 
 BLOCK_TOKENS = 16
 MAX_BAND = 128  # channels to a program
@@ -64,16 +64,13 @@ def _convolve_tile(
 
     # Only a chunk's first tile reads the old window, so it alone may write the new ones.
     if offset == 0:
-        entry, end = tl.arange(0, 4), 0
+        end = 0
         for round in range(rounds):
             size = tl.load(sizes + round * segment_stride + chunk)
             end += size
-            kept = (entry < 3) & (size > 0)
-            last = input_at(inputs, window, end - 3 + entry, kept, read < 0, x_stride, CHANNELS)
-            tl.debug_barrier()
             write = tl.load(writes + round * segment_stride + chunk).to(tl.int64)
-            new = windows + write * slot_stride + entry[:, None] * CHANNELS + channel
-            tl.store(new, last, kept[:, None])
+            new = windows + write * slot_stride + channel
+            store_window(new, inputs, window, end, size > 0, read < 0, x_stride, CHANNELS)
 
 
 @triton.jit

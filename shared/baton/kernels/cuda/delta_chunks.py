@@ -14,6 +14,7 @@ from baton.kernels.batch import SCAN_BLOCK_TOKENS, TILE_TOKENS, Batch
 from baton.kernels.cuda.delta_rows import gates
 from baton.kernels.cuda.delta_scan import scan
 from baton.kernels.cuda.launch import launch, silu, wait
+from baton.kernels.cuda.window import input_at, store_window
 from baton.kernels.interface import DeltaNetMemory, DeltaNetSpec
 
 BLOCK_TOKENS = 8
@@ -80,14 +81,6 @@ def _tiles(batch: Batch) -> tuple[Tensor, ...]:
 
 
 @triton.jit
-def input_at(chunk, window, at, valid, fresh, x_stride, CHANNELS: tl.constexpr):
-    """The inputs at offsets from the chunk's start. Those before it are in the slot's window."""
-    inside = tl.load(chunk + at.to(tl.int64)[:, None] * x_stride, (valid & (at >= 0))[:, None], 0.0)
-    before = valid & (at < 0) & ~fresh
-    return inside + tl.load(window + (3 + at)[:, None] * CHANNELS, before[:, None], other=0.0)
-
-
-@triton.jit
 def _activate(mixed, to_unit_length, target, width, scan_index, valid):
     place = tl.load(scan_index, valid, other=0)
     mixed = silu(mixed)
@@ -151,7 +144,7 @@ def _convolve(
     # Only a chunk's first tile reads the old window, so it alone may write the new ones. The slot
     # that it read is written by the last segment, if by any.
     if offset == 0:
-        entry, end = tl.arange(0, 4), 0
+        end = 0
         for round in range(rounds):
             edge = bounds + round * bounds_stride + chunk
             size = tl.load(sizes + round * segment_stride + chunk)
@@ -162,14 +155,9 @@ def _convolve(
                 tl.store(beta + filler * HEADS + part - 2 * KEY_HEADS, 0.0, unused)
                 tl.store(decay + filler * HEADS + part - 2 * KEY_HEADS, 1.0, unused)
             end += size
-            kept = (entry < 3) & (size > 0)
-            last = input_at(
-                own + channel, window, end - 3 + entry, kept, read < 0, x_stride, CHANNELS
-            )
-            tl.debug_barrier()
             write = tl.load(writes + round * segment_stride + chunk).to(tl.int64)
-            new = windows + write * slot_stride + entry[:, None] * CHANNELS + channel
-            tl.store(new, last, kept[:, None])
+            new = windows + write * slot_stride + channel
+            store_window(new, own + channel, window, end, size > 0, read < 0, x_stride, CHANNELS)
 
 
 @triton.jit
