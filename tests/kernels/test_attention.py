@@ -19,7 +19,7 @@ from tests.kernels.harness import (
 # (heads, kv_heads, head_dim, with Qwen3.5's norms, gate and partial rotation)
 SHAPES = [(4, 2, 32, True), (3, 1, 16, False)]
 if ON_GPU:
-    SHAPES = [(16, 4, 256, True), (24, 4, 256, True), (32, 8, 128, False), (9, 3, 64, False)]
+    SHAPES += [(16, 4, 256, True), (24, 4, 256, True), (32, 8, 128, False), (9, 3, 64, False)]
 
 
 @pytest.mark.parametrize("padded", [False, True])

@@ -20,7 +20,9 @@ from tests.kernels.harness import (
 
 LAYERS = 2
 # (key_heads, value_heads, dim). Only 128 goes through FlashInfer.
-SHAPES = [(16, 32, 128), (16, 48, 128), (2, 2, 64)] if ON_GPU else [(1, 2, 16)]
+SHAPES = [(1, 2, 16)]
+if ON_GPU:
+    SHAPES += [(16, 32, 128), (16, 48, 128), (2, 2, 64)]
 
 
 def make_layer(key_heads, heads, dim):

@@ -21,8 +21,10 @@ from tests.kernels.harness import (
 )
 from tests.support.servers import ROOT
 
-# (heads, groups, head_dim, state_dim). The first is Bamba-9B's.
-SHAPES = [(128, 1, 64, 128), (48, 2, 32, 128)] if ON_GPU else [(4, 2, 16, 16)]
+# (heads, groups, head_dim, state_dim). Bamba-9B's are (128, 1, 64, 128).
+SHAPES = [(4, 2, 16, 16)]
+if ON_GPU:
+    SHAPES += [(128, 1, 64, 128), (48, 2, 32, 128), (8, 1, 128, 256)]
 
 
 def make_layer(heads, groups, dim, state):

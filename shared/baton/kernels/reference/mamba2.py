@@ -18,6 +18,7 @@ BLOCK_TOKENS = 64
 def mamba2(x: Tensor, spec: Mamba2Spec, states: Tensor, windows: Tensor, batch: Batch) -> Tensor:
     _, inputs, dt = x.split([spec.inner, spec.channels, spec.heads], dim=-1)
     mixed = F.silu(convolve(inputs, spec.conv, windows, batch) + spec.conv_bias)
+    mixed = mixed.to(x.dtype).float()  # rounded as in `transformers`: it can move a row by 2%
     u = mixed[:, : spec.inner].unflatten(1, (spec.heads, -1))
     b, c = mixed[:, spec.inner :].unflatten(1, (2, spec.groups, -1)).unbind(1)
     dt = F.softplus(dt.float() + spec.dt_bias).clamp(*spec.dt_limit)
