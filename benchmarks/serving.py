@@ -65,12 +65,24 @@ async def closed(http: aiohttp.ClientSession) -> None:
         print(f"closed, {clients} clients: {rate:.0f} tokens/s")
 
 
+async def handoffs(http: aiohttp.ClientSession) -> int:
+    """How many so far. The router leaves a prompt on an idle decode worker when that is sooner."""
+    async with http.get("/metrics", raise_for_status=True) as response:
+        found = re.search(r'placements_total{.*"handoff".*} (\S+)', await response.text())
+    return int(float(found[1])) if found else 0
+
+
 async def prefill(http: aiohttp.ClientSession) -> None:
     for size in (128, 1024, 8192, 30000):
-        runs = [await stream(http, size, 2) for _ in range(6)][1:]
+        await stream(http, size, 2)
+        before = await handoffs(http)
+        runs = [await stream(http, size, 2) for _ in range(5)]
         first = median(times[1] - times[0] for times in runs) * 1e3
         second = median(times[-1] - times[1] for times in runs) * 1e3
-        print(f"prefill, {size} tokens: first token in {first:.1f} ms, next in {second:.1f} ms")
+        print(
+            f"prefill, {size} tokens: first token in {first:.1f} ms, next in {second:.1f} ms, "
+            f"{await handoffs(http) - before} of 5 handed off"
+        )
 
 
 async def mixed(http: aiohttp.ClientSession) -> None:
@@ -87,16 +99,21 @@ async def mixed(http: aiohttp.ClientSession) -> None:
 
 
 async def grammar(http: aiohttp.ClientSession) -> None:
-    """32 free streams, alone and then beside 8 that follow a JSON schema."""
-    schema = {"type": "array", "items": {"type": "string", "maxLength": 40}, "minItems": 400}
-    shaped = {"type": "json_schema", "json_schema": {"name": "words", "schema": schema}}
-    for name, fields in (("free", {}), ("JSON", {"response_format": shaped, "ignore_eos": False})):
+    """32 free streams beside 8 others. Masks are slowest near the end of a bounded string."""
+
+    def strings(**limits: int) -> dict:
+        schema = {"type": "array", "items": {"type": "string", **limits}, "minItems": 400}
+        shaped = {"type": "json_schema", "json_schema": {"name": "words", "schema": schema}}
+        return {"response_format": shaped, "ignore_eos": False}
+
+    kinds = {"free": {}, "JSON": strings(), "JSON with maxLength": strings(maxLength=40)}
+    for name, fields in kinds.items():
         await stream(http, 128, 2, **fields)
         others = asyncio.gather(*(stream(http, 128, 300, **fields) for _ in range(8)))
         free = await asyncio.gather(*(stream(http, 128, 300) for _ in range(32)))
         await others
         pace = median((times[-1] - times[1]) / 299 for times in free) * 1e3
-        print(f"grammar: {pace:.2f} ms a token beside 8 {name} streams")
+        print(f"grammar: {pace:.2f} ms a token beside 8 streams, {name}")
 
 
 async def image(http: aiohttp.ClientSession) -> None:

@@ -108,7 +108,7 @@ SHAPES = {
 def write_shape(name: str, folder: Path) -> Path:
     config = SHAPES[name]
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "config.json").write_text(json.dumps(config | {"transformers_version": "5.0.0"}))
     vocabulary = {byte: id for id, byte in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}
     words = range(len(vocabulary), config["vocab_size"] - 1)
     vocabulary |= {f"Ġ{id}": id for id in words}
