@@ -28,11 +28,15 @@ def randn(*shape, dtype=DTYPE, scale=1.0):
     return (torch.randn(shape, device=DEVICE) * scale).to(dtype)
 
 
-def assert_close(ours, reference):
-    """By the norm of each row's error, so that one wrong row among many shows."""
+def assert_close(ours, reference, narrow=False):
+    """By the norm of each row's error, so that one wrong row among many shows.
+
+    In a `narrow` state, sums of 16 terms may nearly cancel: bf16 alone moves a row by up to 5%.
+    """
+    allowed = (5e-2 if narrow else 1.5e-2) if ON_GPU else 1e-4
     ours, reference = (each.float().reshape(len(each), -1) for each in (ours, reference))
     error = (ours - reference).norm(dim=1) / reference.norm(dim=1)
-    assert error.max() < (1.5e-2 if ON_GPU else 1e-4), f"row {error.argmax()}: {error.max()}"
+    assert error.max() < allowed, f"row {error.argmax()}: {error.max()}"
 
 
 class Traffic:

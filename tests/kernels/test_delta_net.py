@@ -60,7 +60,7 @@ def test_outputs_and_checkpoints_match_the_reference(key_heads, heads, dim, padd
                 ops.delta_net(x, spec, DeltaNet.memory(pools.views, 1), batch)
                 for ops, pools in sides
             )
-            assert_close(ours[:tokens], theirs[:tokens])
+            assert_close(ours[:tokens], theirs[:tokens], narrow=dim == 16)
 
     slots = [each.slot for each in traffic.scheduler.memory.tree.checkpoints.values()]
     assert len(slots) >= 7

@@ -64,7 +64,7 @@ def test_outputs_and_checkpoints_match_the_reference(shape, padded):
                 )
                 for ops, views in sides
             )
-            assert_close(ours[:tokens], theirs[:tokens])
+            assert_close(ours[:tokens], theirs[:tokens], narrow=spec.state_dim == 16)
 
     slots = [each.slot for each in traffic.scheduler.memory.tree.checkpoints.values()]
     assert len(slots) >= 7

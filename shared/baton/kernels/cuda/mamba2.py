@@ -13,8 +13,10 @@ from baton.kernels.interface import Mamba2Spec
 BLOCK_TOKENS = 32
 # With four warps, Triton uses Hopper's wgmma. The ptxas of Triton 3.6 then leaves the address of
 # one operand unset, and the scan reads the wrong shared memory.
-SCAN_WARPS = 2
-BAND = 32  # rows of a head's state that one program updates
+SCAN_WARPS = 1
+# Rows of a head's state that one program takes.
+SCAN_BAND = 16
+UPDATE_BAND = 32
 
 
 def mamba2(x: Tensor, spec: Mamba2Spec, states: Tensor, windows: Tensor, batch: Batch) -> Tensor:
@@ -28,29 +30,29 @@ def mamba2(x: Tensor, spec: Mamba2Spec, states: Tensor, windows: Tensor, batch: 
     out = x.new_empty((len(x), spec.inner))
     common = mixed, dt, out, states, spec.decay_rate, spec.dt_bias, spec.skip, *spec.dt_limit
     strides = x.stride(0), states.stride(0)
-    band = min(BAND, spec.head_dim)
     sizes = {
         "HEADS": spec.heads,
         "GROUPS": spec.groups,
         "DIM": spec.head_dim,
         "STATE": spec.state_dim,
-        "BAND": band,
     }
     if batch.shape.chunks:
         launch(
             _scan,
-            (spec.inner // band, batch.shape.chunks),
+            (spec.inner // SCAN_BAND, batch.shape.chunks),
             *(*common, *strides, batch.chunk_start),
             *(batch.segment_length, batch.segment_read, batch.segment_write),
             *(batch.shape.rounds, batch.segment_read.stride(0)),
             **sizes,
+            BAND=SCAN_BAND,
             BLOCK=BLOCK_TOKENS,
             num_warps=SCAN_WARPS,
-            num_stages=1,  # each tile has two uses, and a pipeline refills it after the first
+            num_stages=2,  # with more, too few programs fit in a processor's shared memory
         )
     if batch.shape.rows:
-        grid = spec.inner // band, batch.shape.rows
-        launch(_update, grid, *common, *strides, batch.row_count, batch.row_slot, **sizes)
+        band = min(UPDATE_BAND, spec.head_dim)
+        grid, rows = (spec.inner // band, batch.shape.rows), (batch.row_count, batch.row_slot)
+        launch(_update, grid, *common, *strides, *rows, **sizes, BAND=band)
     return out
 
 
