@@ -20,7 +20,7 @@ import time
 from collections.abc import Iterator
 from itertools import pairwise
 from pathlib import Path
-from statistics import median, quantiles
+from statistics import mean, median, quantiles
 
 import aiohttp
 from PIL import Image
@@ -29,9 +29,13 @@ from shapes import SHAPES, write_shape
 Times = list[float]  # when a request was sent, and then when each of its chunks came
 
 
+def tokens(count: int) -> list[int]:
+    return random.choices(range(1000, 30000), k=count)
+
+
 async def stream(http: aiohttp.ClientSession, prompt: int, reply: int, **fields: object) -> Times:
     body = {
-        "prompt": [random.randrange(1000, 30000) for _ in range(prompt)],
+        "prompt": tokens(prompt),
         "max_tokens": reply,
         "temperature": 0,
         "ignore_eos": True,
@@ -98,6 +102,28 @@ async def mixed(http: aiohttp.ClientSession) -> None:
     print(f"mixed: p99 gap {gap:.1f} ms, long prompts' first token in {first:.0f} ms")
 
 
+async def reuse(http: aiohttp.ClientSession) -> None:
+    """Every prompt that counts has 200 new tokens, which is all that an ideal cache computes."""
+
+    async def computed(prompt: list[int]) -> int:
+        body = {"prompt": prompt, "max_tokens": 16, "temperature": 0, "ignore_eos": True}
+        async with http.post("/v1/completions", json=body, raise_for_status=True) as response:
+            usage = (await response.json())["usage"]
+        return len(prompt) - usage["prompt_tokens_details"]["cached_tokens"]
+
+    chats, branches = [], []
+    for opening in range(1500, 2600, 217):
+        await computed(history := tokens(opening))
+        for _ in range(6):
+            history[-4:] = tokens(200)
+            chats.append(await computed(history))
+    for system in map(tokens, (400, 1000, 1500, 2000, 3100)):
+        counts = [await computed(system + tokens(200)) for _ in range(8)]
+        branches += counts[2:]  # the second shows where they branch
+    for name, counts in (("chat turns", chats), ("shared system prompt", branches)):
+        print(f"reuse, {name}: {mean(counts) / 200:.2f} of the fewest tokens")
+
+
 async def grammar(http: aiohttp.ClientSession) -> None:
     """32 free streams beside 8 others. Masks are slowest near the end of a bounded string."""
 
@@ -130,9 +156,9 @@ async def image(http: aiohttp.ClientSession) -> None:
         body = {"messages": [{"role": "user", "content": content}], "max_tokens": 1}
         start = time.perf_counter()
         async with http.post("/v1/chat/completions", json=body, raise_for_status=True) as response:
-            tokens = (await response.json())["usage"]["prompt_tokens"]
+            length = (await response.json())["usage"]["prompt_tokens"]
         seconds.append(time.perf_counter() - start)
-    print(f"image, {tokens} tokens: first token in {median(seconds[1:]) * 1e3:.1f} ms")
+    print(f"image, {length} tokens: first token in {median(seconds[1:]) * 1e3:.1f} ms")
 
 
 async def long(http: aiohttp.ClientSession) -> None:
@@ -165,9 +191,11 @@ async def drain(http: aiohttp.ClientSession) -> None:
     )
 
 
-WORKLOADS = {work.__name__: work for work in (closed, prefill, mixed, grammar, image, long, drain)}
+WORKLOADS = {
+    work.__name__: work for work in (closed, prefill, mixed, reuse, grammar, image, long, drain)
+}
 FLEETS = {
-    "colocated": (["--prefill", "0"], ["closed", "prefill", "grammar", "image", "long"]),
+    "colocated": (["--prefill", "0"], ["closed", "prefill", "reuse", "grammar", "image", "long"]),
     "split": (["--prefill", "1"], ["closed", "prefill", "mixed"]),
     "drain": (["--prefill", "0", "--decode", "2"], ["drain"]),
 }
