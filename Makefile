@@ -5,14 +5,18 @@ ARGS ?=
 BIN := .venv/bin
 SETUP := pyproject.toml constraints.txt scripts/install
 
+# The set-up compiles no bytecode, since most modules are never imported. The first import does.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: serve test bench test-clients test-cluster test-ray dashboards chaos lint install redis chart-tools
 
 serve: .venv/.serve
 	@exec $(BIN)/baton serve $(MODEL) --prefill 1 --decode 1 $(ARGS)
 
-# Two files at a time: much of a test's time goes to waiting for its servers.
+# Two files at a time: much of a test's time goes to waiting for its servers. In the folders' order,
+# because xdist's own leaves the few long chaos tests for last.
 test: install
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 test-clients: install
 	tests/clients/run
