@@ -2,13 +2,14 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 # More flags for `baton serve` or pytest, as in: make serve ARGS="--port 8001"
 ARGS ?=
 
+MARKS = not thorough
 BIN := .venv/bin
 SETUP := pyproject.toml constraints.txt scripts/install
 
 # The set-up compiles no bytecode, since most modules are never imported. The first import does.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: serve test bench test-clients test-cluster test-ray dashboards chaos lint install redis chart-tools
+.PHONY: serve test test-all bench test-clients test-cluster test-ray dashboards chaos lint install redis chart-tools
 
 serve: .venv/.serve
 	@exec $(BIN)/baton serve $(MODEL) --prefill 1 --decode 1 $(ARGS)
@@ -16,7 +17,10 @@ serve: .venv/.serve
 # Two files at a time: much of a test's time goes to waiting for its servers. In the folders' order,
 # because xdist's own leaves the few long chaos tests for last.
 test: install
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder -m "$(MARKS)" $(ARGS)
+
+test-all: MARKS =
+test-all: test
 
 test-clients: install
 	tests/clients/run

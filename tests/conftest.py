@@ -15,9 +15,14 @@ pytest_plugins = ["tests.support.checkpoints", "tests.support.servers"]
 pytest.register_assert_rewrite("tests.support.reference")
 
 GPU_TESTS = Path(__file__).parent / "gpu"
+CHAOS_TESTS = Path(__file__).parent / "chaos"
 
 
+@pytest.hookimpl(tryfirst=True)  # xdist reads the groups in its own hook
 def pytest_collection_modifyitems(items):
+    for item in items:  # tests that share servers run in one process
+        group = CHAOS_TESTS if item.path.is_relative_to(CHAOS_TESTS) else item.path
+        item.add_marker(pytest.mark.xdist_group(str(group.relative_to(Path(__file__).parent))))
     on_gpu = [item for item in items if item.path.is_relative_to(GPU_TESTS)]
     if not on_gpu:
         return

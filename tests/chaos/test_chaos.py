@@ -160,6 +160,7 @@ def footprint(cluster):
     return sizes
 
 
+@pytest.mark.thorough
 def test_no_process_grows_during_a_soak_with_freezes(cluster, expected):
     # The warm-up touches the pools, whose memory is not resident until then.
     with Traffic(cluster.client, expected) as traffic:

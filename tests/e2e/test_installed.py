@@ -30,7 +30,7 @@ def git_url(folder):
     return f"git+{ROOT.as_uri()}"
 
 
-@pytest.mark.parametrize("origin", [wheel, git_url])
+@pytest.mark.parametrize("origin", [wheel, pytest.param(git_url, marks=pytest.mark.thorough)])
 def test_an_installed_baton_serves(origin, qwen_folder, tmp_path):
     home = tmp_path / "venv"
     venv.create(home, symlinks=True)

@@ -16,9 +16,9 @@ SLOTS = 40
     params=[
         ("qwen", "split", 17),
         ("qwen", "colocated", 64),
-        ("qwen_text", "split", 100),
+        pytest.param(("qwen_text", "split", 100), marks=pytest.mark.thorough),
         ("llama", "split", 64),
-        ("llama", "colocated", 17),
+        pytest.param(("llama", "colocated", 17), marks=pytest.mark.thorough),
     ],
     ids=lambda param: "-".join(map(str, param)),
 )

@@ -30,7 +30,11 @@ def uncached(replies):
 
 @pytest.fixture(
     scope="module",
-    params=[("qwen", "split"), ("qwen", "colocated"), ("llama", "split")],
+    params=[
+        ("qwen", "split"),
+        ("qwen", "colocated"),
+        pytest.param(("llama", "split"), marks=pytest.mark.thorough),
+    ],
     ids="-".join,
 )
 def roomy(request):
@@ -75,7 +79,7 @@ def test_each_turn_of_a_conversation_resumes_from_the_last(roomy):
     assert prefilled(server) - before == uncached(replies)
 
 
-@pytest.mark.parametrize("shared", [1000, 1531, 2000])
+@pytest.mark.parametrize("shared", [1000, 1531, pytest.param(2000, marks=pytest.mark.thorough)])
 def test_from_the_third_prompt_on_all_that_they_share_is_a_hit(roomy, shared):
     folder, server = roomy
     before, prefix = prefilled(server), random_prompt(shared)

@@ -48,6 +48,7 @@ def test_the_curl_line_is_a_request_that_works(server):
     assert answer["choices"][0]["message"]["content"]
 
 
+@pytest.mark.thorough
 def test_verify_passes_on_the_running_server(server):
     run = baton("verify", SMOLLM2, "--url", server.url)
     assert run.returncode == 0, run.stdout + run.stderr

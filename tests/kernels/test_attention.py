@@ -22,7 +22,7 @@ if ON_GPU:
     SHAPES += [(16, 4, 256, True), (24, 4, 256, True), (32, 8, 128, False), (9, 3, 64, False)]
 
 
-@pytest.mark.parametrize("padded", [False, True])
+@pytest.mark.parametrize("padded", [pytest.param(False, marks=pytest.mark.thorough), True])
 @pytest.mark.parametrize(("heads", "kv_heads", "dim", "qwen"), SHAPES)
 def test_attention_matches_the_reference(heads, kv_heads, dim, qwen, padded):
     from baton.kernels import cuda

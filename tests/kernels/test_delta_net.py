@@ -33,7 +33,7 @@ def make_layer(key_heads, heads, dim):
     return DeltaNet(0, DeltaNetSpec(key_heads, heads, dim, dim, *weights, 1e-6), None, None)
 
 
-@pytest.mark.parametrize("padded", [False, True])
+@pytest.mark.parametrize("padded", [pytest.param(False, marks=pytest.mark.thorough), True])
 @pytest.mark.parametrize(("key_heads", "heads", "dim"), SHAPES)
 def test_outputs_and_checkpoints_match_the_reference(key_heads, heads, dim, padded):
     from baton.kernels import cuda

@@ -47,11 +47,12 @@ def free_port():
 
 def wait_until(condition, timeout=30.0, what=None):
     """Returns the condition's first true value. `what` may be a function, called on failure."""
-    deadline = time.monotonic() + timeout
+    start = time.monotonic()
     while not (value := condition()):
-        if time.monotonic() > deadline:
+        waited = time.monotonic() - start
+        if waited > timeout:
             pytest.fail(f"timed out waiting for {what() if callable(what) else what or condition}")
-        time.sleep(0.02)
+        time.sleep(0.02 if waited < 2 else 0.1)  # a long wait leaves the cores to the servers
     return value
 
 
