@@ -6,7 +6,7 @@ MARKS = not thorough
 BIN := .venv/bin
 SETUP := pyproject.toml constraints.txt scripts/install
 
-# The set-up compiles no bytecode, since most modules are never imported. The first import does.
+# Or every process would compile Baton anew, and in CI its libraries too: there pip compiles nothing.
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: serve test test-all bench test-clients test-cluster test-ray dashboards chaos lint install redis chart-tools
