@@ -66,7 +66,7 @@ def _flashinfer(device: torch.device, dtype: torch.dtype, dim: int) -> Callable[
 
 @cache
 def _compile(device: torch.device, dtype: torch.dtype, dim: int) -> Callable[..., Tensor] | None:
-    if device.type != "cuda" or torch.cuda.get_device_capability(device)[0] != 9 or dim < 128:
+    if not _suits(device, dim):
         return None
     try:
         from flashinfer import single_prefill_with_kv_cache
