@@ -15,7 +15,7 @@ def test_handed_off_sequences_match_while_four_slots_are_reused_at_once(wide_qwe
     lengths = [1, 2, 40, 3000, *(draw.randrange(3, 300) for _ in range(196))]
     prompts = [random_prompt(length, seed) for seed, length in enumerate(lengths)]
     stops = list(range(300, 2048, 25))  # so that most replies end with a step in flight
-    flags = *SPLIT, "--state-slots", 4, "--kv-cache-tokens", 32768, "--max-num-batched-tokens", 1024
+    flags = *SPLIT, "--state-slots", 4, "--max-num-batched-tokens", 1024
     with serve(wide_qwen, *flags) as client, ThreadPoolExecutor(16) as pool:
 
         def complete(prompt):

@@ -11,7 +11,7 @@ def test_replies_to_images_match(tmp_path):
     folder = build_seeing_qwen(tmp_path, **QWEN)
     flags = "--prefill", 0, "--dtype", "bfloat16", "--max-num-batched-tokens", 100
     ours, theirs = [], []
-    with serve(folder, *flags, "--state-slots", 4, "--kv-cache-tokens", 32768) as client:
+    with serve(folder, *flags, "--max-num-seqs", 4) as client:
         for seed in range(3):
             pictures = [noise(50, 21, seed), noise(70, 130, seed)]
             reply = ask(client, "look", *(part(saved(each)) for each in pictures), max_tokens=40)
