@@ -52,7 +52,7 @@ def row_buckets(seats: int) -> list[int]:
 def graph_shapes(seats: int, max_tokens: int, rounds: bool) -> list[Shape]:
     """Decode steps, then steps with chunks, each from the smallest up."""
     most = min(max_tokens, MAX_GRAPH_TOKENS)
-    # From 256 to 1,024 rows, cuBLAS takes longer for an odd multiple of 64 than for 64 rows more.
+    # From 256 to 1,024 rows, cuBLAS is often slower at an odd multiple of 64 than at 64 rows more.
     sizes = [16, *range(32, 256, 32), *range(256, 1024, 128)]
     sizes += [*range(1024, 1280, 64), *range(1280, most, 128)]
     chunks = min(seats, MAX_GRAPH_CHUNKS)

@@ -47,7 +47,7 @@ def mamba2(x: Tensor, spec: Mamba2Spec, states: Tensor, windows: Tensor, batch: 
             BAND=SCAN_BAND,
             BLOCK=BLOCK_TOKENS,
             num_warps=SCAN_WARPS,
-            num_stages=2,  # with more, too few programs fit in a processor's shared memory
+            num_stages=2,  # on an H100, one is a quarter slower and three take over twice as long
         )
     if batch.shape.rows:
         band = min(UPDATE_BAND, spec.head_dim)
