@@ -20,8 +20,8 @@ import torch
 
 from baton.engine.build import build_engine
 from baton.engine.loop import Engine
+from baton.loading.source import resolve
 from baton.models.layers import Experts, Layer
-from baton.models.source import resolve
 from baton.options import EngineOptions, ModelOptions
 from baton.protocol.messages import Job, Sampling
 from baton.protocol.tokens import pack

@@ -151,7 +151,7 @@ async def image(http: aiohttp.ClientSession) -> None:
         url = f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"
         content = [
             {"type": "image_url", "image_url": {"url": url}},
-            {"type": "text", "text": "What is in this picture?"},
+            {"type": "text", "text": "What is in this image?"},
         ]
         body = {"messages": [{"role": "user", "content": content}], "max_tokens": 1}
         start = time.perf_counter()

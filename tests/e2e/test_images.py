@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from tests.support.pictures import IMAGE_TOKEN, ask, build_seeing_qwen, errors, noise, part, saved
+from tests.support.images import IMAGE_TOKEN, ask, build_seeing_qwen, errors, noise, part, saved
 from tests.support.servers import serve
 
 EXIF_ORIENTATION = 0x0112
@@ -31,8 +31,8 @@ def server(folder):
         client.assert_clean()
 
 
-def assert_sees(folder, response, *pictures):
-    assert errors(folder, response, list(pictures)).abs().max() < 1e-3
+def assert_sees(folder, response, *images):
+    assert errors(folder, response, list(images)).abs().max() < 1e-3
 
 
 def cached(response):
@@ -85,13 +85,13 @@ def test_an_image_is_reused_and_another_of_the_same_size_is_not(folder, server):
 
 
 def test_preempted_streams_with_images_match(folder, server):
-    pictures = [noise(24, 20 + 4 * seed, seed) for seed in range(5)]
-    with ThreadPoolExecutor(len(pictures)) as pool:
+    images = [noise(24, 20 + 4 * seed, seed) for seed in range(5)]
+    with ThreadPoolExecutor(len(images)) as pool:
         options = {"max_tokens": 200, "repetition_penalty": 1.1, "logit_bias": {IMAGE_TOKEN: -100}}
-        responses = list(pool.map(lambda p: ask(server, part(saved(p)), **options), pictures))
+        responses = list(pool.map(lambda p: ask(server, part(saved(p)), **options), images))
     assert server.total("preemptions")
-    for picture, response in zip(pictures, responses, strict=True):
-        assert_sees(folder, response, picture)
+    for image, response in zip(images, responses, strict=True):
+        assert_sees(folder, response, image)
 
 
 def test_the_other_chat_routes_take_images_and_count_their_tokens(server):
@@ -113,7 +113,7 @@ def test_a_typed_image_token_stays_text(server):
 
 
 def test_urls_are_fetched_from_listed_hosts_only_and_never_through_a_redirect(folder, server):
-    picture, asked = noise(20, 20, 8), []
+    image, asked = noise(20, 20, 8), []
 
     class Host(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
@@ -121,7 +121,7 @@ def test_urls_are_fetched_from_listed_hosts_only_and_never_through_a_redirect(fo
             self.send_response(302 if self.path == "/moved" else 200)
             self.send_header("location", "/elsewhere")
             self.end_headers()
-            self.wfile.write(saved(picture))
+            self.wfile.write(saved(image))
 
     with http.server.HTTPServer(("127.0.0.1", 0), Host) as host:
         threading.Thread(target=host.serve_forever, daemon=True).start()
@@ -133,7 +133,7 @@ def test_urls_are_fetched_from_listed_hosts_only_and_never_through_a_redirect(fo
             for url in (f"{listed}/a.png", f"{listed}/moved", f"{unlisted}/b.png")
         )
         host.shutdown()
-    assert_sees(folder, fetched, picture)
+    assert_sees(folder, fetched, image)
     assert [response.status_code for response in refused] == [400, 400]
     assert asked == ["/a.png", "/moved"]
 

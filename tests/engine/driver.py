@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import torch
 
 from baton.engine.build import build_engine
-from baton.models.source import resolve
+from baton.loading.source import resolve
 from baton.options import EngineOptions, ModelOptions
 from baton.protocol.messages import Failed, Job, Output, PromptScored, Sampling, Started
 from baton.protocol.tokens import pack

@@ -7,9 +7,9 @@ import torch
 
 from baton.errors import SetupError
 from baton.kernels.interface import Mamba2Spec
+from baton.loading.source import resolve
 from baton.models.bamba import Bamba
 from baton.models.qwen3_5 import Qwen35
-from baton.models.source import resolve
 from baton.models.weights import Weights
 from baton.options import ModelOptions
 from baton.parallel.rank import Rank

@@ -3,7 +3,7 @@
 import torch
 
 from tests.gpu.conftest import QWEN
-from tests.support.pictures import ask, build_seeing_qwen, errors, noise, part, saved
+from tests.support.images import ask, build_seeing_qwen, errors, noise, part, saved
 from tests.support.servers import serve
 
 
@@ -13,10 +13,10 @@ def test_replies_to_images_match(tmp_path):
     ours, theirs = [], []
     with serve(folder, *flags, "--max-num-seqs", 4) as client:
         for seed in range(3):
-            pictures = [noise(50, 21, seed), noise(70, 130, seed)]
-            reply = ask(client, "look", *(part(saved(each)) for each in pictures), max_tokens=40)
+            images = [noise(50, 21, seed), noise(70, 130, seed)]
+            reply = ask(client, "look", *(part(saved(each)) for each in images), max_tokens=40)
             exact, rounded = (
-                errors(folder, reply, pictures, dtype, "cuda")
+                errors(folder, reply, images, dtype, "cuda")
                 for dtype in (torch.float32, torch.bfloat16)
             )
             ours.append(exact.abs())

@@ -34,7 +34,7 @@ def quarantine(memory, monkeypatch):
 
 
 def abandon(quarantine, memory, key, pages, process=ALIVE):
-    holding = memory.claim(pages * memory.layout.page_tokens)
+    holding = memory.allocate(pages * memory.layout.page_tokens)
     quarantine.add(key, holding, 0, process, quarantine.target.agent)
 
 

@@ -38,8 +38,8 @@ def route(plan):
 
 def commit(fleet, tokens):
     plan, number = place(fleet, tokens), next(numbers)
-    plan.decode.claim(number, prefill=0, tokens=len(tokens))
-    plan.prefill.claim(number, prefill=len(tokens) - plan.depth, tokens=len(tokens))
+    plan.decode.add_pending(number, prefill=0, tokens=len(tokens))
+    plan.prefill.add_pending(number, prefill=len(tokens) - plan.depth, tokens=len(tokens))
     fleet.promised.add(plan.prefill.id, number, "", pack(tokens))
     return plan
 
@@ -163,7 +163,7 @@ def test_a_burst_spreads_before_any_worker_has_reported_it():
 def test_a_job_counts_once_when_the_load_takes_it_over():
     view = fleet_of(d={}).workers["d"]
     for number in (1, 2):
-        view.claim(number, prefill=100, tokens=100)
+        view.add_pending(number, prefill=100, tokens=100)
         view.sent(number)
     view.report(load(accepted_jobs=1, waiting=1, queued_tokens=100))
     assert (view.sequences, view.queued_tokens) == (2, 200)

@@ -6,11 +6,11 @@ import pytest
 
 from baton.protocol.messages import (
     Adopted,
-    Bequeath,
     Cancel,
     Drain,
     Generate,
     Migrate,
+    PushPrefixes,
     Returned,
     Stayed,
 )
@@ -209,7 +209,7 @@ async def begin_migration(router, source):
     reply = await asked
     source.say(draining=True)
     assert (await source.expect(Migrate)).peer.id == "d2"
-    assert (await source.expect(Bequeath)).peer.id != "d1"
+    assert (await source.expect(PushPrefixes)).peer.id != "d1"
     return job, reply
 
 
@@ -268,7 +268,10 @@ async def test_a_sequence_is_not_sent_to_a_peer_without_room():
         d1.say(draining=True)
         assert await d1.hears_nothing(0.3)
         d2.say(running=255)
-        assert {type(await d1.expect(Migrate | Bequeath)) for _ in range(2)} == {Migrate, Bequeath}
+        assert {type(await d1.expect(Migrate | PushPrefixes)) for _ in range(2)} == {
+            Migrate,
+            PushPrefixes,
+        }
         reply.close()
         await d2.expect(Cancel)
 

@@ -220,7 +220,7 @@ class World:
         self._read_outbox()
         self._check_events()
         self._check_ledgers()
-        ranked = sorted(self.tree.checkpoints.values(), key=lambda each: (each.claim, each.id))
+        ranked = sorted(self.tree.checkpoints.values(), key=lambda each: (each.retention, each.id))
         assert list(self.tree._ranked) == [each.id for each in ranked]
         assert list(self.tree._leaves) == [each.id for each in ranked if not each.node.children]
         for checkpoint in ranked:
@@ -273,7 +273,7 @@ class World:
         scheduler = self.scheduler
         steps = [launch["step"] for launch in self.device.queue] + [scheduler._next]
         holdings = [each.holding for each in scheduler.seated] + self.exposed
-        holdings += [each.source for each in scheduler.seated if each.source]
+        holdings += [each.resumes_from for each in scheduler.seated if each.resumes_from]
         holdings += [pin for step in steps for pin in step.pins] + [pin for _, pin in self.pushes]
         checkpoints = self.tree.checkpoints.values()
         nodes = {node for each in checkpoints for node in each.node.lineage()}

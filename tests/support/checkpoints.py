@@ -272,7 +272,7 @@ def qwen_moe_folder(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def smollm2_folder():
-    from baton.models.source import resolve
+    from baton.loading.source import resolve
     from baton.options import ModelOptions
 
     return resolve(ModelOptions(model=SMOLLM2), weights=True).folder

@@ -19,8 +19,8 @@ def test_a_slow_image_holds_up_only_its_own_request_and_other_images():
         images=SimpleNamespace(prepare=lambda _: encoded.wait(10) and "broken"),
         grammars=SimpleNamespace(compile=lambda _: None),
     )
-    picture = (Image(0, 1, 1, b"", b""),)
-    slow = [generate("a", picture), Cancel("a", 0), generate("b", picture)]
+    image = (Image(0, 1, 1, b"", b""),)
+    slow = [generate("a", image), Cancel("a", 0), generate("b", image)]
     quick = [generate("c"), Cancel("c", 0), generate("d", grammar="start: 'x'")]
 
     def obey(command, objection):

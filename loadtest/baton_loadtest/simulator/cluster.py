@@ -29,7 +29,7 @@ class _Request:
     number: int
     record: Record
     ended: Callable[[], None]
-    source: WorkerView
+    owner: WorkerView
     target: WorkerView | None
 
 
@@ -101,7 +101,7 @@ class Cluster:
             request = self._requests[output.request]
             record = request.record
             if record.first is None:
-                self._fleet.promised.remove(request.source.id, request.number)
+                self._fleet.promised.remove(request.owner.id, request.number)
             if steps > 1 and record.last < launch.start:  # its first gap was longer than the rest
                 record.heard(launch.start + launch.step_s)
                 record.heard(now, steps - 1)
@@ -155,37 +155,37 @@ class Cluster:
                 f"A request has {length + max_tokens} tokens, and a worker takes {limit}: "
                 "lower --length-scale, or raise --kv-cache-tokens or the profile's limit."
             )
-        if not (plan := self._placer.place(Demand(tokens, max_tokens))):
+        if not (placement := self._placer.place(Demand(tokens, max_tokens))):
             record.error, record.ended = "no decode worker", self.clock.now
             ended()
             return
-        number, source = next(self._numbers), plan.prefill
-        target = None if plan.decode is source else plan.decode
+        number, owner = next(self._numbers), placement.prefill
+        target = None if placement.decode is owner else placement.decode
         job = Job(
             request=str(number),
             attempt=0,
             tokens=tokens,
             prompt_len=length,
             sampling=Sampling(max_tokens=max_tokens),
-            hints=(plan.branch,) if plan.branch else (),
+            hints=(placement.branch,) if placement.branch else (),
         )
-        self._requests[job.request] = _Request(number, record, ended, source, target)
-        source.claim(number, prefill=length - plan.depth, tokens=length)
+        self._requests[job.request] = _Request(number, record, ended, owner, target)
+        owner.add_pending(number, prefill=length - placement.depth, tokens=length)
         if target:
             self.handoffs += 1
-            target.claim(number, prefill=0, tokens=length)
-        self._fleet.promised.add(source.id, number, "", tokens)
+            target.add_pending(number, prefill=0, tokens=length)
+        self._fleet.promised.add(owner.id, number, "", tokens)
 
-        worker, receiver = self.workers[source.id], self.workers[target.id] if target else None
+        worker, receiver = self.workers[owner.id], self.workers[target.id] if target else None
 
         def send() -> None:
-            source.sent(number)
+            owner.sent(number)
             worker.generate(job, receiver)
 
-        prefix = cut(tokens, 0, plan.depth)
-        if plan.push_from:
-            self._push(self.workers[plan.push_from.id], worker, prefix)
-        pushes = self._pushes.get(source.id, []) if plan.push_from or plan.follows else []
+        prefix = cut(tokens, 0, placement.depth)
+        if placement.push_from:
+            self._push(self.workers[placement.push_from.id], worker, prefix)
+        pushes = self._pushes.get(owner.id, []) if placement.push_from or placement.follows else []
         best = max(pushes, key=lambda push: shared_length(push[0], prefix), default=None)
         if best and shared_length(best[0], prefix):
             best[1].append(send)

@@ -17,7 +17,7 @@ from baton.engine.build import build_engine
 from baton.engine.loop import Engine
 from baton.errors import SetupError
 from baton.kernels.batch import JOURNAL_STEPS
-from baton.models.source import resolve
+from baton.loading.source import resolve
 from baton.options import EngineOptions, ModelOptions
 from baton.protocol.messages import Failed, Job, Sampling
 from baton.protocol.tokens import pack

@@ -17,12 +17,12 @@ from baton.errors import SetupError
 from baton.lifeline import die_with_parent
 from baton_launcher.logs import start_logging
 from baton_launcher.options import LogOptions
-from baton_launcher.roles import Router, Worker
+from baton_launcher.roles import RouterService, WorkerService
 
 
 class Assignment(msgspec.Struct, frozen=True):
     name: str
-    service: Router | Worker
+    service: RouterService | WorkerService
     logs: LogOptions
 
 

@@ -22,7 +22,7 @@ from baton_launcher.options import (
     StatusOptions,
     VerifyOptions,
 )
-from baton_launcher.roles import Router, Worker
+from baton_launcher.roles import RouterService, WorkerService
 from baton_loadtest.options import (
     PlanOptions,
     ProfileOptions,
@@ -75,10 +75,10 @@ def serve(
     if ray.ray is not None:
         from baton_launcher import ray_app
 
-        return ray_app.run(Router(model, api, router), fleet, ray, engine, worker, logs)
+        return ray_app.run(RouterService(model, api, router), fleet, ray, engine, worker, logs)
     if ray != RayOptions():
         raise SetupError("--routers, --cpus-per-worker and --gpus-per-worker need --ray.")
-    supervisor = local.prepare(Router(model, api, router), fleet, engine, worker, logs)
+    supervisor = local.prepare(RouterService(model, api, router), fleet, engine, worker, logs)
     asyncio.run(local.serve(supervisor))
 
 
@@ -87,7 +87,7 @@ def serve(
 def router(model: ModelOptions, router: RouterOptions, api: ApiOptions, logs: LogOptions) -> None:
     """Start one router, which finds its workers through --redis or --workers."""
     start_logging("router", logs)
-    Router(model, api, router).run()
+    RouterService(model, api, router).run()
 
 
 def _add_worker_command(role: Role) -> None:
@@ -100,7 +100,7 @@ def _add_worker_command(role: Role) -> None:
         logs: LogOptions,
     ) -> None:
         start_logging(role, logs)
-        Worker(role, model, engine, worker).run()
+        WorkerService(role, model, engine, worker).run()
 
 
 _add_worker_command("prefill")
@@ -174,7 +174,7 @@ def profile(
 def download(model: ModelOptions, logs: LogOptions) -> None:
     """Download a model, on a machine that needs no GPU, and print its folder."""
     start_logging("download", logs)
-    from baton.models.source import resolve
+    from baton.loading.source import resolve
 
     print(resolve(model, weights=True).folder)
 

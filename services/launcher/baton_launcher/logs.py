@@ -5,7 +5,7 @@ import logging
 import sys
 from datetime import UTC, datetime
 
-from baton import trail
+from baton import request_log
 from baton_launcher.options import LogOptions
 
 _PACKAGES = ("baton", "baton_launcher", "baton_loadtest", "baton_planner", "baton_router")
@@ -38,7 +38,7 @@ def start_logging(process: str, options: LogOptions) -> None:
     else:
         layout = f"%(asctime)s {process:<9} %(levelname)-7s %(message)s"
         handler.setFormatter(logging.Formatter(layout, "%H:%M:%S"))
-        trail.log.setLevel(quiet)  # in a terminal, the router's line for each request is enough
+        request_log.log.setLevel(quiet)  # in a terminal, the router's own line is enough
     logging.basicConfig(handlers=[handler], level=quiet)
     logging.captureWarnings(True)
     for package in _PACKAGES:

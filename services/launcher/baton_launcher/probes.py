@@ -24,7 +24,7 @@ TEXT = "".join(
 
 
 @dataclass(frozen=True)
-class Answer:
+class Probe:
     name: str
     prompt: list[int]
     reply: list[int]
@@ -34,7 +34,7 @@ class Answer:
 
 @dataclass(frozen=True)
 class Findings:
-    answers: list[Answer]
+    answers: list[Probe]
     dtype: str | None  # the workers', if the router tells and they all have the same
 
 
@@ -58,7 +58,7 @@ async def ask(url: str, api_key: str | None, tokens: list[int]) -> Findings:
 
         served = (await call("/v1/models"))["data"][0]
 
-        async def complete(name: str, prompt: list[int], salt: str) -> Answer:
+        async def complete(name: str, prompt: list[int], salt: str) -> Probe:
             body = {
                 "model": served["id"],
                 "prompt": prompt,
@@ -75,7 +75,7 @@ async def ask(url: str, api_key: str | None, tokens: list[int]) -> Findings:
             choice = answer["choices"][0]
             cached = (answer["usage"].get("prompt_tokens_details") or {}).get("cached_tokens", 0)
             logprobs = choice["logprobs"]["token_logprobs"]
-            return Answer(name, prompt, choice["token_ids"], logprobs, cached)
+            return Probe(name, prompt, choice["token_ids"], logprobs, cached)
 
         # The longest request is a prompt, its reply, as much text again, and a second reply.
         room = min(served.get("max_model_len") or len(tokens), len(tokens)) - 3 * REPLY_TOKENS

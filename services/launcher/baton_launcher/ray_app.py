@@ -12,13 +12,13 @@ import msgspec
 from msgspec.structs import replace
 
 from baton.errors import SetupError
-from baton.models.source import resolve
+from baton.loading.source import resolve
 from baton.options import EngineOptions, ModelOptions, WorkerOptions
 from baton.protocol.connection import join_address
 from baton.protocol.messages import Role
 from baton_launcher.flags import variable_name
 from baton_launcher.options import FleetOptions, LogOptions, RayOptions
-from baton_launcher.roles import Router, Worker
+from baton_launcher.roles import RouterService, WorkerService
 from baton_router.api.options import ApiOptions
 from baton_router.options import RouterOptions
 
@@ -50,7 +50,7 @@ def build(arguments: dict[str, Any]) -> serve.Application:
     variables = {name: os.environ.get(variable_name(name) or "") for name in known}
     values = {name: value for name, value in variables.items() if value} | arguments
     model, api, router, *others = (_convert(struct, values) for struct in _STRUCTS)
-    return _bind(Router(model, api, router), *others)
+    return _bind(RouterService(model, api, router), *others)
 
 
 def _convert(struct: Any, values: dict[str, Any]) -> Any:
@@ -67,7 +67,7 @@ def _convert(struct: Any, values: dict[str, Any]) -> Any:
 
 
 def _bind(
-    front: Router,
+    front: RouterService,
     fleet: FleetOptions,
     placement: RayOptions,
     engine: EngineOptions,
@@ -88,7 +88,7 @@ def _bind(
     )
     token = front.router.fleet_token or secrets.token_urlsafe(32)
     model = _pin(front.model)
-    front = Router(model, front.api, replace(front.router, fleet_token=token))
+    front = RouterService(model, front.api, replace(front.router, fleet_token=token))
     worker = replace(worker, fleet_token=token)
 
     # Serve would log a line for every heartbeat, and the router logs its own requests.
@@ -108,7 +108,7 @@ def _bind(
             health_check_period_s=2,
             graceful_shutdown_timeout_s=worker.drain_timeout + EXIT_GRACE_S,
             max_constructor_retry_count=fleet.max_restarts + 1,
-        ).bind(Worker(role, model, engine, worker), threads, logs, roster)
+        ).bind(WorkerService(role, model, engine, worker), threads, logs, roster)
         for role, count in counts.items()
         if count
     ]
@@ -131,7 +131,7 @@ def _pin(model: ModelOptions) -> ModelOptions:
 
 
 def run(
-    front: Router,
+    front: RouterService,
     fleet: FleetOptions,
     placement: RayOptions,
     engine: EngineOptions,

@@ -17,13 +17,13 @@ from ray.serve.handle import DeploymentHandle
 
 from baton.errors import SetupError
 from baton.fleet.redis import LEASE_S, PERIOD_S, TIMEOUT_S
-from baton.models.source import resolve
+from baton.loading.source import resolve
 from baton.protocol.connection import dial, join_address
 from baton.protocol.messages import VERSION, Hello
 from baton_launcher.child import Assignment, Child
 from baton_launcher.logs import start_logging
 from baton_launcher.options import LogOptions
-from baton_launcher.roles import Router, Worker
+from baton_launcher.roles import RouterService, WorkerService
 from baton_launcher.supervisor import listen
 from baton_router import admin
 from baton_router.api.app import create_app
@@ -54,7 +54,7 @@ class WorkerReplica:
     """The worker is a child process that dies with it, because it needs a main thread."""
 
     async def __init__(  # type: ignore[misc]  # Serve awaits it
-        self, worker: Worker, threads: int, logs: LogOptions, roster: DeploymentHandle
+        self, worker: WorkerService, threads: int, logs: LogOptions, roster: DeploymentHandle
     ) -> None:
         host = ray.util.get_node_ip_address()
         listener = listen(host, 0)
@@ -96,7 +96,11 @@ class RouterReplica:
     """The pools' handles only make them a part of the application: no request goes through one."""
 
     async def __init__(  # type: ignore[misc]
-        self, router: Router, logs: LogOptions, roster: DeploymentHandle, *pools: DeploymentHandle
+        self,
+        router: RouterService,
+        logs: LogOptions,
+        roster: DeploymentHandle,
+        *pools: DeploymentHandle,
     ) -> None:
         start_logging("router", logs)
         names = router.api.served_model_name or (router.model.model,)

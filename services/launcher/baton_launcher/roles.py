@@ -13,7 +13,7 @@ from baton_router.options import RouterOptions
 LOOPBACK = "127.0.0.1"
 
 
-class Router(Struct, frozen=True, tag=True):
+class RouterService(Struct, frozen=True, tag=True):
     model: ModelOptions
     api: ApiOptions
     router: RouterOptions
@@ -24,7 +24,7 @@ class Router(Struct, frozen=True, tag=True):
         run(self.model, self.api, self.router, listener)
 
 
-class Worker(Struct, frozen=True, tag=True):
+class WorkerService(Struct, frozen=True, tag=True):
     role: Role
     model: ModelOptions
     engine: EngineOptions

@@ -11,20 +11,20 @@ import time
 
 from msgspec.structs import replace
 
-from baton.models.source import is_folder, resolve
+from baton.loading.source import is_folder, resolve
 from baton.options import EngineOptions, WorkerOptions
 from baton.protocol.connection import join_address
 from baton_launcher.child import Assignment
 from baton_launcher.machine import divide, survey
 from baton_launcher.options import FleetOptions, LogOptions
-from baton_launcher.roles import LOOPBACK, Router, Worker
-from baton_launcher.supervisor import Post, Supervisor, listen
+from baton_launcher.roles import LOOPBACK, RouterService, WorkerService
+from baton_launcher.supervisor import ManagedProcess, Supervisor, listen
 
 log = logging.getLogger(__name__)
 
 
 def prepare(
-    front: Router,
+    front: RouterService,
     fleet: FleetOptions,
     engine: EngineOptions,
     worker: WorkerOptions,
@@ -48,20 +48,24 @@ def prepare(
     workers = []
     for share, own in zip(shares, listeners, strict=True):
         options = replace(worker, port=own.getsockname()[1])
-        service = Worker(share.role, model, share.engine, options)
+        service = WorkerService(share.role, model, share.engine, options)
         threads = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(share.threads))}
-        workers.append(Post(Assignment(share.name, service, logs), own, environment | threads))
+        workers.append(
+            ManagedProcess(Assignment(share.name, service, logs), own, environment | threads)
+        )
 
     router = replace(
         front.router,
         port=listener.getsockname()[1],
         fleet_token=token,
-        workers=tuple(join_address(post.host, post.port) for post in workers),
+        workers=tuple(join_address(process.host, process.port) for process in workers),
     )
-    assignment = Assignment("router", Router(model, front.api, router), logs)
+    assignment = Assignment("router", RouterService(model, front.api, router), logs)
     places = ", ".join(f"{share.name} on {share.engine.device}" for share in shares)
     log.info("Starting a router, %s", places)
-    return Supervisor(Post(assignment, listener, environment), workers, fleet.max_restarts)
+    return Supervisor(
+        ManagedProcess(assignment, listener, environment), workers, fleet.max_restarts
+    )
 
 
 async def serve(supervisor: Supervisor) -> None:

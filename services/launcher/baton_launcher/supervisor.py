@@ -14,7 +14,7 @@ from baton.errors import SetupError
 from baton.protocol.connection import dial, join_address
 from baton.protocol.messages import VERSION, Hello
 from baton_launcher.child import Assignment, Child
-from baton_launcher.roles import Router, Worker
+from baton_launcher.roles import RouterService, WorkerService
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +38,7 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 @dataclass
-class Post:
+class ManagedProcess:
     """A place in the fleet, with its port, which one process after another fills."""
 
     assignment: Assignment
@@ -52,7 +52,7 @@ class Post:
         self.host, self.port = self.listener.getsockname()[:2]
 
     @property
-    def obituary(self) -> str:
+    def exit_reason(self) -> str:
         if self.child.error:
             return self.child.error
         status = self.child.exited.result()
@@ -66,8 +66,10 @@ class Post:
 class Supervisor:
     """`start`, then `watch`, and in any case `stop`. Cancel the first two at any time."""
 
-    def __init__(self, router: Post, workers: list[Post], max_restarts: int) -> None:
-        assert isinstance(router.assignment.service, Router)
+    def __init__(
+        self, router: ManagedProcess, workers: list[ManagedProcess], max_restarts: int
+    ) -> None:
+        assert isinstance(router.assignment.service, RouterService)
         self.settings = router.assignment.service
         self._router = router
         self._workers = workers
@@ -78,45 +80,45 @@ class Supervisor:
 
     async def start(self) -> None:
         """Returns once the router has every worker. Raises SetupError if any process exits."""
-        posts = [*self._workers, self._router]
-        for post in posts:
-            await self._spawn(post)
+        processes = [*self._workers, self._router]
+        for process in processes:
+            await self._spawn(process)
         began = time.monotonic()
         ready = asyncio.create_task(self._all_ready())
-        ends = [ready, *(post.child.exited for post in posts)]
+        ends = [ready, *(process.child.exited for process in processes)]
         try:
             while not any(end.done() for end in ends):
                 done, _ = await asyncio.wait(
                     ends, timeout=PROGRESS_EVERY_S, return_when=asyncio.FIRST_COMPLETED
                 )
                 if not done:
-                    late = ", ".join(post.name for post in self._workers if not post.ready)
+                    late = ", ".join(process.name for process in self._workers if not process.ready)
                     waited = time.monotonic() - began
                     log.info("Waiting for %s (%.0f s so far)", late or "the router", waited)
         finally:
             ready.cancel()
-        for post in posts:
-            if post.child.exited.done():
-                raise SetupError(post.obituary)
+        for process in processes:
+            if process.child.exited.done():
+                raise SetupError(process.exit_reason)
         ready.result()
 
     async def watch(self) -> None:
         """Restarts workers until the router exits. Raises SetupError if serving cannot go on."""
-        keepers = {asyncio.create_task(self._keep(post)): post for post in self._workers}
+        keepers = {asyncio.create_task(self._keep(process)): process for process in self._workers}
         router = self._router.child.exited
         try:
             while not router.done():
                 await asyncio.wait([router, *keepers], return_when=asyncio.FIRST_COMPLETED)
                 for keeper in [keeper for keeper in keepers if keeper.done()]:
-                    post = keepers.pop(keeper)
+                    process = keepers.pop(keeper)
                     drained = keeper.result()
                     if not drained and not any(map(_decodes, keepers.values())):
-                        raise SetupError(f"No decode worker is left: {post.obituary}")
+                        raise SetupError(f"No decode worker is left: {process.exit_reason}")
         finally:
             for keeper in keepers:
                 keeper.cancel()
         if router.result():
-            raise SetupError(self._router.obituary)
+            raise SetupError(self._router.exit_reason)
 
     async def drain(self) -> None:
         """Let the running requests finish. The router bounds how long that takes."""
@@ -130,33 +132,35 @@ class Supervisor:
             child.kill()
         await asyncio.gather(*(child.exited for child in self._children))
 
-    async def _spawn(self, post: Post) -> None:
-        post.ready = False
-        post.child = await Child.start(post.assignment, post.listener, post.environment)
+    async def _spawn(self, process: ManagedProcess) -> None:
+        process.ready = False
+        process.child = await Child.start(process.assignment, process.listener, process.environment)
         self._children = [child for child in self._children if not child.exited.done()]
-        self._children.append(post.child)
+        self._children.append(process.child)
 
-    async def _keep(self, post: Post) -> bool:
+    async def _keep(self, process: ManagedProcess) -> bool:
         """True once the worker has drained, and False once it has died too often."""
         restarts: list[float] = []
-        while await asyncio.shield(post.child.exited):
+        while await asyncio.shield(process.child.exited):
             now = time.monotonic()
             restarts = [then for then in restarts if now - then < RESTART_WINDOW_S]
             if len(restarts) >= self._max_restarts:
-                log.error("%s It has used up --max-restarts, and stays down.", post.obituary)
+                log.error("%s It has used up --max-restarts, and stays down.", process.exit_reason)
                 return False
             restarts.append(now)
-            log.warning("%s Restarting %s.", post.obituary, post.name)
+            log.warning("%s Restarting %s.", process.exit_reason, process.name)
             try:
-                post.listener = listen(post.host, post.port)
+                process.listener = listen(process.host, process.port)
             except SetupError:
-                log.error("Another process took port %d, so %s stays down.", post.port, post.name)
+                log.error(
+                    "Another process took port %d, so %s stays down.", process.port, process.name
+                )
                 return False
-            if post.child.error:
+            if process.child.error:
                 # What it lacks, such as its predecessor's GPU memory, may yet come back.
                 await asyncio.sleep(len(restarts))
-            await self._spawn(post)
-        log.info("%s has drained, and stays down.", post.name)
+            await self._spawn(process)
+        log.info("%s has drained, and stays down.", process.name)
         return True
 
     async def _all_ready(self) -> None:
@@ -164,16 +168,16 @@ class Supervisor:
         while not await asyncio.to_thread(self._router_has_workers):
             await asyncio.sleep(POLL_S)
 
-    async def _greet(self, post: Post) -> None:
+    async def _greet(self, process: ManagedProcess) -> None:
         hello = Hello(VERSION, self.settings.router.fleet_token, "launcher", "router")
-        while not post.ready:
+        while not process.ready:
             try:
-                connection, _ = await dial(join_address(post.host, post.port), hello)
+                connection, _ = await dial(join_address(process.host, process.port), hello)
             except ConnectionError:
                 await asyncio.sleep(POLL_S)
             else:
                 connection.abort()
-                post.ready = True
+                process.ready = True
 
     def _router_has_workers(self) -> bool:
         """One decode worker makes the router ready, but the first request should find them all."""
@@ -199,6 +203,6 @@ class Supervisor:
             connection.close()
 
 
-def _decodes(post: Post) -> bool:
-    service = post.assignment.service
-    return isinstance(service, Worker) and service.role == "decode"
+def _decodes(process: ManagedProcess) -> bool:
+    service = process.assignment.service
+    return isinstance(service, WorkerService) and service.role == "decode"

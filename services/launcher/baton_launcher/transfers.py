@@ -12,7 +12,7 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from itertools import cycle
 
-from baton.handoff.link import keep_pinging
+from baton.handoff.peer_connection import keep_pinging
 from baton.protocol.connection import Connection, dial
 from baton.protocol.messages import (
     VERSION,
@@ -118,12 +118,15 @@ async def transfer(sender: WorkerInfo, receiver: WorkerInfo, token: str, tokens:
     # Whole pages, with room for the tokens that follow them and for the one that is sampled.
     most = min(sender.max_model_len, receiver.max_model_len) - TAIL - 1
     length = min(max(tokens, sender.page_tokens), most) // sender.page_tokens * sender.page_tokens
-    async with _visit(sender.address, token) as source, _visit(receiver.address, token) as target:
-        rounds = [await _round(source, target, length) for _ in range(ROUNDS)]
+    async with (
+        _visit(sender.address, token) as sending,
+        _visit(receiver.address, token) as receiving,
+    ):
+        rounds = [await _round(sending, receiving, length) for _ in range(ROUNDS)]
     return min(rounds, key=lambda each: each.seconds)
 
 
-async def _round(source: _Visit, target: _Visit, length: int) -> Transfer:
+async def _round(sending: _Visit, receiving: _Visit, length: int) -> Transfer:
     salt, prompt = secrets.token_hex(16), pack(random.choices(range(SAFE_VOCAB), k=length + TAIL))
     prefix = cut(prompt, 0, length)
     job = Job(
@@ -135,21 +138,23 @@ async def _round(source: _Visit, target: _Visit, length: int) -> Transfer:
         salt=salt,
         hints=(length,),
     )
-    await source.ask(Generate(job))
-    sent = await source.ask(Checksum(prefix, salt))
+    await sending.ask(Generate(job))
+    sent = await sending.ask(Checksum(prefix, salt))
     assert isinstance(sent, Checksummed)
     if not sent.size:
-        raise TransferError(f"{source.info.id} had no room to cache the prefix")
+        raise TransferError(f"{sending.info.id} had no room to cache the prefix")
 
     began = time.monotonic()
-    pushed = await source.ask(Push(0, prefix, salt, Peer(target.info.id, target.info.address)))
+    pushed = await sending.ask(
+        Push(0, prefix, salt, Peer(receiving.info.id, receiving.info.address))
+    )
     seconds = time.monotonic() - began
     if pushed != Pushed(0, ok=True):
         raise TransferError("it failed or was declined: see both workers' logs")
-    received = await target.ask(Checksum(prefix, salt))
+    received = await receiving.ask(Checksum(prefix, salt))
     assert isinstance(received, Checksummed)
     if received.tokens != sent.tokens:
-        raise TransferError(f"{target.info.id} had no room to cache the prefix")
+        raise TransferError(f"{receiving.info.id} had no room to cache the prefix")
     if received != sent:
         raise TransferError(f"the checksums differ: {sent.digest} and {received.digest}")
     return Transfer(sent.size, seconds)

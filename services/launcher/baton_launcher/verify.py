@@ -11,11 +11,11 @@ import torch
 import transformers
 
 from baton.errors import SetupError
-from baton.models.source import ModelSource, resolve
+from baton.loading.source import ModelSource, resolve
 from baton.options import EngineOptions, ModelOptions, WorkerOptions
 from baton_launcher.options import FleetOptions, LogOptions, VerifyOptions
-from baton_launcher.probes import TEXT, Answer, Findings, ask
-from baton_launcher.roles import Router
+from baton_launcher.probes import TEXT, Findings, Probe, ask
+from baton_launcher.roles import RouterService
 from baton_launcher.serve import prepare
 from baton_launcher.supervisor import Supervisor
 from baton_router.api.options import ApiOptions
@@ -55,7 +55,7 @@ def verify(
         findings = asyncio.run(ask(check.url, check.api_key, tokens))
     else:
         # Wherever there is a prefill worker, the answers should pass through a handoff.
-        front = Router(model, ApiOptions(), RouterOptions(port=0, local_prefill_tokens=0))
+        front = RouterService(model, ApiOptions(), RouterOptions(port=0, local_prefill_tokens=0))
         supervisor = prepare(front, fleet, engine, WorkerOptions(), logs)
         findings = asyncio.run(_ask_own_server(supervisor, tokens))
     answers, dtype = findings.answers, findings.dtype or engine.dtype
@@ -88,7 +88,7 @@ def _half_dtype(source: ModelSource, dtype: str) -> torch.dtype:
 
 @torch.inference_mode()
 def _distributions(
-    source: ModelSource, answers: list[Answer], dtype: torch.dtype, device: torch.device
+    source: ModelSource, answers: list[Probe], dtype: torch.dtype, device: torch.device
 ) -> list[torch.Tensor]:
     """For each answer, [reply, vocabulary]: the logprobs that its tokens were chosen from."""
     family = getattr(transformers, source.architecture)
@@ -103,11 +103,11 @@ def _distributions(
     return rows
 
 
-def _chosen(answer: Answer, rows: torch.Tensor) -> torch.Tensor:
+def _chosen(answer: Probe, rows: torch.Tensor) -> torch.Tensor:
     return rows[range(len(answer.reply)), answer.reply]
 
 
-def _judge_float32(answers: list[Answer], exact: list[torch.Tensor]) -> Verdict:
+def _judge_float32(answers: list[Probe], exact: list[torch.Tensor]) -> Verdict:
     """A token that is not the likeliest counts as an error of as much as it trails by."""
     errors = []
     for answer, rows in zip(answers, exact, strict=True):
@@ -120,7 +120,7 @@ def _judge_float32(answers: list[Answer], exact: list[torch.Tensor]) -> Verdict:
 
 
 def _judge_half(
-    answers: list[Answer], exact: list[torch.Tensor], half: list[torch.Tensor], dtype: torch.dtype
+    answers: list[Probe], exact: list[torch.Tensor], half: list[torch.Tensor], dtype: torch.dtype
 ) -> Verdict:
     """One reply is too short for a steady mean, so it is held to the worst of `transformers`."""
     ours, theirs = [], []
@@ -138,7 +138,7 @@ def _judge_half(
     return Verdict(rule, ours, bound, matches)
 
 
-def _report(answers: list[Answer], verdict: Verdict) -> None:
+def _report(answers: list[Probe], verdict: Verdict) -> None:
     print(f"\n{'Request':<15}{'Prompt':>7}{'Cached':>8}{'Error':>10}")
     for answer, error in zip(answers, verdict.errors, strict=True):
         mark = "ok" if error <= verdict.bound else "MISMATCH"

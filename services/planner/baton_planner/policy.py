@@ -50,7 +50,7 @@ class Policy:
         self._prefill = Pool(options.min_prefill, options.max_prefill, LIGHT_PREFILL, options)
         self._decode = Pool(options.min_decode, options.max_decode, LIGHT_STREAMS, options)
         self._readings: deque[Reading] = deque()
-        self._unsettled_at = 0.0
+        self._changed_at = 0.0
 
     def decide(self, reading: Reading | None, wanted: dict[Role, int]) -> dict[Role, Decision]:
         """`reading` is None if no router answered. `wanted` counts starting workers too."""
@@ -61,7 +61,7 @@ class Policy:
             return self._keep(wanted)
         ready = {role: reading.pools[role].ready for role in ROLES}
         if not self._readings or any(self._readings[-1].pools[r].ready != ready[r] for r in ROLES):
-            self._unsettled_at = reading.time
+            self._changed_at = reading.time
         self._readings.append(reading)
         start = reading.time - self._options.window
         if self._readings[0].time > start:
@@ -86,8 +86,8 @@ class Policy:
         # A miss teaches nothing while workers are on their way, or if a backlog explains it.
         starting = any(wanted[role] > ready[role] for role in ROLES)
         if starting or seen.backlog > options.ttft * prefillers:
-            self._unsettled_at = max(self._unsettled_at, now - options.window)
-        if now - self._unsettled_at >= 2 * options.window:
+            self._changed_at = max(self._changed_at, now - options.window)
+        if now - self._changed_at >= 2 * options.window:
             if ttft_miss > 1 and not seen.jammed:
                 prefill.learn(now, seen.work, prefillers, ttft_miss)
             if tpot_miss > 1 and spills:

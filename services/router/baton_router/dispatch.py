@@ -30,7 +30,7 @@ from baton_router.metrics import Metrics
 from baton_router.options import RouterOptions
 from baton_router.reply import ReplyQueue
 from baton_router.requests import Requests
-from baton_router.sequence import Sequence, Worker
+from baton_router.sequence import RemoteWorker, RoutedSequence
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +41,7 @@ class Dispatcher:
     def __init__(self, options: RouterOptions) -> None:
         self.options = options
         self.fleet = Fleet()
-        self.workers: dict[str, Worker] = {}
+        self.workers: dict[str, RemoteWorker] = {}
         self.metrics = Metrics(self.fleet)
         self.requests = Requests(options, self.fleet, self.workers, self.metrics)
         self.id = self.requests.router
@@ -71,12 +71,12 @@ class Dispatcher:
         self._draining = True
         asyncio.get_running_loop().call_later(self.options.drain_timeout, self._fail_all)
 
-    def drain_worker(self, worker: Worker) -> None:
+    def drain_worker(self, worker: RemoteWorker) -> None:
         worker.view.drain()
         worker.send(Drain())
 
-    def join(self, info: WorkerInfo, load: Load, send: Callable[[Command], None]) -> Worker:
-        worker = self.workers[info.id] = Worker(self.fleet.join(info, load), send)
+    def join(self, info: WorkerInfo, load: Load, send: Callable[[Command], None]) -> RemoteWorker:
+        worker = self.workers[info.id] = RemoteWorker(self.fleet.join(info, load), send)
         log.info("%s worker %s joined from %s", info.role, info.id, info.address)
         for mismatch in self.fleet.mismatches(worker.view):
             log.warning("%s, so they will not be paired", mismatch)
@@ -85,7 +85,7 @@ class Dispatcher:
         asyncio.get_running_loop().call_soon(self.requests.unpark)
         return worker
 
-    def lose(self, worker: Worker, reason: str) -> None:
+    def lose(self, worker: RemoteWorker, reason: str) -> None:
         view = worker.view
         worker.lost = True
         del self.workers[view.id]
@@ -100,7 +100,7 @@ class Dispatcher:
             # The other end of a move may yet report that it has the sequence: a draining sender
             # exits as soon as it is acknowledged, and a migration whose target died goes on in
             # place. Starting anew at once would throw that work away.
-            leaving = view.draining and worker is sequence.source and sequence.decoding
+            leaving = view.draining and worker is sequence.owner and sequence.decoding
             staying = sequence.migrating and worker is sequence.target
             if sequence.target and sequence.adopted_at is None and (leaving or staying):
                 asyncio.get_running_loop().call_later(
@@ -110,7 +110,7 @@ class Dispatcher:
                 self._recover(sequence, worker)
         self.requests.pushes.abandon(worker)
 
-    def update(self, worker: Worker, update: Update) -> None:
+    def update(self, worker: RemoteWorker, update: Update) -> None:
         now, view, live = monotonic(), worker.view, self.requests.live
         before = view.load
         self.metrics.count_load(view.info.role, before, update.load)
@@ -134,9 +134,11 @@ class Dispatcher:
         elif before.stalled:
             self.requests.unpark()
 
-    def _output(self, sequence: Sequence, reply: ReplyQueue, output: Output, now: float) -> None:
-        source, had = sequence.source, len(sequence.generated)
-        assert source
+    def _output(
+        self, sequence: RoutedSequence, reply: ReplyQueue, output: Output, now: float
+    ) -> None:
+        owner, had = sequence.owner, len(sequence.generated)
+        assert owner
         due = sequence.order(output)
         if not due:
             return
@@ -148,16 +150,16 @@ class Dispatcher:
         sequence.last_token_at = now
         if not sequence.decoding:
             sequence.decoding, sequence.moving_since = True, now
-            sequence.fingerprint = source.view.fingerprint
+            sequence.fingerprint = owner.view.fingerprint
             sequence.scores_prompt = False
-            self.fleet.promised.remove(source.view.id, sequence.number)
+            self.fleet.promised.remove(owner.view.id, sequence.number)
             if not sequence.target:
                 self.requests.queued.pop(sequence, None)
         for output in due:
             reply.put(sequence, output)
         if output.finish:
-            if output.finish == "stop" and sequence.source and not sequence.target:
-                self.requests.presume_cached(sequence, sequence.source)
+            if output.finish == "stop" and sequence.owner and not sequence.target:
+                self.requests.presume_cached(sequence, sequence.owner)
             self.requests.end(sequence, cancel=False)
         elif reply.overflows:
             self.requests.release(sequence)
@@ -165,7 +167,7 @@ class Dispatcher:
             reply.pause(sequence)
             self.metrics.resumes.labels("slow_client").inc()
 
-    def _notice(self, worker: Worker, notice: Notice, now: float) -> None:
+    def _notice(self, worker: RemoteWorker, notice: Notice, now: float) -> None:
         if isinstance(notice, Pushed):
             self.requests.pushes.finish(notice.id, notice.ok)
             return
@@ -189,8 +191,8 @@ class Dispatcher:
                 self.metrics.count_move(sequence, now)
                 self.requests.queued.pop(sequence, None)
                 sequence.adopt(notice.position)
-                if sequence.source and sequence.source.lost:
-                    self._recover(sequence, sequence.source)
+                if sequence.owner and sequence.owner.lost:
+                    self._recover(sequence, sequence.owner)
             case Stayed() if sequence.migrating:
                 sequence.log(f"stays on {worker.view.id}: {notice.reason}")
                 self.metrics.migrations.labels("failed").inc()
@@ -212,7 +214,7 @@ class Dispatcher:
                 error = GenerationError(400 if notice.bad_request else 500, notice.reason)
                 self.requests.fail(sequence, error)
 
-    def _recover(self, sequence: Sequence, worker: Worker) -> None:
+    def _recover(self, sequence: RoutedSequence, worker: RemoteWorker) -> None:
         """Resume a sequence elsewhere if it still depends on a worker that is lost or stalled."""
         if sequence not in worker.sequences:
             return
@@ -223,14 +225,14 @@ class Dispatcher:
         else:
             self._resume(sequence, "lost_worker", f"worker {worker.view.id} is gone")
 
-    def _resume(self, sequence: Sequence, cause: str, reason: str) -> None:
+    def _resume(self, sequence: RoutedSequence, cause: str, reason: str) -> None:
         sequence.log(f"resumes at token {sequence.position}: {reason}")
         self.metrics.resumes.labels(cause).inc()
         self.requests.restart(sequence)
 
-    def _cut_off(self, sequence: Sequence) -> None:
-        if sequence.source and sequence.target:
-            cut_off, peer = sequence.source.view.cut_off, sequence.target.view.id
+    def _cut_off(self, sequence: RoutedSequence) -> None:
+        if sequence.owner and sequence.target:
+            cut_off, peer = sequence.owner.view.cut_off, sequence.target.view.id
             if peer not in cut_off:
                 cut_off.add(peer)
                 asyncio.get_running_loop().call_later(AVOID_S, cut_off.discard, peer)
@@ -244,5 +246,5 @@ class Dispatcher:
             self.requests.fail(sequence, GenerationError(503, "The server is shutting down.", 1))
 
 
-def _target_drains(sequence: Sequence) -> bool:
+def _target_drains(sequence: RoutedSequence) -> bool:
     return sequence.target is not None and sequence.target.view.draining

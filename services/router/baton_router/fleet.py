@@ -11,7 +11,7 @@ Fingerprint = frozenset[tuple[str, str]]
 
 
 class WorkerView:
-    """A worker's last Load, plus the claims of sequences that the Load does not show yet."""
+    """A worker's last Load, plus the pending sequences that the Load does not show yet."""
 
     def __init__(self, info: WorkerInfo, load: Load) -> None:
         self.info = info
@@ -21,17 +21,17 @@ class WorkerView:
         self.load = load
         self.draining = False
         self.cut_off: set[str] = set()  # workers that it lately failed to hand off to
-        self._claims: dict[int, tuple[int, int]] = {}
+        self._pending: dict[int, tuple[int, int]] = {}
         self._sent: dict[int, None] = {}
-        self._claimed_prefill = 0
-        self._claimed_tokens = 0
+        self._pending_prefill = 0
+        self._pending_tokens = 0
         self.report(load)
 
     def report(self, load: Load) -> None:
         accepted = load.accepted_jobs - self.load.accepted_jobs
         self.load = load
         self.draining |= load.draining
-        # Other routers' jobs count as well. That drops a claim early, by one round trip at most.
+        # Other routers' jobs count too, which drops a pending one up to a round trip early.
         for sequence in list(islice(self._sent, max(accepted, 0))):
             self.release(sequence)
         self._derive()
@@ -40,38 +40,38 @@ class WorkerView:
         self.draining = True
         self._derive()
 
-    def claim(self, sequence: int, *, prefill: int, tokens: int) -> None:
+    def add_pending(self, sequence: int, *, prefill: int, tokens: int) -> None:
         """Count a sequence of `tokens` that is on its way, with `prefill` of them to compute."""
         self.release(sequence)
-        self._claims[sequence] = (prefill, tokens)
-        self._claimed_prefill += prefill
-        self._claimed_tokens += tokens
+        self._pending[sequence] = (prefill, tokens)
+        self._pending_prefill += prefill
+        self._pending_tokens += tokens
         self._derive()
 
     def sent(self, sequence: int) -> None:
-        """The sequence's job has left, so its claim ends when `accepted_jobs` counts it."""
+        """The sequence's job has left, so it is pending until `accepted_jobs` counts it."""
         self._sent[sequence] = None
 
     def release(self, sequence: int) -> None:
         self._sent.pop(sequence, None)
-        if claim := self._claims.pop(sequence, None):
-            self._claimed_prefill -= claim[0]
-            self._claimed_tokens -= claim[1]
+        if pending := self._pending.pop(sequence, None):
+            self._pending_prefill -= pending[0]
+            self._pending_tokens -= pending[1]
             self._derive()
 
     def _derive(self) -> None:
         # Stored, not computed on demand, because each placement reads them for every worker.
         load, info = self.load, self.info
-        unserved = load.waiting + len(self._claims)
+        unserved = load.waiting + len(self._pending)
         self.available = not (self.draining or load.stalled)
         self.sequences = load.running + unserved
-        self.queued_tokens = load.queued_tokens + self._claimed_prefill
+        self.queued_tokens = load.queued_tokens + self._pending_prefill
         self.spare_sequences = info.max_num_seqs - self.sequences
         if info.slot_bytes:
             slots = load.slots.free + load.slots.cached - unserved
             self.spare_sequences = min(self.spare_sequences, slots)
-        pages = load.pages.free + load.pages.cached - len(self._claims)
-        self.spare_tokens = pages * info.page_tokens - self._claimed_tokens
+        pages = load.pages.free + load.pages.cached - len(self._pending)
+        self.spare_tokens = pages * info.page_tokens - self._pending_tokens
         self.free_share = load.pages.free / (load.pages.total or 1)
 
 

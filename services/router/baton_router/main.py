@@ -14,7 +14,7 @@ import uvloop
 from msgspec.structs import replace
 
 from baton.errors import SetupError
-from baton.models.source import ModelSource, resolve
+from baton.loading.source import ModelSource, resolve
 from baton.options import ModelOptions
 from baton_router import admin
 from baton_router.api.app import create_app

@@ -6,8 +6,8 @@ from contextlib import aclosing
 
 from baton.errors import SetupError
 from baton.fleet import redis
+from baton_router.dialer import Dialer
 from baton_router.dispatch import Dispatcher
-from baton_router.link import Link
 from baton_router.options import RouterOptions
 
 Listings = AsyncGenerator[set[str] | None, None]
@@ -36,12 +36,12 @@ class Membership:
         fixed = set(self._options.workers)
         async with asyncio.TaskGroup() as tasks:
             for address in fixed:
-                tasks.create_task(Link(address, self._dispatcher).run())
+                tasks.create_task(Dialer(address, self._dispatcher).run())
             if self._listings:
                 await self._follow(self._listings, fixed, tasks)
 
     async def _follow(self, listings: Listings, fixed: set[str], tasks: asyncio.TaskGroup) -> None:
-        links: dict[Link, asyncio.Task[None]] = {}
+        links: dict[Dialer, asyncio.Task[None]] = {}
         async with aclosing(listings):
             async for listed in listings:
                 self._dispatcher.metrics.redis_up = listed is not None
@@ -53,5 +53,5 @@ class Membership:
                         links.pop(link).cancel()
                 known = {worker.info.address for worker in self._dispatcher.fleet.workers.values()}
                 for address in listed - fixed - known - {link.address for link in links}:
-                    link = Link(address, self._dispatcher)
+                    link = Dialer(address, self._dispatcher)
                     links[link] = tasks.create_task(link.run())

@@ -14,7 +14,7 @@ from prometheus_client.core import (
 
 from baton.protocol.messages import Load, Role
 from baton_router.fleet import Fleet, WorkerView
-from baton_router.sequence import Sequence
+from baton_router.sequence import RoutedSequence
 
 ROLES: tuple[Role, ...] = ("prefill", "decode")
 # From 1 ms to 75 s, six to a decade.
@@ -71,12 +71,12 @@ class Metrics:
     def count_request(self, outcome: str) -> None:
         self._requests.labels(outcome).inc()
 
-    def count_prompt(self, sequence: Sequence, cached_tokens: int) -> None:
+    def count_prompt(self, sequence: RoutedSequence, cached_tokens: int) -> None:
         self._prompt.inc(sequence.prompt_len)
         self._cached.inc(cached_tokens)
         self._missed.inc(max(sequence.page_depth - cached_tokens, 0))
 
-    def count_first_token(self, sequence: Sequence, now: float) -> None:
+    def count_first_token(self, sequence: RoutedSequence, now: float) -> None:
         self._tokens += len(sequence.generated)
         if sequence.choice == 0:
             started_at = sequence.started_at or now
@@ -89,7 +89,7 @@ class Metrics:
         self._gaps[bisect_left(BUCKETS, gap_s)] += 1
         self._gap_sum += gap_s
 
-    def count_move(self, sequence: Sequence, now: float) -> None:
+    def count_move(self, sequence: RoutedSequence, now: float) -> None:
         (self.migrations if sequence.migrating else self.handoffs).labels("ok").inc()
         seconds = now - sequence.moving_since if sequence.decoding else 0.0
         (self._migration if sequence.migrating else self._handoff).observe(seconds)

@@ -1,7 +1,7 @@
 """Where a sequence runs, by estimated time. It reads a Fleet: no sockets and no clock.
 
-A plan's cost is the seconds that it adds to all requests together: to its own first token, to the
-streams that it stalls, and to later requests, which wait behind whatever it computes.
+A placement's cost is the seconds that it adds to all requests together: to its own first token,
+to the streams that it stalls, and to later requests, which wait behind whatever it computes.
 """
 
 from dataclasses import dataclass
@@ -43,7 +43,7 @@ class Demand:
 
 
 @dataclass(frozen=True, slots=True)
-class Plan:
+class Placement:
     cost: float
     prefill: WorkerView  # the same as `decode` unless there is a handoff
     decode: WorkerView
@@ -64,8 +64,8 @@ class Placer:
         self._local_prefill_tokens = local_prefill_tokens
         self._turns = counter()
 
-    def place(self, demand: Demand) -> Plan | None:
-        """The cheapest plan, or None if no decode worker can take the demand now."""
+    def place(self, demand: Demand) -> Placement | None:
+        """The cheapest placement, or None if no decode worker can take the demand now."""
         cached = promised = Match()
         if demand.use_cache:
             # The last token is always computed, for its logits.
@@ -85,7 +85,7 @@ class Placer:
             return self._take_turns(estimates)
         return min(map(self._choose, estimates), key=attrgetter("cost"))
 
-    def _choose(self, estimate: "_Estimate") -> Plan:
+    def _choose(self, estimate: "_Estimate") -> Placement:
         local = estimate.local(estimate.decoders)
         if self._keeps(estimate, local):
             return local
@@ -94,7 +94,7 @@ class Placer:
             return handoff
         return local
 
-    def _take_turns(self, estimates: list["_Estimate"]) -> Plan:
+    def _take_turns(self, estimates: list["_Estimate"]) -> Placement:
         turn = next(self._turns)
         decoders = [(estimate, worker) for estimate in estimates for worker in estimate.decoders]
         estimate, decoder = decoders[turn % len(decoders)]
@@ -104,11 +104,11 @@ class Placer:
         prefiller = estimate.prefillers[turn % len(estimate.prefillers)]
         return estimate.handoff([prefiller], [decoder]) or local
 
-    def _keeps(self, estimate: "_Estimate", local: Plan) -> bool:
+    def _keeps(self, estimate: "_Estimate", local: Placement) -> bool:
         return estimate.length - local.depth <= (self._local_prefill_tokens or 0)
 
 
-def choose_heir(fleet: Fleet, worker: WorkerView, tokens: int) -> WorkerView | None:
+def choose_successor(fleet: Fleet, worker: WorkerView, tokens: int) -> WorkerView | None:
     """The least busy peer with room for one of a draining worker's sequences, or for its cache."""
     if not worker.info.can_hand_off:
         return None
@@ -175,15 +175,15 @@ class _Estimate:
                 if worker and worker.available and worker.info.can_hand_off:
                     self._donor, self._donor_depth = worker, depth
 
-    def local(self, decoders: list[WorkerView]) -> Plan:
+    def local(self, decoders: list[WorkerView]) -> Placement:
         costs = [
             self._prefill_s(worker, worker.sequences + ARRIVING_STREAMS)[0] + self._decode_s(worker)
             for worker in decoders
         ]
         cost, worker = _cheapest(costs, decoders)
-        return self._plan(cost, worker, worker, worker.sequences + ARRIVING_STREAMS)
+        return self._placement(cost, worker, worker, worker.sequences + ARRIVING_STREAMS)
 
-    def handoff(self, prefillers: list[WorkerView], decoders: list[WorkerView]) -> Plan | None:
+    def handoff(self, prefillers: list[WorkerView], decoders: list[WorkerView]) -> Placement | None:
         decoders = [worker for worker in decoders if worker.info.can_hand_off]
         if not prefillers or not decoders:
             return None
@@ -200,7 +200,7 @@ class _Estimate:
         ]
         cost, receiver = _cheapest(costs, decoders)
         cost += self._prefill_s(sender, 0)[0] + receiver.queued_tokens * self._token_s
-        return self._plan(cost, sender, receiver, 0)
+        return self._placement(cost, sender, receiver, 0)
 
     def _prefill_s(self, worker: WorkerView, stalled: float) -> tuple[float, int, float]:
         """The cost, the depth that it starts from, and the time of a push if one pays."""
@@ -232,11 +232,13 @@ class _Estimate:
         size = n * (self._slot_bytes + (lacking * self._token_bytes if lacking > 0 else 0))
         return TRANSFER_S + size / (sender.load.link_bytes_per_s or DEFAULT_LINK_BYTES_PER_S)
 
-    def _plan(self, cost: float, prefill: WorkerView, decode: WorkerView, stalled: float) -> Plan:
+    def _placement(
+        self, cost: float, prefill: WorkerView, decode: WorkerView, stalled: float
+    ) -> Placement:
         _, depth, push_s = self._prefill_s(prefill, stalled)
         follows = not push_s and depth > self._resumable.get(prefill.id, 0)
         branches = depth + MIN_BRANCH_TOKENS <= self._known < self.length - 1
-        return Plan(
+        return Placement(
             cost,
             prefill,
             decode,

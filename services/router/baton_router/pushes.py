@@ -8,7 +8,7 @@ from itertools import count
 from baton.protocol.messages import Push
 from baton.protocol.tokens import shared_length
 from baton_router.metrics import Metrics
-from baton_router.sequence import Worker
+from baton_router.sequence import RemoteWorker
 
 # A push only saves work, so a job does not wait for one that takes far longer than its estimate.
 MIN_PATIENCE_S = 2.0
@@ -17,8 +17,8 @@ PATIENCE = 10
 
 @dataclass(slots=True)
 class _Transfer:
-    source: Worker
-    target: Worker
+    sender: RemoteWorker
+    receiver: RemoteWorker
     command: Push
     deadline: asyncio.TimerHandle
     waiting: list[Callable[[], None]]
@@ -31,20 +31,27 @@ class Pushes:
         self._transfers: dict[int, _Transfer] = {}
 
     def start(
-        self, source: Worker, target: Worker, tokens: bytes, salt: str, estimate_s: float
+        self,
+        sender: RemoteWorker,
+        receiver: RemoteWorker,
+        tokens: bytes,
+        salt: str,
+        estimate_s: float,
     ) -> None:
-        command = Push(next(self._ids), tokens, salt, target.view.peer)
-        source.send(command)
+        command = Push(next(self._ids), tokens, salt, receiver.view.peer)
+        sender.send(command)
         deadline = asyncio.get_running_loop().call_later(
             MIN_PATIENCE_S + PATIENCE * estimate_s, self.finish, command.id, False
         )
-        self._transfers[command.id] = _Transfer(source, target, command, deadline, [])
+        self._transfers[command.id] = _Transfer(sender, receiver, command, deadline, [])
 
-    def after(self, target: Worker, tokens: bytes, salt: str, then: Callable[[], None]) -> None:
-        """Call `then` after the push, if any, that brings `target` the most of `tokens`."""
+    def after(
+        self, receiver: RemoteWorker, tokens: bytes, salt: str, then: Callable[[], None]
+    ) -> None:
+        """Call `then` after the push, if any, that brings `receiver` the most of `tokens`."""
         best, best_length = None, 0
         for transfer in self._transfers.values():
-            if transfer.target is target and transfer.command.salt == salt:
+            if transfer.receiver is receiver and transfer.command.salt == salt:
                 length = shared_length(transfer.command.tokens, tokens)
                 if length > best_length:
                     best, best_length = transfer, length
@@ -60,7 +67,7 @@ class Pushes:
             for then in transfer.waiting:
                 then()
 
-    def abandon(self, worker: Worker) -> None:
+    def abandon(self, worker: RemoteWorker) -> None:
         for push, transfer in list(self._transfers.items()):
-            if worker in (transfer.source, transfer.target):
+            if worker in (transfer.sender, transfer.receiver):
                 self.finish(push, False)

@@ -7,7 +7,7 @@ from typing import Self
 
 from baton.protocol.messages import Logprobs, Output
 from baton_router.generation import Delta, GenerationError
-from baton_router.sequence import Sequence
+from baton_router.sequence import RoutedSequence
 
 # Beyond what the client's socket buffers. Over it, the sequence gives up its worker for a while.
 MAX_UNREAD_TOKENS = 4096
@@ -19,9 +19,9 @@ class ReplyQueue:
 
     def __init__(
         self,
-        sequences: list[Sequence],
-        end: Callable[[Sequence], None],
-        resume: Callable[[Sequence], None],
+        sequences: list[RoutedSequence],
+        end: Callable[[RoutedSequence], None],
+        resume: Callable[[RoutedSequence], None],
         closed: Callable[["ReplyQueue", str], None],
     ) -> None:
         self.decode_id = ""
@@ -31,7 +31,7 @@ class ReplyQueue:
         self.started = False  # `cached_tokens` is known
         self._first = sequences[0]
         self._running = {sequence.choice: sequence for sequence in sequences}
-        self._paused: list[Sequence] = []
+        self._paused: list[RoutedSequence] = []
         self._end, self._resume = end, resume
         self._closed: Callable[[ReplyQueue, str], None] | None = closed
         self._deltas: deque[Delta] = deque()
@@ -39,7 +39,7 @@ class ReplyQueue:
         self._error: GenerationError | None = None
         self._waiter: asyncio.Future[None] | None = None
 
-    def put(self, sequence: Sequence, output: Output) -> None:
+    def put(self, sequence: RoutedSequence, output: Output) -> None:
         last = self._deltas[-1] if self._deltas else None
         if last and last.choice == sequence.choice:
             # A reader that lags gets fewer, longer deltas, which is how it catches up.
@@ -59,7 +59,7 @@ class ReplyQueue:
     def overflows(self) -> bool:
         return self._unread > MAX_UNREAD_TOKENS
 
-    def pause(self, sequence: Sequence) -> None:
+    def pause(self, sequence: RoutedSequence) -> None:
         self._paused.append(sequence)
 
     def fail(self, error: GenerationError) -> None:

@@ -17,10 +17,10 @@ from baton_router.fleet import Fleet
 from baton_router.generation import Generation, GenerationError
 from baton_router.metrics import Metrics
 from baton_router.options import RouterOptions
-from baton_router.placement import Demand, Placer, Plan
+from baton_router.placement import Demand, Placement, Placer
 from baton_router.pushes import Pushes
 from baton_router.reply import ReplyQueue
-from baton_router.sequence import Sequence, Worker
+from baton_router.sequence import RemoteWorker, RoutedSequence
 
 MAX_RETRY_AFTER_S = 30
 PRESUMED_S = 1.0  # longer than a step
@@ -28,18 +28,23 @@ PRESUMED_S = 1.0  # longer than a step
 
 class Requests:
     def __init__(
-        self, options: RouterOptions, fleet: Fleet, workers: dict[str, Worker], metrics: Metrics
+        self,
+        options: RouterOptions,
+        fleet: Fleet,
+        workers: dict[str, RemoteWorker],
+        metrics: Metrics,
     ) -> None:
         self.router = secrets.token_hex(4)
-        self.live: dict[str, tuple[Sequence, ReplyQueue]] = {}
-        self.queued: dict[Sequence, None] = {}  # not yet decoding on a decode worker; oldest first
+        self.live: dict[str, tuple[RoutedSequence, ReplyQueue]] = {}
+        # Those not yet decoding on a decode worker, oldest first.
+        self.queued: dict[RoutedSequence, None] = {}
         self.pushes = Pushes(metrics)
         self._options = options
         self._fleet = fleet
         self._workers = workers
         self._metrics = metrics
         self._placer = Placer(fleet, options.routing_policy, options.local_prefill_tokens)
-        self._parked: dict[Sequence, asyncio.TimerHandle] = {}  # for want of a decode worker
+        self._parked: dict[RoutedSequence, asyncio.TimerHandle] = {}  # for want of a decode worker
         self._numbers = count(1)
 
     def admit(self, generation: Generation) -> ReplyQueue:
@@ -50,7 +55,7 @@ class Requests:
             message = f"The server is overloaded: {len(self.queued)} requests are waiting."
             raise GenerationError(429, message, min(max(waited_s, 1), MAX_RETRY_AFTER_S))
         sequences = [
-            Sequence(self.router, next(self._numbers), generation, choice)
+            RoutedSequence(self.router, next(self._numbers), generation, choice)
             for choice in range(generation.n)
         ]
         reply = ReplyQueue(sequences, self.end, self.restart, partial(self._closed, sequences))
@@ -65,18 +70,18 @@ class Requests:
             raise
         return reply
 
-    def restart(self, sequence: Sequence) -> None:
+    def restart(self, sequence: RoutedSequence) -> None:
         """Start another attempt from the tokens so far. It is never shed."""
         self.release(sequence)
         self._place([sequence])
 
-    def release(self, sequence: Sequence, *, cancel: bool = True) -> None:
+    def release(self, sequence: RoutedSequence, *, cancel: bool = True) -> None:
         """Take the sequence off its workers."""
-        if sequence.source:
-            self._fleet.promised.remove(sequence.source.view.id, sequence.number)
+        if sequence.owner:
+            self._fleet.promised.remove(sequence.owner.view.id, sequence.number)
             sequence.release(cancel=cancel)
 
-    def end(self, sequence: Sequence, *, cancel: bool = True) -> None:
+    def end(self, sequence: RoutedSequence, *, cancel: bool = True) -> None:
         self.release(sequence, cancel=cancel)
         del self.live[sequence.id]
         self.queued.pop(sequence, None)
@@ -86,7 +91,7 @@ class Requests:
             decoding_s = sequence.last_token_at - sequence.first_token_at
             self._metrics.tpot.observe(decoding_s / (len(sequence.generated) - 1))
 
-    def presume_cached(self, sequence: Sequence, worker: Worker) -> None:
+    def presume_cached(self, sequence: RoutedSequence, worker: RemoteWorker) -> None:
         """File the checkpoint at a reply's end, until the worker has had time to report it.
 
         After a stop token the worker files it a step later, and an agent may be back before that.
@@ -96,7 +101,7 @@ class Requests:
             cached.add(*key, sequence.generation.salt, sequence.tokens)
             asyncio.get_running_loop().call_later(PRESUMED_S, cached.remove, *key)
 
-    def fail(self, sequence: Sequence, error: GenerationError) -> None:
+    def fail(self, sequence: RoutedSequence, error: GenerationError) -> None:
         """End the sequence and the other choices of its reply."""
         if sequence.id in self.live:
             sequence.log(f"fails with {error.status}: {error}", logging.WARNING)
@@ -107,7 +112,7 @@ class Requests:
         for sequence in list(self._parked):
             self._place([sequence])
 
-    def _place(self, sequences: list[Sequence]) -> None:
+    def _place(self, sequences: list[RoutedSequence]) -> None:
         first = sequences[0]
         demand = Demand(
             first.tokens,
@@ -118,8 +123,8 @@ class Requests:
             may_hand_off=first.may_hand_off,
             fingerprint=first.fingerprint,
         )
-        if plan := self._placer.place(demand):
-            self._carry_out(plan, demand, sequences)
+        if placement := self._placer.place(demand):
+            self._carry_out(placement, demand, sequences)
             return
         for sequence in sequences:
             if sequence not in self._parked:
@@ -127,35 +132,44 @@ class Requests:
                     self._options.no_worker_timeout, self._give_up, sequence
                 )
 
-    def _carry_out(self, plan: Plan, demand: Demand, sequences: list[Sequence]) -> None:
+    def _carry_out(
+        self, placement: Placement, demand: Demand, sequences: list[RoutedSequence]
+    ) -> None:
         first = sequences[0]
-        source = self._workers[plan.prefill.id]
-        target = None if plan.decode is plan.prefill else self._workers[plan.decode.id]
+        owner = self._workers[placement.prefill.id]
+        target = (
+            None if placement.decode is placement.prefill else self._workers[placement.decode.id]
+        )
         self._metrics.placements.labels("handoff" if target else "local").inc()
         if first.choice == 0 and not first.generated:
             reply = self.live[first.id][1]
-            reply.decode_id, reply.prefill_id = plan.decode.id, plan.prefill.id if target else None
+            reply.decode_id, reply.prefill_id = (
+                placement.decode.id,
+                placement.prefill.id if target else None,
+            )
         for sequence in sequences:
             if deadline := self._parked.pop(sequence, None):
                 deadline.cancel()
-            sequence.page_depth = plan.page_depth
-            sequence.assign(source, target, first.position - plan.depth if sequence is first else 1)
-        if demand.use_cache and plan.prefill.info.prefix_caching:
-            self._fleet.promised.add(plan.prefill.id, first.number, demand.salt, demand.tokens)
+            sequence.page_depth = placement.page_depth
+            sequence.assign(
+                owner, target, first.position - placement.depth if sequence is first else 1
+            )
+        if demand.use_cache and placement.prefill.info.prefix_caching:
+            self._fleet.promised.add(placement.prefill.id, first.number, demand.salt, demand.tokens)
 
-        peer = plan.decode.peer if target else None
-        limit = min(plan.prefill.info.max_model_len, plan.decode.info.max_model_len)
-        commands = [(each, Generate(each.job(plan.branch, limit), peer)) for each in sequences]
-        prefix = cut(demand.tokens, 0, plan.depth)
-        if plan.push_from:
-            donor = self._workers[plan.push_from.id]
-            self.pushes.start(donor, source, prefix, demand.salt, plan.push_s)
-        if plan.push_from or plan.follows:
-            self.pushes.after(source, prefix, demand.salt, partial(_send, source, commands))
+        peer = placement.decode.peer if target else None
+        limit = min(placement.prefill.info.max_model_len, placement.decode.info.max_model_len)
+        commands = [(each, Generate(each.job(placement.branch, limit), peer)) for each in sequences]
+        prefix = cut(demand.tokens, 0, placement.depth)
+        if placement.push_from:
+            donor = self._workers[placement.push_from.id]
+            self.pushes.start(donor, owner, prefix, demand.salt, placement.push_s)
+        if placement.push_from or placement.follows:
+            self.pushes.after(owner, prefix, demand.salt, partial(_send, owner, commands))
         else:
-            _send(source, commands)
+            _send(owner, commands)
 
-    def _closed(self, sequences: list[Sequence], reply: ReplyQueue, outcome: str) -> None:
+    def _closed(self, sequences: list[RoutedSequence], reply: ReplyQueue, outcome: str) -> None:
         self._metrics.count_request(outcome)
         first = sequences[0]
         line = f"{outcome}: {first.prompt_len} tokens in ({reply.cached_tokens} cached)"
@@ -166,14 +180,14 @@ class Requests:
             line += f", {generated} out, the first after {ttft_ms:.0f} ms, on {workers}"
         first.log(line)
 
-    def _give_up(self, sequence: Sequence) -> None:
+    def _give_up(self, sequence: RoutedSequence) -> None:
         kind = " with the weights that this reply began on" if sequence.fingerprint else ""
         waited_s = self._options.no_worker_timeout
         message = f"No decode worker{kind} became available within {waited_s:g} s."
         self.fail(sequence, GenerationError(503, message, retry_after_s=5))
 
 
-def _send(worker: Worker, commands: list[tuple[Sequence, Generate]]) -> None:
+def _send(worker: RemoteWorker, commands: list[tuple[RoutedSequence, Generate]]) -> None:
     for sequence, command in commands:
         if sequence.attempt == command.job.attempt:  # it may have ended while it waited for a push
             worker.send(command)

@@ -1,6 +1,6 @@
 """One choice of a reply: its tokens so far, and the workers that hold its current attempt.
 
-    unplaced --assign--> on `source` [--> `target` adopts --> on the target, as the new source]
+    unplaced --assign--> on `owner` [--> `target` adopts --> on the target, as the new owner]
         ^                     |                  |
         +------ release ------+------------------+
 
@@ -23,17 +23,17 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(eq=False, slots=True)
-class Worker:
-    """One connection to a worker. If it connects again, that is a new Worker."""
+class RemoteWorker:
+    """One connection to a worker. If it connects again, that is a new RemoteWorker."""
 
     view: WorkerView
     send: Callable[[Command], None]
-    sequences: dict["Sequence", None] = field(default_factory=dict)  # in order of arrival
+    sequences: dict["RoutedSequence", None] = field(default_factory=dict)  # in order of arrival
     lost: bool = False
-    bequeathed: bool = False
+    has_successor: bool = False
 
 
-class Sequence:
+class RoutedSequence:
     def __init__(self, router: str, number: int, generation: Generation, choice: int) -> None:
         self.number = number
         # It starts with the client's id so that one search finds the request in every log.
@@ -48,8 +48,8 @@ class Sequence:
         self.losses = 0
 
         self.attempt = 0
-        self.source: Worker | None = None
-        self.target: Worker | None = None
+        self.owner: RemoteWorker | None = None
+        self.target: RemoteWorker | None = None
         self.decoding = False  # this attempt has given a token
         self.migrating = False  # the move to `target` is a Migrate, not a prefill's handoff
         self.adopted_at: int | None = None
@@ -86,18 +86,18 @@ class Sequence:
             images=generation.images,
         )
 
-    def assign(self, source: Worker, target: Worker | None, prefill_tokens: int) -> None:
-        self.source = source
-        source.sequences[self] = None
-        source.view.claim(self.number, prefill=prefill_tokens, tokens=self.position)
+    def assign(self, owner: RemoteWorker, target: RemoteWorker | None, prefill_tokens: int) -> None:
+        self.owner = owner
+        owner.sequences[self] = None
+        owner.view.add_pending(self.number, prefill=prefill_tokens, tokens=self.position)
         if target:
             self._aim_at(target)
 
-    def migrate(self, target: Worker) -> None:
-        assert self.source and not self.target
+    def migrate(self, target: RemoteWorker) -> None:
+        assert self.owner and not self.target
         self._aim_at(target)
         self.migrating = True
-        self.source.send(Migrate(self.id, self.attempt, target.view.peer))
+        self.owner.send(Migrate(self.id, self.attempt, target.view.peer))
 
     def stay(self) -> None:
         """The migration is off."""
@@ -108,10 +108,10 @@ class Sequence:
         assert self.target
         self.target.view.release(self.number)
         self.adopted_at = position
-        self._settle()
+        self._finish_move()
 
-    def is_held_by(self, worker: Worker, attempt: int) -> bool:
-        return attempt == self.attempt and (worker is self.source or worker is self.target)
+    def is_held_by(self, worker: RemoteWorker, attempt: int) -> bool:
+        return attempt == self.attempt and (worker is self.owner or worker is self.target)
 
     def order(self, output: Output) -> list[Output]:
         """Take an output of this attempt. Returns those that are now due, cut to their new part."""
@@ -122,16 +122,16 @@ class Sequence:
         while self._early and not due[-1].finish and min(self._early) <= self.position:
             due.append(self._append(self._early.pop(min(self._early))))
         if self.adopted_at is not None:
-            self._settle()
+            self._finish_move()
         return due
 
     def release(self, *, cancel: bool = True) -> None:
-        for worker in (self.source, self.target):
+        for worker in (self.owner, self.target):
             if worker and cancel:
                 worker.send(Cancel(self.id, self.attempt))
             self._leave(worker)
         self.attempt += 1
-        self.source = self.target = self.adopted_at = None
+        self.owner = self.target = self.adopted_at = None
         self.decoding = self.migrating = False
         self._early.clear()
 
@@ -143,19 +143,19 @@ class Sequence:
         self.position += len(output.tokens)
         return output
 
-    def _aim_at(self, target: Worker) -> None:
+    def _aim_at(self, target: RemoteWorker) -> None:
         self.target = target
         target.sequences[self] = None
-        target.view.claim(self.number, prefill=0, tokens=self.position)
+        target.view.add_pending(self.number, prefill=0, tokens=self.position)
 
-    def _settle(self) -> None:
-        # The source matters until its last token is here: if it died first, that would be a gap.
+    def _finish_move(self) -> None:
+        # The owner matters until its last token is here: if it died first, that would be a gap.
         if self.adopted_at is not None and self.position >= self.adopted_at:
-            self._leave(self.source)
-            self.source, self.target, self.adopted_at = self.target, None, None
+            self._leave(self.owner)
+            self.owner, self.target, self.adopted_at = self.target, None, None
             self.migrating = False
 
-    def _leave(self, worker: Worker | None) -> None:
+    def _leave(self, worker: RemoteWorker | None) -> None:
         if worker:
             del worker.sequences[self]
             worker.view.release(self.number)

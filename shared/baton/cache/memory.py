@@ -40,35 +40,35 @@ class Memory:
         self.pages.release(holding.pages)
         self.slots.release(holding.slots)
 
-    def claim(self, tokens: int, shared: Iterable[int] = (), spare: int = 0) -> Holding | None:
+    def allocate(self, tokens: int, shared: Iterable[int] = (), spare: int = 0) -> Holding | None:
         """Room for `tokens` that starts with the `shared` pages, if `spare` pages then remain."""
-        holding = self._claim_pages(tokens, shared, spare, need_slot=bool(self.layout.slot))
+        holding = self._allocate_pages(tokens, shared, spare, need_slot=bool(self.layout.slot))
         if holding and self.layout.slot:
             self.tree.evict_for_slot()
             (holding.slot,) = self.slots.take(1)
         return holding
 
     def resume(self, match: Match, tokens: int, spare: int = 0) -> tuple[Holding, Holding] | None:
-        """Room for `tokens`, and the source to continue from: a slot, and a partly filled page.
+        """Room for `tokens`, and the checkpoint to continue from: a slot, and a partly filled page.
 
         The page is shared, so the caller copies it into the holding before it writes there.
         """
         whole = match.resume // self.layout.page_tokens
-        source = self.pin(match.pages[whole : self.layout.pages_for(match.resume)], match.slot)
+        checkpoint = self.pin(match.pages[whole : self.layout.pages_for(match.resume)], match.slot)
         if match.slot and not self.slots.available and self.slots.users[match.slot] == 1:
             # The checkpoint has the last slot. Running sequences win, so this one moves into it.
-            holding = self._claim_pages(tokens, match.pages[:whole], spare, need_slot=False)
+            holding = self._allocate_pages(tokens, match.pages[:whole], spare, need_slot=False)
             if holding and match.checkpoint:
-                self.slots.use(source.slots)
-                holding.slot = source.slot
+                self.slots.use(checkpoint.slots)
+                holding.slot = checkpoint.slot
                 if match.checkpoint.id in self.tree.checkpoints:
                     self.tree.evict(match.checkpoint)
         else:
-            holding = self.claim(tokens, match.pages[:whole], spare)
+            holding = self.allocate(tokens, match.pages[:whole], spare)
         if holding is None:
-            self.release(source)
+            self.release(checkpoint)
             return None
-        return holding, source
+        return holding, checkpoint
 
     def grow(self, holding: Holding) -> bool:
         """Add one page."""
@@ -78,7 +78,7 @@ class Memory:
         holding.pages.extend(self.pages.take(1))
         return True
 
-    def claim_checkpoint(self, saving: int) -> Holding | None:
+    def allocate_checkpoint(self, saving: int) -> Holding | None:
         """A slot for a checkpoint that saves `saving` tokens, unless all have better uses."""
         if not self.tree.evict_for_slot(saving):
             return None
@@ -96,7 +96,7 @@ class Memory:
         self.pages.lift_quarantine(exposed.pages)
         self.slots.lift_quarantine(exposed.slots)
 
-    def _claim_pages(
+    def _allocate_pages(
         self, tokens: int, shared: Iterable[int], spare: int, need_slot: bool
     ) -> Holding | None:
         if need_slot and not self.slots.available:

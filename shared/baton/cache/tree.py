@@ -17,7 +17,7 @@ from baton.cache.ranking import Ranking
 from baton.protocol.messages import Cached, CacheEvent, Evicted
 from baton.protocol.tokens import count, cut
 
-# A checkpoint's claim to stay halves this many times while the whole cache turns over once.
+# A checkpoint's retention halves this many times while the whole cache turns over once.
 HALVINGS_PER_TURNOVER = 4
 MAX_CREDITED_HITS = 15
 
@@ -55,7 +55,7 @@ class Checkpoint:
     slot: int  # 0 for a model with attention only
     used_at: float
     hits: int = 0
-    claim: float = 0.0  # the lowest is evicted first
+    retention: float = 0.0  # the lowest is evicted first
 
     def tokens(self) -> bytes:
         return b"".join(node.tokens for node in reversed(list(self.node.lineage())))
@@ -145,8 +145,8 @@ class PrefixTree:
         self.events.append(Evicted(checkpoint.id))
         if checkpoint.slot:
             self.slots.drop([checkpoint.slot])
-        for heir in _nearest_below(node):
-            self._appraise(heir)
+        for below in _nearest_below(node):
+            self._appraise(below)
         while node.parent and not node.children and not node.checkpoint:
             self.pages.drop(node.pages)
             node.detach()
@@ -175,7 +175,7 @@ class PrefixTree:
             return False
         ranked = (self.checkpoints[id] for id in self._ranked)
         victim = next(each for each in ranked if not self.slots.users[each.slot])
-        if saving is not None and victim.claim > self._clock + self._worth(saving):
+        if saving is not None and victim.retention > self._clock + self._worth(saving):
             # Time passes for a refused checkpoint too, or a stale cache would keep out all others.
             self._tick()
             return False
@@ -203,10 +203,10 @@ class PrefixTree:
         base = _base_of(checkpoint.node)
         saving = checkpoint.node.end - (base.node.end if base else 0)
         proven = math.log2(1 + min(checkpoint.hits, MAX_CREDITED_HITS))
-        checkpoint.claim = checkpoint.used_at + self._worth(saving) + proven
-        self._ranked.put(checkpoint.id, checkpoint.claim)
+        checkpoint.retention = checkpoint.used_at + self._worth(saving) + proven
+        self._ranked.put(checkpoint.id, checkpoint.retention)
         if not checkpoint.node.children:
-            self._leaves.put(checkpoint.id, checkpoint.claim)
+            self._leaves.put(checkpoint.id, checkpoint.retention)
 
 
 def _base_of(node: Node) -> Checkpoint | None:

@@ -50,7 +50,7 @@ class Backbone:
             if self.model.rank.degree > 1:
                 dist.all_reduce(self._residual[:1])
             return
-        if order.pictured and self.model.rank.degree > 1:
+        if order.has_images and self.model.rank.degree > 1:
             dist.broadcast(self._spare_rotation[: order.shape.tokens], 0)
         self.graphs.run(order.shape, partial(self._forward, order.shape, order.long_chunk))
 

@@ -21,9 +21,9 @@ from baton.engine.sizing import Sizes, choose_sizes
 from baton.errors import SetupError
 from baton.kernels import reference
 from baton.kernels.interface import Kernels
+from baton.loading.architectures import FAMILIES
+from baton.loading.source import ModelSource
 from baton.models.decoder import Decoder
-from baton.models.families import FAMILIES
-from baton.models.source import ModelSource
 from baton.models.weights import Weights
 from baton.options import EngineOptions, ModelOptions, WorkerOptions
 from baton.parallel.crew import Crew

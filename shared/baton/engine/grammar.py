@@ -8,7 +8,7 @@ from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer
 from llguidance.numpy import allocate_token_bitmask, fill_next_token_bitmask_par
 from numpy.typing import NDArray
 
-from baton.models.source import ModelSource
+from baton.loading.source import ModelSource
 
 
 class Grammars:

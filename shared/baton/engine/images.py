@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from baton.engine.staging import upload
-from baton.models.pictures import PictureError, read_pixels
+from baton.loading.images import ImageError, read_pixels
 from baton.models.vision import VisionTower
 from baton.protocol.images import Image, rotary_lag
 from baton.protocol.messages import Job
@@ -32,7 +32,7 @@ class Images:
         for number, image in enumerate(job.images, 1):
             try:
                 self._embeddings(image)
-            except PictureError as error:
+            except ImageError as error:
                 return f"Image {number} of the request cannot be used: {error}."
         return None
 
@@ -65,11 +65,11 @@ class Images:
                 self._kept.move_to_end(image.digest)
                 return self._kept[image.digest]
         if self._tower is None:
-            raise PictureError("the worker has loaded no vision tower")
+            raise ImageError("the worker has loaded no vision tower")
         found = self._encode(read_pixels(image.data, self._tower.settings))
         rows, columns, _ = found.shape
         if (rows * columns, max(rows, columns)) != (image.length, image.side):
-            raise PictureError("the router and the worker disagree on its size")
+            raise ImageError("the router and the worker disagree on its size")
         with self._keeping:
             self._kept[image.digest] = found
             while sum(each.nbytes for each in self._kept.values()) > max(KEPT_BYTES, found.nbytes):
@@ -83,7 +83,7 @@ class Images:
             try:
                 found = self._tower.encode(upload(pixels, self._device))
             except torch.OutOfMemoryError:
-                raise PictureError("it is too large for the GPU's free memory") from None
+                raise ImageError("it is too large for the GPU's free memory") from None
             if self._stream:
                 self._stream.synchronize()
         return found

@@ -58,7 +58,7 @@ class Engine:
 
         for chunk, scores in launch.prompt_scores:
             sequence = chunk.sequence
-            logprobs = sequence.rules.prompt_logprobs
+            logprobs = sequence.processor.prompt_logprobs
             logprobs[chunk.start :] = [each for part in scores for each in part.read()]
             if chunk.end == len(sequence.tokens) and sequence.phase is not Phase.ENDED:
                 scored = PromptScored(*sequence.key, logprobs)

@@ -175,9 +175,9 @@ def _pack_images(step: Step, fields: Fields, spare_token: int, spare_rotary: int
         for image in chunk.sequence.job.images:
             rotary[own][max(image.end - chunk.start, 0) :] -= image.length - image.side
         if chunk.sequence.job.images:
-            pictured = start + np.flatnonzero(fields["token"][own] < 0)
-            fields["token"][pictured] = spare_token + pictured
-            rotary[pictured] = spare_rotary + pictured
+            in_images = start + np.flatnonzero(fields["token"][own] < 0)
+            fields["token"][in_images] = spare_token + in_images
+            rotary[in_images] = spare_rotary + in_images
 
 
 def _long_chunk(chunks: list[Chunk], fields: Fields) -> LongChunk | None:

@@ -61,12 +61,12 @@ class Runner(Backbone):
         """Everything up to the logits. The step before may still be unconfirmed."""
         order = Order(journals_due(step) if self.pools.journals.numel() else [], step.page_copies)
         if rows := len(step.decodes) + len(step.chunks):
-            order.pictured = any(map(images_in, step.chunks))
+            order.has_images = any(map(images_in, step.chunks))
             order.shape = fit(measure(step), self._shapes)
             order.long_chunk = self._packer.pack(step, order.shape)
         if self.crew.followers:
             self.crew.tell(replace(order, packed=self._packer.packed()) if rows else order)
-        if order.pictured:
+        if order.has_images:
             self.images.write(step, self._spare_embedding, self._spare_rotation)
         self.run(order)
         launch = Launch(step)

@@ -11,8 +11,8 @@ from xxhash import xxh3_64_digest
 
 from baton.engine.grammar import Grammars
 from baton.engine.graphs import Graphs
+from baton.engine.logits_processor import LogitsProcessor, process_logits
 from baton.engine.logprobs import Scores
-from baton.engine.rules import Rules, apply_rules
 from baton.engine.staging import Staging, download, upload
 from baton.kernels.batch import SampleBatch
 from baton.kernels.interface import NOT_FINITE, Kernels
@@ -38,7 +38,7 @@ class Draw:
     def read(self) -> list[Sampled]:
         results = []
         for sequence, token in zip(self.sequences, self.tokens.tolist(), strict=True):
-            error = sequence.rules.error
+            error = sequence.processor.error
             if token == NOT_FINITE and not error:
                 error = "the model's logits are not finite, or the request allows no token"
             results.append(Sampled([token], error=error))
@@ -65,16 +65,16 @@ class Sampler:
 
     def draw(self, rows: list[tuple[Sequence, int]], padded: int) -> Draw:
         """Sample for each (sequence, length). The step before must have been confirmed."""
-        ruled: dict[int, Sequence] = {}
+        processed: dict[int, Sequence] = {}
         scored: list[int] = []
         table: list[bytes] = []
         greedy = True
         for row, (sequence, length) in enumerate(rows):
             sampling = sequence.job.sampling
-            sequence.rules = sequence.rules or Rules(sequence, self._grammars)
+            sequence.processor = sequence.processor or LogitsProcessor(sequence, self._grammars)
             if length == len(sequence.tokens) and sequence.phase is not Phase.ENDED:
-                if sequence.rules.any:
-                    ruled[row] = sequence
+                if sequence.processor.any:
+                    processed[row] = sequence
                 if sampling.logprobs is not None:
                     scored.append(row)
             temperature, key = 0.0, b""
@@ -93,8 +93,8 @@ class Sampler:
         if scored:
             at = upload(np.array(scored), self._logits.device)
             logprobs = self._logits[at].log_softmax(-1)
-        if ruled:
-            apply_rules(self._logits, ruled, self._grammars)
+        if processed:
+            process_logits(self._logits, processed, self._grammars)
         self._graphs.run(("sample", padded, greedy), partial(self.sample, padded, greedy))
         scores = None
         if scored:

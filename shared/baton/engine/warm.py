@@ -3,7 +3,7 @@
 import torch
 
 from baton.engine.build import build_engine
-from baton.models.source import resolve
+from baton.loading.source import resolve
 from baton.options import EngineOptions, ModelOptions
 
 

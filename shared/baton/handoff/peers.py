@@ -5,8 +5,8 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from baton.handoff.link import Link
 from baton.handoff.movers import Movers
+from baton.handoff.peer_connection import PeerConnection
 from baton.protocol.messages import Hello, Peer
 from baton.protocol.peers import Closed, Ended, FromReceiver, Target
 
@@ -28,10 +28,10 @@ class Peers:
         self._loop = loop
         self._mover = mover
         self._post = post
-        self._links: dict[Peer, Link] = {}
+        self._connections: dict[Peer, PeerConnection] = {}
         self._targets: dict[Peer, Target] = {}
         # A peer keeps memory in quarantine until it hears Ended, so that is repeated on every
-        # new link until it answers.
+        # new connection until it answers.
         self._owed: dict[Peer, dict[int, Ended]] = {}
         self._down_since: dict[Peer, float] = {}
 
@@ -40,9 +40,9 @@ class Peers:
     ) -> None:
         self._received, self._lost = received, lost
 
-    def link(self, peer: Peer) -> Link:
-        if peer not in self._links:
-            link = self._links[peer] = Link(
+    def connection(self, peer: Peer) -> PeerConnection:
+        if peer not in self._connections:
+            connection = self._connections[peer] = PeerConnection(
                 peer,
                 self._hello,
                 self._loop,
@@ -50,11 +50,11 @@ class Peers:
                 lambda *event: self._post(partial(self._on_lost, *event)),
             )
             for ended in self._owed.get(peer, {}).values():
-                link.send(ended)
-        return self._links[peer]
+                connection.send(ended)
+        return self._connections[peer]
 
     def announce_end(self, peer: Peer, ended: Ended) -> None:
-        self.link(peer).send(ended)
+        self.connection(peer).send(ended)
         self._owed.setdefault(peer, {})[ended.id] = ended
 
     def note_target(self, peer: Peer, target: Target) -> None:
@@ -63,20 +63,20 @@ class Peers:
             self._mover.forget(known)
         self._targets[peer] = target
 
-    def _on_message(self, link: Link, message: FromReceiver) -> None:
-        if isinstance(message, Closed) and (owed := self._owed.get(link.peer)):
+    def _on_message(self, connection: PeerConnection, message: FromReceiver) -> None:
+        if isinstance(message, Closed) and (owed := self._owed.get(connection.peer)):
             owed.pop(message.id, None)
             if not owed:
-                del self._owed[link.peer]
-        self._received(link.peer, message)
+                del self._owed[connection.peer]
+        self._received(connection.peer, message)
 
-    def _on_lost(self, link: Link, reason: str, gone: bool) -> None:
-        peer = link.peer
+    def _on_lost(self, connection: PeerConnection, reason: str, gone: bool) -> None:
+        peer = connection.peer
         self._lost(peer, reason)  # first, so that what it abandons does not dial again at once
-        del self._links[peer]
+        del self._connections[peer]
         now = time.monotonic()
         down_since = self._down_since.pop(peer, now)
-        if link.was_up:
+        if connection.was_up:
             down_since = now
         if gone or now - down_since > GIVE_UP_S:
             self._owed.pop(peer, None)
@@ -90,4 +90,4 @@ class Peers:
 
     def _redial(self, peer: Peer) -> None:
         if peer in self._down_since:
-            self.link(peer)
+            self.connection(peer)

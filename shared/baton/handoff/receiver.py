@@ -10,9 +10,9 @@ from baton.handoff.movers import Movers
 from baton.handoff.quarantine import Key, Quarantine
 from baton.protocol.messages import Adopted, WorkerInfo
 from baton.protocol.peers import Accept, Closed, Commit, Decline, Ended, Offer
+from baton.request_log import note
 from baton.scheduler.scheduler import Scheduler
 from baton.scheduler.sequence import Phase, Sequence
-from baton.trail import note
 
 log = logging.getLogger(__name__)
 

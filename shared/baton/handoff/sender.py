@@ -15,9 +15,9 @@ from baton.handoff.write import Write
 from baton.protocol.messages import Job, Peer, Returned, Sampling, Stayed, WorkerInfo
 from baton.protocol.peers import Accept, Cargo, Closed, Commit, Decline, Ended, FromReceiver, Offer
 from baton.protocol.tokens import cut
+from baton.request_log import note
 from baton.scheduler.scheduler import Scheduler
 from baton.scheduler.sequence import Phase, Sequence
-from baton.trail import note
 
 WRITE_TIMEOUT_S = 30.0
 MIGRATION_SLACK_TOKENS = 64  # a running sequence may grow by this much before it has to pause
@@ -91,7 +91,7 @@ class Sender:
                     self._offer(departure)
             elif sequence.holding is not departure.holding or sequence.phase is Phase.WAITING:
                 self._abandon(departure, "the sequence was preempted")
-            elif departure.source and self._overdue(departure):
+            elif departure.pinned and self._overdue(departure):
                 self._abandon(departure, "a write timed out")
             else:
                 self._stream(departure)
@@ -113,12 +113,12 @@ class Sender:
             process=self._mover.process,
             degree=self._mover.degree,
         )
-        self._peers.link(departure.peer).send(offer)
+        self._peers.connection(departure.peer).send(offer)
 
     def _stream(self, departure: Departure) -> None:
         sequence, layout = departure.sequence, self._memory.layout
         assert sequence.holding
-        idle = departure.stage is Stage.STREAMING and not departure.source
+        idle = departure.stage is Stage.STREAMING and not departure.pinned
         final = sequence.computed // layout.page_tokens
         if departure.cargo == "running" and sequence.launched >= sequence.prefill_end:
             full = sequence.launched + _STEPS_IN_FLIGHT >= departure.room
@@ -143,8 +143,8 @@ class Sender:
         last = departure.stage is Stage.COMMITTING
         slots = [(holding.slot, accept.slot)] if last and holding.slot else []
         departure.sent, departure.active_at = upto, time.monotonic()
-        departure.source = self._memory.pin(own, holding.slot if last else 0)
-        link = self._peers.link(departure.peer)
+        departure.pinned = self._memory.pin(own, holding.slot if last else 0)
+        link = self._peers.connection(departure.peer)
         commit = Commit(departure.id, departure.sequence.tokens[departure.offered :].tolist())
 
         def ended(error: str | None) -> None:
@@ -158,9 +158,9 @@ class Sender:
             ended(None)
 
     def _written(self, departure: Departure, error: str | None) -> None:
-        assert departure.source
-        self._memory.release(departure.source)
-        departure.source, departure.write_failed = None, error is not None
+        assert departure.pinned
+        self._memory.release(departure.pinned)
+        departure.pinned, departure.write_failed = None, error is not None
         if departure.stage is Stage.ABANDONED:
             self._conclude(departure)
         elif error:
@@ -197,7 +197,7 @@ class Sender:
         departure.stage = Stage.ABANDONED
         if stage is Stage.PENDING:
             del self.departures[departure.id]
-        elif not departure.source:
+        elif not departure.pinned:
             self._conclude(departure)
         if departure.cargo == "prefix" or sequence.phase is Phase.ENDED:
             self._let_go(departure, adopted=False)

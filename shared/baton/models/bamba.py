@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from baton.kernels.interface import Mamba2Spec
+from baton.loading.source import ModelSource
 from baton.models.decoder import Decoder, load_swiglu
 from baton.models.layers import Mamba2
 from baton.models.llama import head_dim, load_attention
 from baton.models.rope import rotation_table
-from baton.models.source import ModelSource
 from baton.models.weights import Weights
 
 

@@ -11,9 +11,9 @@ from baton.cache.layout import CacheLayout
 from baton.errors import SetupError
 from baton.kernels.batch import Batch
 from baton.kernels.interface import Kernels, Residual
+from baton.loading.source import ModelSource
 from baton.models.layers import Attention, DeltaNet, Layer, Mamba2, SwiGLU, Views
 from baton.models.shards import shard
-from baton.models.source import ModelSource
 from baton.models.vision import VisionTower
 from baton.models.weights import Weights
 

@@ -8,13 +8,13 @@ from typing import Any
 
 from torch import Tensor
 
+from baton.loading.source import ModelSource
 from baton.models.bamba import load_mamba2
 from baton.models.decoder import Decoder
 from baton.models.experts import stack_experts
 from baton.models.layers import Attention, Experts, Mamba2, SwiGLU
 from baton.models.llama import head_dim, load_attention
 from baton.models.rope import no_rotation, rotation_table
-from baton.models.source import ModelSource
 from baton.models.weights import Weights
 
 

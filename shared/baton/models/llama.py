@@ -5,10 +5,10 @@ from typing import Any
 from torch import Tensor
 
 from baton.kernels.interface import AttentionSpec
+from baton.loading.source import ModelSource
 from baton.models.decoder import Decoder, load_swiglu
 from baton.models.layers import Attention
 from baton.models.rope import rotation_table
-from baton.models.source import ModelSource
 from baton.models.weights import Weights
 
 

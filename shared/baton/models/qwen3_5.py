@@ -5,11 +5,11 @@ from typing import Any
 from torch import Tensor
 
 from baton.kernels.interface import AttentionSpec, DeltaNetSpec
+from baton.loading.source import ModelSource
 from baton.models.decoder import Decoder, load_swiglu
 from baton.models.experts import stack_experts
 from baton.models.layers import Attention, DeltaNet, Experts
 from baton.models.rope import rotation_table
-from baton.models.source import ModelSource
 from baton.models.vision import VisionTower
 from baton.models.weights import Weights
 
@@ -38,8 +38,8 @@ class Qwen35(Decoder):
             load = _experts if config.get("num_experts") else load_swiglu
             self.add(load(config, weights, f"{name}.mlp", norm))
         self.norm = _norm(weights, f"{prefix}.norm", hidden)
-        if source.pictures and (source.dummy or "model.visual.pos_embed.weight" in weights):
-            self.vision = VisionTower(source, source.pictures, weights, rotation)
+        if source.images and (source.dummy or "model.visual.pos_embed.weight" in weights):
+            self.vision = VisionTower(source, source.images, weights, rotation)
 
 
 def _layer_types(config: dict[str, Any]) -> list[str]:

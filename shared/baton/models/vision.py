@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from baton.models.pictures import PictureSettings
-from baton.models.source import ModelSource
+from baton.loading.images import ImageSettings
+from baton.loading.source import ModelSource
 from baton.models.weights import Weights
 
 PREFIX = "model.visual"
@@ -22,7 +22,7 @@ Affine = tuple[Tensor, Tensor]
 
 class VisionTower:
     def __init__(
-        self, source: ModelSource, settings: PictureSettings, weights: Weights, rotation: Tensor
+        self, source: ModelSource, settings: ImageSettings, weights: Weights, rotation: Tensor
     ) -> None:
         def affine(name: str, *shape: int) -> Affine:
             weight = weights.matrix(f"{PREFIX}.{name}.weight", *shape)

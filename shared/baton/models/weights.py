@@ -8,7 +8,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from baton.errors import SetupError
-from baton.models.source import ModelSource
+from baton.loading.source import ModelSource
 from baton.parallel.rank import Rank
 
 DUMMY_STD = 0.02

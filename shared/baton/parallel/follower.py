@@ -22,12 +22,12 @@ from baton.handoff.mover import Mover
 from baton.handoff.reslice import scatter
 from baton.handoff.write import Write
 from baton.lifeline import die_with_parent
-from baton.models.source import resolve
+from baton.loading.source import resolve
 from baton.parallel import messages
 from baton.parallel.crew import join_group
 from baton.worker.checksum import head_digests
 from baton.worker.hardware import Hardware
-from baton.worker.locality import settle_in
+from baton.worker.locality import bind_to_device
 from baton.worker.main import SWITCH_INTERVAL_S
 
 
@@ -81,7 +81,9 @@ class Subordinate:
 
     def _load(self, wanted: messages.Load) -> Sizes:
         self._wanted, options = wanted, wanted.engine
-        if wanted.worker and (objection := settle_in(options.device, wanted.worker, Hardware())):
+        if wanted.worker and (
+            objection := bind_to_device(options.device, wanted.worker, Hardware())
+        ):
             raise SetupError(f"--require-rdma is set, but on {options.device} {objection}.")
         self._device = build.choose_device(options.device)
         source = resolve(wanted.model, weights=True)

@@ -35,7 +35,7 @@ class Order(Struct, tag=True):
     page_copies: list[tuple[int, int]]
     shape: Shape | None = None  # None if it has no tokens
     long_chunk: LongChunk | None = None
-    pictured: bool = False
+    has_images: bool = False
     packed: bytes = b""  # the batch, for a rank that did not pack it
 
 

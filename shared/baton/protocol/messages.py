@@ -139,7 +139,7 @@ class Drain(Struct, tag=True):
     """Take nothing new and exit once empty, as on SIGTERM."""
 
 
-class Bequeath(Struct, tag=True):
+class PushPrefixes(Struct, tag="Bequeath"):
     """Tell a draining worker where to push its most valuable prefixes. The first one counts."""
 
     peer: Peer
@@ -152,7 +152,7 @@ class Ping(Struct, tag=True):
 HEARTBEAT_S = 0.5
 ROUTER_SILENCE_S = 30.0
 
-Command = Generate | Cancel | Migrate | Push | Checksum | Drain | Bequeath | Ping
+Command = Generate | Cancel | Migrate | Push | Checksum | Drain | PushPrefixes | Ping
 
 
 # From a worker to a router.

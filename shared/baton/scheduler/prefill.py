@@ -15,17 +15,17 @@ def cut_chunk(sequence: Sequence, budget: int, memory: Memory, step: Step) -> Ch
     start = position = sequence.launched
     chunk = Chunk(sequence, start, min(sequence.prefill_end, start + budget))
     read = sequence.holding.slot if start else None
-    if source := sequence.source:
-        read = source.slot if start else None
-        for page in source.pages:
+    if kept := sequence.resumes_from:
+        read = kept.slot if start else None
+        for page in kept.pages:
             own = sequence.holding.pages[start // memory.layout.page_tokens]
             step.page_copies.append((page, own))
-        step.pins.append(source)
-        sequence.source = None
+        step.pins.append(kept)
+        sequence.resumes_from = None
 
     while sequence.marks and sequence.marks[0] <= chunk.end:
         mark = sequence.marks.pop(0)
-        checkpoint = memory.claim_checkpoint(mark - sequence.marked)
+        checkpoint = memory.allocate_checkpoint(mark - sequence.marked)
         if checkpoint is None:
             continue
         step.pins.append(checkpoint)
@@ -38,7 +38,7 @@ def cut_chunk(sequence: Sequence, budget: int, memory: Memory, step: Step) -> Ch
     if position < chunk.end:
         chunk.segments.append(Segment(chunk.end - position, read, sequence.holding.slot))
     elif read:
-        sequence.source = memory.pin(slot=read)  # the next chunk starts from the checkpoint
+        sequence.resumes_from = memory.pin(slot=read)  # the next chunk starts from the checkpoint
     sequence.launched = chunk.end
     step.chunks.append(chunk)
     return chunk

@@ -64,7 +64,7 @@ class Scheduler:
         yields = self.waiting and (self.waiting[0].started or (self._full and self._overtaken))
         if yields or not self._seats:
             return False
-        holding = self.memory.claim(tokens, shared, self._spare_pages())
+        holding = self.memory.allocate(tokens, shared, self._spare_pages())
         if holding is None:
             return False
         self.sequences[sequence.key] = sequence
@@ -192,14 +192,14 @@ class Scheduler:
 
     def _start(self, sequence: Sequence, match: Match) -> bool:
         length = len(sequence.tokens)
-        claimed = self.memory.resume(match, length, self._spare_pages())
-        if claimed is None and not self.seated and not self._settling:
+        allocated = self.memory.resume(match, length, self._spare_pages())
+        if allocated is None and not self.seated and not self._settling:
             # It fits only in the room that the page it would copy takes up.
             match = Match()
-            claimed = self.memory.resume(match, length)
-        if claimed is None:
+            allocated = self.memory.resume(match, length)
+        if allocated is None:
             return False
-        holding, sequence.source = claimed
+        holding, sequence.resumes_from = allocated
         self.memory.tree.credit(match, sequence.job.hints)
         self.waiting.remove(sequence)
         self._seat(sequence, holding, Phase.RUNNING)
@@ -266,11 +266,11 @@ class Scheduler:
         leaving = sequence.phase in (Phase.WAITING, Phase.ENDED)
         if not leaving or not sequence.holding or sequence.in_flight:
             return
-        if sequence.source:
-            self.memory.release(sequence.source)
+        if sequence.resumes_from:
+            self.memory.release(sequence.resumes_from)
         elif self._file(sequence, sequence.computed, sequence.holding.slot):
             self.settle(sequence)
-        sequence.source, sequence.unsettled = None, 0
+        sequence.resumes_from, sequence.unsettled = None, 0
         self.memory.release(self.unseat(sequence))
 
     def _file(self, sequence: Sequence, position: int, slot: int) -> bool:

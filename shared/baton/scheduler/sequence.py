@@ -39,12 +39,12 @@ class Sequence:
 
         self.holding: Holding | None = None
         self.seat = 0  # its row in the device's per-sequence buffers
-        self.source: Holding | None = None  # where its state is, while not in its own memory
+        self.resumes_from: Holding | None = None  # where its state is, while not in its own memory
         self.unsettled = 0  # decode steps since its slot was last exact
         self.marks: list[int] = []  # positions still to checkpoint, ascending
         self.marked = 0  # the deepest checkpoint that it resumed from or has launched
         self.awaits: tuple[Sequence, int] | None = None  # who is computing its prefix, to where
-        self.rules: Any = None  # the sampler's own notes, which it can rebuild from the tokens
+        self.processor: Any = None  # the sampler's own notes, which it can rebuild from the tokens
 
     @property
     def key(self) -> tuple[str, int]:

@@ -10,9 +10,9 @@ from baton.handoff.sender import Sender
 from baton.protocol.messages import Peer
 from baton.scheduler.scheduler import Scheduler
 
-BEQUEATHED_PREFIXES = 32
-HEIR_WAIT_S = 0.3  # for a router to name an heir
-BEQUEST_S = 1.0  # the longest that an otherwise empty worker goes on pushing prefixes
+PUSHED_PREFIXES = 32
+SUCCESSOR_WAIT_S = 0.3  # for a router to name a successor
+PUSHING_S = 1.0  # the longest that an otherwise empty worker goes on pushing prefixes
 
 
 class Draining:
@@ -21,20 +21,20 @@ class Draining:
         self._sender = sender
         self._timeout = timeout
         self._began = self._busy_at = time.monotonic()
-        self._heir: Peer | None = None
-        self._bequest: list[tuple[bytes, str]] = []  # tokens and salt, the most valuable last
+        self._successor: Peer | None = None
+        self._unpushed: list[tuple[bytes, str]] = []  # tokens and salt, the most valuable last
 
-    def name_heir(self, peer: Peer) -> None:
-        if self._heir is None and self._sender:
+    def name_successor(self, peer: Peer) -> None:
+        if self._successor is None and self._sender:
             checkpoints = self._scheduler.memory.tree.checkpoints.values()
-            ranked = sorted(checkpoints, key=attrgetter("claim"))[-BEQUEATHED_PREFIXES:]
-            self._heir = peer
-            self._bequest = [(checkpoint.tokens(), checkpoint.salt) for checkpoint in ranked]
+            ranked = sorted(checkpoints, key=attrgetter("retention"))[-PUSHED_PREFIXES:]
+            self._successor = peer
+            self._unpushed = [(checkpoint.tokens(), checkpoint.salt) for checkpoint in ranked]
 
     def advance(self) -> None:
         """Push one prefix at a time, and none while a sequence is on its way out."""
-        while self._bequest and self._heir and self._sender and not self._sender.departures:
-            self._sender.push(*self._bequest.pop(), self._heir, lambda ok: None)
+        while self._unpushed and self._successor and self._sender and not self._sender.departures:
+            self._sender.push(*self._unpushed.pop(), self._successor, lambda ok: None)
 
     def is_over(self, has_routers: bool) -> bool:
         now = time.monotonic()
@@ -43,8 +43,8 @@ class Draining:
         if self._scheduler.sequences:
             self._busy_at = now
             return False
-        if self._bequest or (self._sender and self._sender.departures):
-            return now - self._busy_at > BEQUEST_S
-        if self._heir is None and has_routers and self._scheduler.memory.tree.checkpoints:
-            return now - self._began > HEIR_WAIT_S
+        if self._unpushed or (self._sender and self._sender.departures):
+            return now - self._busy_at > PUSHING_S
+        if self._successor is None and has_routers and self._scheduler.memory.tree.checkpoints:
+            return now - self._began > SUCCESSOR_WAIT_S
         return True

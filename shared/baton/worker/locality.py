@@ -80,7 +80,7 @@ def ucx_objection() -> str | None:
     return "UCX opened no RDMA device: set UCX_LOG_LEVEL=debug to see why"
 
 
-def settle_in(device: str, options: WorkerOptions, hardware: Hardware) -> str | None:
+def bind_to_device(device: str, options: WorkerOptions, hardware: Hardware) -> str | None:
     """Call it before memory is touched or UCX starts. Returns why --require-rdma is not met."""
     gpu = locate(hardware, choose_device(device))
     if gpu and options.numa_bind and (cpus := choose_cpus(hardware, gpu, os.sched_getaffinity(0))):

@@ -15,13 +15,13 @@ from baton.engine.build import build_engine, choose_devices
 from baton.engine.loop import Engine
 from baton.errors import SetupError
 from baton.handoff.agent import nixl_available
-from baton.models.source import ModelSource, resolve
+from baton.loading.source import ModelSource, resolve
 from baton.options import EngineOptions, ModelOptions, WorkerOptions
 from baton.parallel.crew import Crew
 from baton.protocol.connection import join_address
 from baton.protocol.messages import Role, WorkerInfo
 from baton.worker.hardware import Hardware
-from baton.worker.locality import settle_in
+from baton.worker.locality import bind_to_device
 from baton.worker.network import Network
 from baton.worker.worker import Worker
 
@@ -55,7 +55,7 @@ def run_worker(
 
     # Before this rank settles in, or the others would inherit its cores and ports as a choice.
     crew = Crew(len(choose_devices(engine_options)))
-    while objection := settle_in(engine_options.device, options, Hardware()):
+    while objection := bind_to_device(engine_options.device, options, Hardware()):
         problem = f"--require-rdma is set, but {objection}."
         if probes is None:
             raise SetupError(problem)

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 import uvloop
 from msgspec import Struct
 
-from baton.handoff.link import keep_pinging
+from baton.handoff.peer_connection import keep_pinging
 from baton.protocol.connection import MAX_HELLO_BYTES, Connection, speaks
 from baton.protocol.messages import (
     HEARTBEAT_S,

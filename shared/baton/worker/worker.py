@@ -17,7 +17,6 @@ from baton.handoff.sender import Sender
 from baton.options import WorkerOptions
 from baton.protocol import messages
 from baton.protocol.messages import (
-    Bequeath,
     Cancel,
     Checksum,
     Command,
@@ -31,14 +30,15 @@ from baton.protocol.messages import (
     Peer,
     Push,
     Pushed,
+    PushPrefixes,
     Returned,
     Stayed,
     Update,
     WorkerInfo,
 )
 from baton.protocol.peers import Commit, Ended, Offer
+from baton.request_log import note
 from baton.scheduler.sequence import Phase, Sequence
-from baton.trail import note
 from baton.worker.checks import objection_to
 from baton.worker.checksum import checksum
 from baton.worker.drain import Draining
@@ -134,8 +134,8 @@ class Worker:
                 self._scheduler.outbox.append((router, checksum(self.engine, command)))
             case Drain():
                 self.drain()
-            case Bequeath(peer) if self._draining:
-                self._draining.name_heir(peer)
+            case PushPrefixes(peer) if self._draining:
+                self._draining.name_successor(peer)
 
     def _generate(self, router: str, command: Generate, objection: str | None) -> None:
         self._accepted_jobs += 1

@@ -10,7 +10,7 @@ import httpx
 import openai
 import uvicorn
 
-from baton.models.source import resolve
+from baton.loading.source import resolve
 from baton.options import ModelOptions
 from baton.protocol.messages import Logprobs
 from baton.protocol.tokens import unpack

@@ -6,7 +6,7 @@ from llguidance import LLMatcher, LLTokenizer
 
 from baton_router.text import trial
 from baton_router.text.calls import HERMES, LLAMA, XML
-from baton_router.text.grammar import Answer, build
+from baton_router.text.grammar import ContentFormat, build
 from baton_router.text.parser import Parser, Syntax
 from baton_router.text.tokenizer import Disguise
 from tests.router.text.templates import PARAMETERS, xml_call
@@ -24,7 +24,7 @@ RICH = {
     "$defs": {"place": PARAMETERS | {"additionalProperties": False}},
 }
 FUNCTIONS = {"weather": PARAMETERS, "rich": RICH, "now": {}}
-NUMBER = Answer("json", {"type": "integer"})
+NUMBER = ContentFormat("json", {"type": "integer"})
 
 
 @pytest.fixture(scope="module")
@@ -128,15 +128,15 @@ def test_with_tools_and_a_format_the_reply_is_either(tokenizer, accepts):
 
 
 def test_patterns_and_choices_are_enforced(accepts):
-    pattern = build({}, None, Answer("regex", r"\d+/\d+"))
+    pattern = build({}, None, ContentFormat("regex", r"\d+/\d+"))
     assert accepts(pattern, "3/4") and not accepts(pattern, "3/")
-    choice = build({}, None, Answer("choice", ["sí", 'say "no"']))
+    choice = build({}, None, ContentFormat("choice", ["sí", 'say "no"']))
     assert accepts(choice, "sí") and accepts(choice, 'say "no"') and not accepts(choice, "si")
 
 
 def test_a_bound_that_means_no_limit_compiles():
     schema = {"type": "array", "maxItems": 2**31 - 1, "items": {"maxLength": 2**31 - 1}}
-    assert trial.fault(build({}, None, Answer("json", schema)).lark) is None
+    assert trial.fault(build({}, None, ContentFormat("json", schema)).lark) is None
 
 
 def test_a_schema_that_would_crash_the_compiler_is_only_refused():
@@ -144,13 +144,13 @@ def test_a_schema_that_would_crash_the_compiler_is_only_refused():
         f"d{n}": {"type": "array", "items": {"$ref": f"#/$defs/d{n + 1}"}} for n in range(3000)
     }
     schema = {"$ref": "#/$defs/d0", "$defs": chain | {"d3000": {}}}
-    assert "too deep" in trial.fault(build({}, None, Answer("json", schema)).lark)
+    assert "too deep" in trial.fault(build({}, None, ContentFormat("json", schema)).lark)
 
 
 def test_a_keyword_that_cannot_be_enforced_is_named_unless_the_schema_is_lenient():
     schema = {"type": "array", "uniqueItems": True}
-    assert "uniqueItems" in trial.fault(build({}, None, Answer("json", schema)).lark)
-    assert trial.fault(build({}, None, Answer("json", schema, lenient=True)).lark) is None
+    assert "uniqueItems" in trial.fault(build({}, None, ContentFormat("json", schema)).lark)
+    assert trial.fault(build({}, None, ContentFormat("json", schema, lenient=True)).lark) is None
 
 
 def test_references_in_an_xml_argument_lead_where_they_do_in_the_whole_schema(tokenizer, accepts):

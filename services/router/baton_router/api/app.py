@@ -12,7 +12,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.routing import Route
 
 from baton.errors import SetupError
-from baton.models.source import ModelSource
+from baton.loading.source import ModelSource
 from baton_router.api import status
 from baton_router.api.body import Body
 from baton_router.api.chat import chat

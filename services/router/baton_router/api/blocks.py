@@ -6,7 +6,7 @@ from typing import Any, Literal, Protocol
 
 from baton_router.api.errors import ApiError
 from baton_router.api.exchange import Exchange, named_event
-from baton_router.api.run import Run, Step
+from baton_router.api.run import ChoiceOutput, Run
 
 Event = dict[str, Any]
 
@@ -31,7 +31,7 @@ class Dialect(Protocol):
     def begun(self, block: Block) -> list[Event]: ...
     def extended(self, block: Block, text: str) -> list[Event]: ...
     def ended(self, block: Block, cut_off: bool) -> list[Event]: ...
-    def closed(self, last: Step) -> list[Event]: ...
+    def closed(self, last: ChoiceOutput) -> list[Event]: ...
     def failed(self, error: ApiError) -> list[Event]: ...
     def whole(self) -> Event: ...
 
@@ -44,8 +44,8 @@ async def send_blocks(run: Run, dialect: Dialect, exchange: Exchange, stream: bo
         await exchange.open_stream(lambda error: encoded(dialect.failed(error)))
     events = dialect.opened()
     block = None
-    async for step in run.steps:
-        for kind, text in step.pieces:
+    async for output in run.outputs:
+        for kind, text in output.pieces:
             if kind != "arguments" and (block is None or kind == "call" or kind != block.kind):
                 events += dialect.ended(block, False) if block else []
                 block = Block(block.index + 1 if block else 0, kind, text if kind == "call" else "")
@@ -54,11 +54,11 @@ async def send_blocks(run: Run, dialect: Dialect, exchange: Exchange, stream: bo
                 assert block
                 block.parts.append(text)
                 events += dialect.extended(block, text)
-        if step.finish:
+        if output.finish:
             if block is None:  # clients expect at least one
                 block = Block(0, "content")
                 events += dialect.begun(block)
-            events += dialect.ended(block, step.finish == "length") + dialect.closed(step)
+            events += dialect.ended(block, output.finish == "length") + dialect.closed(output)
         if stream and events:
             await exchange.write(encoded(events))
         events = []

@@ -4,18 +4,18 @@ import secrets
 from typing import Any
 
 from baton.protocol.tokens import unpack
-from baton_router.api.ask import plan
 from baton_router.api.chat_request import ChatRequest
 from baton_router.api.choices import Envelope, finite, token_label
 from baton_router.api.exchange import Exchange
-from baton_router.api.run import Step, running
+from baton_router.api.prepare import prepared
+from baton_router.api.run import ChoiceOutput, running
 from baton_router.api.served import Served
 from baton_router.text.tokenizer import Tokenizer
 
 
 async def chat(served: Served, exchange: Exchange) -> None:
     body = served.read(exchange, ChatRequest)
-    planned = await plan(body.ask(served.options), served, exchange)
+    planned = await prepared(body.to_spec(served.options), served, exchange)
     extra = {}
     if body.return_token_ids:
         extra["prompt_token_ids"] = served.shown_ids(unpack(planned.generations[0].prompt))
@@ -26,16 +26,16 @@ async def chat(served: Served, exchange: Exchange) -> None:
         envelope = Envelope(body, run, exchange, "chatcmpl", kind)
         if body.stream:
             await envelope.open_stream()
-            async for step in run.steps:
-                if choice := writers[step.index].choice(step):
+            async for output in run.outputs:
+                if choice := writers[output.index].choice(output):
                     await exchange.write(envelope.chunk(choice, **extra))
                     extra = {}
             await envelope.end_stream()
             return
         parts: list[list[Any]] = [[] for _ in writers]
-        async for step in run.steps:
-            if choice := writers[step.index].choice(step):
-                parts[step.index].append(choice)
+        async for output in run.outputs:
+            if choice := writers[output.index].choice(output):
+                parts[output.index].append(choice)
         await envelope.reply([_joined(chunks) for chunks in parts], **extra)
 
 
@@ -48,14 +48,14 @@ class _Writer:
         self._begun = False
         self._calls = 0
 
-    def choice(self, step: Step) -> dict[str, Any] | None:
+    def choice(self, output: ChoiceOutput) -> dict[str, Any] | None:
         """None if there is nothing to tell yet."""
         body = self._body
         delta: dict[str, Any] = {}
         if not self._begun:
             self._begun = True
             delta["role"] = "assistant"
-        for kind, text in step.pieces:
+        for kind, text in output.pieces:
             if kind == "content":
                 delta["content"] = delta.get("content", "") + text
             elif kind == "reasoning":
@@ -63,21 +63,21 @@ class _Writer:
                 delta["reasoning"] = delta["reasoning_content"] = delta.get("reasoning", "") + text
             else:
                 self._add_to_calls(delta.setdefault("tool_calls", []), kind, text)
-        if not (delta or step.finish or step.logprobs or body.return_token_ids):
+        if not (delta or output.finish or output.logprobs or body.return_token_ids):
             return None
 
         choice: dict[str, Any] = {
-            "index": step.index,
+            "index": output.index,
             "delta": delta,
             "logprobs": None,
-            "finish_reason": step.finish,
+            "finish_reason": output.finish,
         }
-        if step.finish:
-            choice["stop_reason"] = step.stop
+        if output.finish:
+            choice["stop_reason"] = output.stop
         if body.logprobs:
-            choice["logprobs"] = {"content": self._logprobs(step), "refusal": None}
+            choice["logprobs"] = {"content": self._logprobs(output), "refusal": None}
         if body.return_token_ids:
-            choice["token_ids"] = step.tokens
+            choice["token_ids"] = output.tokens
         return choice
 
     def _add_to_calls(self, calls: list[dict[str, Any]], kind: str, text: str) -> None:
@@ -91,9 +91,9 @@ class _Writer:
         else:
             calls.append({"index": self._calls - 1, "function": {"arguments": text}})
 
-    def _logprobs(self, step: Step) -> list[dict[str, Any]]:
+    def _logprobs(self, output: ChoiceOutput) -> list[dict[str, Any]]:
         entries = []
-        for token, score in zip(step.tokens, step.logprobs or [], strict=True):
+        for token, score in zip(output.tokens, output.logprobs or [], strict=True):
             top = list(map(self._entry, score.top_tokens, score.top_logprobs))
             entries.append(self._entry(token, score.logprob) | {"top_logprobs": top})
         return entries

@@ -7,14 +7,20 @@ from typing import Annotated, Any, ClassVar, Literal, NotRequired, TypedDict
 
 from msgspec import Meta, Struct
 
-from baton_router.api.ask import Ask, Params, ToolChoice, call_arguments, thinking_variables
 from baton_router.api.body import Count, Name, Positive
 from baton_router.api.choices import ChoicesBody
 from baton_router.api.errors import ApiError
-from baton_router.api.formats import asked_answer
+from baton_router.api.formats import requested_format
 from baton_router.api.options import ApiOptions
+from baton_router.api.prepare import (
+    ChatSpec,
+    Params,
+    ToolChoice,
+    call_arguments,
+    thinking_variables,
+)
 from baton_router.api.sampling import stop_strings
-from baton_router.text.chat import Call, Chat, Picture, Turn
+from baton_router.text.chat import Call, Chat, ImagePart, Turn
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
@@ -113,7 +119,7 @@ class ChatRequest(ChoicesBody, kw_only=True):
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
 
-    def ask(self, options: ApiOptions) -> Ask:
+    def to_spec(self, options: ApiOptions) -> ChatSpec:
         if self.top_logprobs and not self.logprobs:
             raise ApiError("top_logprobs", "it needs `logprobs` to be true.")
         variables = thinking_variables(self.reasoning_effort, self.chat_template_kwargs)
@@ -124,9 +130,9 @@ class ChatRequest(ChoicesBody, kw_only=True):
             self.add_generation_prompt,
             self.continue_final_message,
         )
-        answer, answer_param = asked_answer(self.response_format, self.structured_outputs)
+        answer, answer_param = requested_format(self.response_format, self.structured_outputs)
         length_param = "max_completion_tokens" if self.max_completion_tokens else "max_tokens"
-        return Ask(
+        return ChatSpec(
             chat=chat,
             body=self,
             stops=stop_strings(self.stop, options),
@@ -181,7 +187,7 @@ def _turn(message: ChatMessage, at: str) -> Turn:
             turn.parts.append(part)
         elif part.type == "image_url":
             url = part.image_url.url if isinstance(part.image_url, ImageUrl) else part.image_url
-            turn.parts.append(Picture(url or "", f"{at}.content[{index}].image_url"))
+            turn.parts.append(ImagePart(url or "", f"{at}.content[{index}].image_url"))
         elif part.type == "thinking":
             thoughts.append(part.thinking or "")
         else:

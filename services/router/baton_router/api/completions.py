@@ -11,8 +11,8 @@ from baton_router.api.body import Count, Token, check_limit
 from baton_router.api.choices import ChoicesBody, Envelope, finite, token_label
 from baton_router.api.errors import ApiError
 from baton_router.api.exchange import Exchange
-from baton_router.api.formats import asked_answer, check_schema, tried
-from baton_router.api.run import Plan, Run, Step, running
+from baton_router.api.formats import check_schema, requested_format, tried
+from baton_router.api.run import ChoiceOutput, PreparedRequest, Run, running
 from baton_router.api.sampling import check_tokens, sampling, stop_strings
 from baton_router.api.served import Served
 from baton_router.generation import Generation
@@ -35,39 +35,39 @@ class CompletionRequest(ChoicesBody, kw_only=True):
 
 async def complete(served: Served, exchange: Exchange) -> None:
     body = served.read(exchange, CompletionRequest)
-    work = partial(_plan, body, served, exchange.id)
+    work = partial(_prepared, body, served, exchange.id)
     formatted = bool(body.response_format or body.structured_outputs)
     if _is_one_list_of_tokens(body.prompt) and not formatted:
-        plan = work()  # a thread would not help: this takes the GIL throughout, and briefly
+        prepared = work()  # a thread would not help: this takes the GIL throughout, and briefly
     else:
-        plan = await served.prepare(exchange, work, slow=formatted)
+        prepared = await served.prepare(exchange, work, slow=formatted)
 
-    async with running(plan, served, exchange) as run:
+    async with running(prepared, served, exchange) as run:
         envelope = Envelope(body, run, exchange, "cmpl", "text_completion")
         if body.max_tokens == 0:
             envelope.completion_tokens = 0
-        build_writers = partial(_writers, body, plan, run, served.tokenizer)
+        build_writers = partial(_writers, body, prepared, run, served.tokenizer)
         writers = await served.prepare(exchange, build_writers) if body.echo else build_writers()
         if body.stream:
             await envelope.open_stream()
-            async for step in run.steps:
-                await exchange.write(envelope.chunk(writers[step.index].choice(step)))
+            async for output in run.outputs:
+                await exchange.write(envelope.chunk(writers[output.index].choice(output)))
             await envelope.end_stream()
             return
         parts: list[list[Any]] = [[] for _ in writers]
-        async for step in run.steps:
-            parts[step.index].append(writers[step.index].choice(step))
+        async for output in run.outputs:
+            parts[output.index].append(writers[output.index].choice(output))
         await envelope.reply([_joined(chunks) for chunks in parts])
 
 
-def _plan(body: CompletionRequest, served: Served, request_id: str) -> Plan:
+def _prepared(body: CompletionRequest, served: Served, request_id: str) -> PreparedRequest:
     options = served.options
     if body.max_tokens == 0 and not body.echo:
         raise ApiError("max_tokens", "it must be at least 1, unless `echo` is set.")
     logprobs = body.logprobs or 0
     check_limit("logprobs", logprobs, "alternatives", options.max_logprobs, "--max-logprobs")
     stops = stop_strings(body.stop, options)
-    answer, param = asked_answer(body.response_format, body.structured_outputs)
+    answer, param = requested_format(body.response_format, body.structured_outputs)
     grammar = None
     if answer:
         check_schema(param, answer.value, options)
@@ -89,7 +89,7 @@ def _plan(body: CompletionRequest, served: Served, request_id: str) -> Plan:
         scored = body.logprobs if body.echo else None
         chosen = sampling(body, served.source, max_tokens, grammar, body.logprobs, scored)
         generations.append(Generation(request_id, tokens, chosen, body.n, body.cache_salt))
-    return Plan(generations, body, stops)
+    return PreparedRequest(generations, body, stops)
 
 
 def _is_one_list_of_tokens(prompt: Any) -> bool:
@@ -124,22 +124,22 @@ class _Writer:
         self.offsets = Detokenizer(tokenizer, hidden)
         self.opening: dict[str, Any] | None = None
 
-    def choice(self, step: Step) -> dict[str, Any]:
+    def choice(self, output: ChoiceOutput) -> dict[str, Any]:
         body = self._body
         if body.max_tokens == 0:
-            step = Step(step.index, [], [], [], "length")
+            output = ChoiceOutput(output.index, [], [], [], "length")
         choice: dict[str, Any] = {
-            "index": step.index,
-            "text": "".join([text for _, text in step.pieces]),
+            "index": output.index,
+            "text": "".join([text for _, text in output.pieces]),
             "logprobs": None,
-            "finish_reason": step.finish,
+            "finish_reason": output.finish,
         }
-        if step.finish:
-            choice["stop_reason"] = step.stop
+        if output.finish:
+            choice["stop_reason"] = output.stop
         if body.logprobs is not None:
-            choice["logprobs"] = self.logprobs(step.tokens, step.logprobs or [])
+            choice["logprobs"] = self.logprobs(output.tokens, output.logprobs or [])
         if body.return_token_ids:
-            choice["token_ids"] = step.tokens
+            choice["token_ids"] = output.tokens
         if self.opening:
             choice, self.opening = _joined([self.opening, choice]), None
         return choice
@@ -169,9 +169,13 @@ class _Writer:
         }
 
 
-def _writers(body: CompletionRequest, plan: Plan, run: Run, tokenizer: Tokenizer) -> list[_Writer]:
+def _writers(
+    body: CompletionRequest, prepared: PreparedRequest, run: Run, tokenizer: Tokenizer
+) -> list[_Writer]:
     writers = []
-    for given, generation, reply in zip(_prompts(body), plan.generations, run.replies, strict=True):
+    for given, generation, reply in zip(
+        _prompts(body), prepared.generations, run.replies, strict=True
+    ):
         own = [_Writer(body, tokenizer) for _ in range(body.n)]
         opening: dict[str, Any] = {}
         if body.return_token_ids:

@@ -10,20 +10,20 @@ from baton_router.api.errors import ApiError
 from baton_router.api.exchange import encode
 from baton_router.api.options import ApiOptions
 from baton_router.text import trial
-from baton_router.text.grammar import Answer, Grammar, GrammarTooLarge
+from baton_router.text.grammar import ContentFormat, Grammar, GrammarTooLarge
 from baton_router.text.schema import Schema, depth
 
-ANY_OBJECT = Answer("json", {"type": "object"})
+ANY_OBJECT = ContentFormat("json", {"type": "object"})
 
 
 class JsonSchema(Struct, kw_only=True):
     schema: Schema | None = None
     strict: bool | None = None
 
-    def answer(self, param: str) -> Answer:
+    def answer(self, param: str) -> ContentFormat:
         if self.schema is None:
             raise ApiError(f"{param}.schema", "this field is required.")
-        return Answer("json", self.schema, lenient=self.strict is False)
+        return ContentFormat("json", self.schema, lenient=self.strict is False)
 
 
 class ResponseFormat(Struct, kw_only=True):
@@ -38,9 +38,9 @@ class StructuredOutputs(Struct, kw_only=True, forbid_unknown_fields=True):
     json_object: bool | None = None
 
 
-def asked_answer(
+def requested_format(
     format: ResponseFormat | None, structured: StructuredOutputs | None
-) -> tuple[Answer | None, str]:
+) -> tuple[ContentFormat | None, str]:
     """The form that is asked for, and the field that asks."""
     answers = []
     if format and format.type == "json_object":
@@ -54,11 +54,11 @@ def asked_answer(
         schema = load(schema, "structured_outputs.json") if isinstance(schema, str) else schema
         if not isinstance(schema, dict):
             raise ApiError("structured_outputs.json", "expected a JSON schema.")
-        answers.append(Answer("json", schema))
+        answers.append(ContentFormat("json", schema))
     if structured.regex:
-        answers.append(Answer("regex", structured.regex))
+        answers.append(ContentFormat("regex", structured.regex))
     if structured.choice:
-        answers.append(Answer("choice", structured.choice))
+        answers.append(ContentFormat("choice", structured.choice))
     if structured.json_object:
         answers.append(ANY_OBJECT)
     if len(answers) > 1:

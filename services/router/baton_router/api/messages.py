@@ -6,12 +6,12 @@ from typing import Any
 
 import msgspec
 
-from baton_router.api.ask import plan, render
 from baton_router.api.blocks import Block, Event, send_blocks
 from baton_router.api.errors import ApiError
 from baton_router.api.exchange import Exchange
 from baton_router.api.messages_request import CountTokensRequest, MessagesRequest
-from baton_router.api.run import Run, Step, running
+from baton_router.api.prepare import prepared, render
+from baton_router.api.run import ChoiceOutput, Run, running
 from baton_router.api.served import Served
 from baton_router.api.tokens import MOST_TOKENS
 
@@ -25,7 +25,7 @@ _DELTAS = {
 
 async def create_message(served: Served, exchange: Exchange) -> None:
     body = served.read(exchange, MessagesRequest)
-    planned = await plan(body.ask(served.options), served, exchange)
+    planned = await prepared(body.to_spec(served.options), served, exchange)
     exchange.headers["request-id"] = exchange.id
     async with running(planned, served, exchange) as run:
         await send_blocks(run, _Messages(body, run), exchange, body.stream)
@@ -34,7 +34,7 @@ async def create_message(served: Served, exchange: Exchange) -> None:
 async def count_tokens(served: Served, exchange: Exchange) -> None:
     chat = served.read(exchange, CountTokensRequest).chat()
     work = partial(render, chat, served, "messages", MOST_TOKENS, with_hints=False)
-    prompt = await served.prepare(exchange, work, slow=bool(chat.pictures))
+    prompt = await served.prepare(exchange, work, slow=bool(chat.images))
     await exchange.reply({"input_tokens": len(prompt.tokens)})
 
 
@@ -67,7 +67,7 @@ class _Messages:
         self._content.append(_content(block))
         return [{"type": "content_block_stop", "index": block.index}]
 
-    def closed(self, last: Step) -> list[Event]:
+    def closed(self, last: ChoiceOutput) -> list[Event]:
         delta = {"stop_reason": _STOP_REASONS[last.finish or "stop"], "stop_sequence": None}
         if isinstance(last.stop, str):
             delta = {"stop_reason": "stop_sequence", "stop_sequence": last.stop}

@@ -8,13 +8,13 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec import Meta, Struct
 
-from baton_router.api.ask import Ask, Params, ToolChoice, call_arguments, function_tool
 from baton_router.api.body import Name, Positive
 from baton_router.api.errors import ApiError
 from baton_router.api.options import ApiOptions
+from baton_router.api.prepare import ChatSpec, Params, ToolChoice, call_arguments, function_tool
 from baton_router.api.sampling import SamplingBody, stop_strings
-from baton_router.text.chat import Call, Chat, Picture, Turn
-from baton_router.text.grammar import Answer
+from baton_router.text.chat import Call, Chat, ImagePart, Turn
+from baton_router.text.grammar import ContentFormat
 
 
 class Text(Struct, tag="text"):
@@ -30,10 +30,10 @@ class ImageSource(Struct, kw_only=True):
 class ImageBlock(Struct, tag="image"):
     source: ImageSource
 
-    def picture(self, param: str) -> Picture:
+    def image(self, param: str) -> ImagePart:
         source = self.source
         url = source.url if source.type == "url" else f"data:;base64,{source.data}"
-        return Picture(url, f"{param}.source")
+        return ImagePart(url, f"{param}.source")
 
 
 class Thinking(Struct, tag="thinking"):
@@ -131,15 +131,15 @@ class MessagesRequest(CountTokensRequest, kw_only=True):
     max_tokens: Positive
     stop_sequences: list[str] = []
 
-    def ask(self, options: ApiOptions) -> Ask:
+    def to_spec(self, options: ApiOptions) -> ChatSpec:
         format = self.output_config.format if self.output_config else None
-        return Ask(
+        return ChatSpec(
             chat=self.chat(),
             body=self,
             stops=stop_strings(self.stop_sequences or self.stop, options, "stop_sequences"),
             max_tokens=self.max_tokens,
             tool_choice=self._tool_choice(),
-            answer=Answer("json", format.schema) if format else None,
+            answer=ContentFormat("json", format.schema) if format else None,
             params=Params(answer="output_config.format"),
             fit_reply=True,
         )
@@ -165,7 +165,7 @@ def _turns(message: InputMessage, at: str) -> list[Turn]:
         if isinstance(block, Text):
             own.parts.append(block.text)
         elif isinstance(block, ImageBlock):
-            own.parts.append(block.picture(param))
+            own.parts.append(block.image(param))
         elif isinstance(block, ToolResult) != (message.role != "assistant"):
             raise ApiError(f"{param}.type", f"a message of the {message.role} cannot hold this.")
         elif isinstance(block, ToolResult):
@@ -181,10 +181,10 @@ def _turns(message: InputMessage, at: str) -> list[Turn]:
     return results if results and not own.parts else [*results, own]
 
 
-def _parts(content: str | Sequence[Text | ImageBlock], at: str) -> list[str | Picture]:
+def _parts(content: str | Sequence[Text | ImageBlock], at: str) -> list[str | ImagePart]:
     if isinstance(content, str):
         return [content]
     return [
-        block.text if isinstance(block, Text) else block.picture(f"{at}[{index}]")
+        block.text if isinstance(block, Text) else block.image(f"{at}[{index}]")
         for index, block in enumerate(content)
     ]

@@ -6,7 +6,7 @@ from msgspec import Meta, Struct
 
 
 class ApiOptions(Struct, frozen=True, kw_only=True):
-    """What clients see of the model, who may call, and how much one request may ask."""
+    """What clients see of the model, who may call, and how much one request may spec."""
 
     served_model_name: Annotated[
         tuple[str, ...],

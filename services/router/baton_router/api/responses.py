@@ -6,12 +6,12 @@ import time
 from typing import Any
 
 from baton.protocol.messages import Sampling
-from baton_router.api.ask import plan
 from baton_router.api.blocks import Block, Event, send_blocks
 from baton_router.api.errors import ApiError
 from baton_router.api.exchange import Exchange
+from baton_router.api.prepare import prepared
 from baton_router.api.responses_request import ResponsesRequest
-from baton_router.api.run import Run, Step, running
+from baton_router.api.run import ChoiceOutput, Run, running
 from baton_router.api.served import Served
 
 _ID_PREFIXES = {"reasoning": "rs", "content": "msg", "call": "fc"}
@@ -24,7 +24,7 @@ _TEXT_EVENTS = {
 
 async def respond(served: Served, exchange: Exchange) -> None:
     body = served.read(exchange, ResponsesRequest)
-    planned = await plan(body.ask(served.options), served, exchange)
+    planned = await prepared(body.to_spec(served.options), served, exchange)
     async with running(planned, served, exchange) as run:
         dialect = _Responses(body, planned.generations[0].sampling, run)
         await send_blocks(run, dialect, exchange, body.stream)
@@ -81,7 +81,7 @@ class _Responses:
         self._output.append(item)
         return [*events, self._event("output_item.done", output_index=block.index, item=item)]
 
-    def closed(self, last: Step) -> list[Event]:
+    def closed(self, last: ChoiceOutput) -> list[Event]:
         run, cut_off = self._run, last.finish == "length"
         status = "incomplete" if cut_off else "completed"
         self._response |= {

@@ -7,22 +7,22 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec import Meta, Struct
 
-from baton_router.api.ask import (
-    Ask,
+from baton_router.api.body import Name, Positive
+from baton_router.api.chat_request import Effort
+from baton_router.api.errors import ApiError
+from baton_router.api.formats import ANY_OBJECT, JsonSchema
+from baton_router.api.options import ApiOptions
+from baton_router.api.prepare import (
+    ChatSpec,
     Params,
     ToolChoice,
     call_arguments,
     function_tool,
     thinking_variables,
 )
-from baton_router.api.body import Name, Positive
-from baton_router.api.chat_request import Effort
-from baton_router.api.errors import ApiError
-from baton_router.api.formats import ANY_OBJECT, JsonSchema
-from baton_router.api.options import ApiOptions
 from baton_router.api.sampling import SamplingBody, stop_strings
-from baton_router.text.chat import Call, Chat, Picture, Turn
-from baton_router.text.grammar import Answer
+from baton_router.text.chat import Call, Chat, ImagePart, Turn
+from baton_router.text.grammar import ContentFormat
 
 
 class InputPart(Struct, kw_only=True):
@@ -111,7 +111,7 @@ class ResponsesRequest(SamplingBody, kw_only=True):
     metadata: dict[str, str] = {}
     chat_template_kwargs: dict[str, Any] = {}
 
-    def ask(self, options: ApiOptions) -> Ask:
+    def to_spec(self, options: ApiOptions) -> ChatSpec:
         turns = [Turn("system", [self.instructions])] if self.instructions else []
         if isinstance(self.input, str):
             turns.append(Turn("user", [self.input]))
@@ -120,7 +120,7 @@ class ResponsesRequest(SamplingBody, kw_only=True):
                 _add(turns, item, f"input[{index}]")
         tools = [function_tool(t.name, t.description, t.parameters, t.strict) for t in self.tools]
         effort = self.reasoning.effort if self.reasoning else None
-        return Ask(
+        return ChatSpec(
             chat=Chat(turns, tools, thinking_variables(effort, self.chat_template_kwargs)),
             body=self,
             stops=stop_strings(self.stop, options),
@@ -139,7 +139,7 @@ class ResponsesRequest(SamplingBody, kw_only=True):
             return ToolChoice(choice.mode, names, self.parallel_tool_calls)
         return ToolChoice(choice, None, self.parallel_tool_calls)
 
-    def _answer(self) -> Answer | None:
+    def _answer(self) -> ContentFormat | None:
         format = self.text.format if self.text else None
         if format is None or format.type == "text":
             return None
@@ -175,11 +175,11 @@ def _add(turns: list[Turn], item: InputItem, at: str) -> None:
         last.calls.append(Call(item.call_id or "", item.name, arguments))
 
 
-def _parts(content: str | list[InputPart] | None, at: str) -> list[str | Picture]:
-    parts: list[str | Picture] = [*_texts(content)]
+def _parts(content: str | list[InputPart] | None, at: str) -> list[str | ImagePart]:
+    parts: list[str | ImagePart] = [*_texts(content)]
     for index, part in enumerate(content if isinstance(content, list) else ()):
         if part.type == "input_image":
-            parts[index] = Picture(part.image_url or "", f"{at}[{index}].image_url")
+            parts[index] = ImagePart(part.image_url or "", f"{at}[{index}].image_url")
     return parts
 
 

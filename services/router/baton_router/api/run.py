@@ -20,7 +20,7 @@ Finish = Literal["stop", "length", "tool_calls"]
 
 
 @dataclass(frozen=True)
-class Plan:
+class PreparedRequest:
     """A request that has passed every check: what all routes are translated to."""
 
     generations: list[Generation]  # one for each prompt, all with the same `n`
@@ -30,7 +30,7 @@ class Plan:
 
 
 @dataclass(slots=True)
-class Step:
+class ChoiceOutput:
     """What one choice gained."""
 
     index: int  # among the choices of all prompts
@@ -42,27 +42,29 @@ class Step:
 
 
 class _Choice:
-    def __init__(self, index: int, plan: Plan, served: Served, hidden: frozenset[int]) -> None:
-        body = plan.body
+    def __init__(
+        self, index: int, prepared: PreparedRequest, served: Served, hidden: frozenset[int]
+    ) -> None:
+        body = prepared.body
         self._index = index
         self._body = body
         self._text = Detokenizer(
-            served.tokenizer, hidden, plan.stops, body.include_stop_str_in_output
+            served.tokenizer, hidden, prepared.stops, body.include_stop_str_in_output
         )
-        self._parser = Parser(plan.syntax) if plan.syntax else None
-        self._stop_tokens = plan.generations[0].sampling.stop_tokens
+        self._parser = Parser(prepared.syntax) if prepared.syntax else None
+        self._stop_tokens = prepared.generations[0].sampling.stop_tokens
         self.tokens = 0
         self.reasoning_tokens = 0
 
-    def step(self, delta: Delta) -> Step:
+    def output(self, delta: Delta) -> ChoiceOutput:
         text, parser, body = self._text, self._parser, self._body
-        step = Step(self._index, [], delta.tokens, delta.logprobs, delta.finish)
-        pieces = step.pieces
+        output = ChoiceOutput(self._index, [], delta.tokens, delta.logprobs, delta.finish)
+        pieces = output.pieces
         for count, token in enumerate(delta.tokens, 1):
             self.tokens += 1
             if delta.finish == "stop" and count == len(delta.tokens) and token in self._stop_tokens:
-                step.stop = token if token in body.stop_token_ids else None
-                if step.stop is None or not body.include_stop_str_in_output:
+                output.stop = token if token in body.stop_token_ids else None
+                if output.stop is None or not body.include_stop_str_in_output:
                     break
             new = text.feed(token, self.tokens > body.min_tokens)
             if parser:
@@ -71,33 +73,33 @@ class _Choice:
             elif new:
                 pieces.append(("content", new))
             if text.stop is not None or (parser and parser.done):
-                step.finish, step.stop, step.tokens = "stop", text.stop, delta.tokens[:count]
-                step.logprobs = delta.logprobs and delta.logprobs[:count]
+                output.finish, output.stop, output.tokens = "stop", text.stop, delta.tokens[:count]
+                output.logprobs = delta.logprobs and delta.logprobs[:count]
                 break
-        if step.finish and parser:
-            pieces += parser.end(text.end(), step.finish == "length" or text.stop is not None)
-            if parser.called and step.finish == "stop" and text.stop is None:
-                step.finish = "tool_calls"
-        elif step.finish and (rest := text.end()):
+        if output.finish and parser:
+            pieces += parser.end(text.end(), output.finish == "length" or text.stop is not None)
+            if parser.called and output.finish == "stop" and text.stop is None:
+                output.finish = "tool_calls"
+        elif output.finish and (rest := text.end()):
             pieces.append(("content", rest))
-        return step
+        return output
 
 
 class Run:
-    """A plan whose every prompt has produced a token, so that its status can be 200."""
+    """A prepared whose every prompt has produced a token, so that its status can be 200."""
 
-    def __init__(self, plan: Plan, served: Served, replies: list[Reply]) -> None:
+    def __init__(self, prepared: PreparedRequest, served: Served, replies: list[Reply]) -> None:
         self.replies = replies
-        self.n = plan.generations[0].n
-        hidden = served.tokenizer.special_ids if plan.body.skip_special_tokens else frozenset()
-        if syntax := plan.syntax:
+        self.n = prepared.generations[0].n
+        hidden = served.tokenizer.special_ids if prepared.body.skip_special_tokens else frozenset()
+        if syntax := prepared.syntax:
             markers = [THINK, END_THINK] if syntax.reasoning != "closed" else []
             markers += [syntax.calls.opener, syntax.calls.closer] if syntax.functions else []
             hidden -= {served.tokenizer.added.get(marker) for marker in markers}
-        self._choices = [_Choice(i, plan, served, hidden) for i in range(self.n * len(replies))]
-        self.prompt_tokens = sum(packed.count(each.prompt) for each in plan.generations)
+        self._choices = [_Choice(i, prepared, served, hidden) for i in range(self.n * len(replies))]
+        self.prompt_tokens = sum(packed.count(each.prompt) for each in prepared.generations)
         self.cached_tokens = sum(reply.cached_tokens for reply in replies)
-        self.steps = self._steps(0) if len(replies) == 1 else self._merged_steps()
+        self.outputs = self._steps(0) if len(replies) == 1 else self._merged_steps()
 
     @property
     def completion_tokens(self) -> int:
@@ -107,21 +109,21 @@ class Run:
     def reasoning_tokens(self) -> int:
         return sum(choice.reasoning_tokens for choice in self._choices)
 
-    async def _steps(self, prompt: int) -> AsyncGenerator[Step, None]:
+    async def _steps(self, prompt: int) -> AsyncGenerator[ChoiceOutput, None]:
         reply, choices = self.replies[prompt], self._choices[prompt * self.n :]
         async for delta in reply:
-            step = choices[delta.choice].step(delta)
-            if step.finish and not delta.finish:
+            output = choices[delta.choice].output(delta)
+            if output.finish and not delta.finish:
                 reply.stop(delta.choice)
-            yield step
+            yield output
 
-    async def _merged_steps(self) -> AsyncGenerator[Step, None]:
-        queue: asyncio.Queue[Step | Exception] = asyncio.Queue(len(self.replies))
+    async def _merged_steps(self) -> AsyncGenerator[ChoiceOutput, None]:
+        queue: asyncio.Queue[ChoiceOutput | Exception] = asyncio.Queue(len(self.replies))
 
         async def forward(prompt: int) -> None:
             try:
-                async for step in self._steps(prompt):
-                    await queue.put(step)
+                async for output in self._steps(prompt):
+                    await queue.put(output)
             except Exception as error:
                 await queue.put(error)
 
@@ -129,26 +131,28 @@ class Run:
         unfinished = len(self._choices)
         try:
             while unfinished:
-                step = await queue.get()
-                if isinstance(step, Exception):
-                    raise step
-                unfinished -= step.finish is not None
-                yield step
+                output = await queue.get()
+                if isinstance(output, Exception):
+                    raise output
+                unfinished -= output.finish is not None
+                yield output
         finally:
             for task in tasks:
                 task.cancel()
 
 
 @asynccontextmanager
-async def running(plan: Plan, served: Served, exchange: Exchange) -> AsyncIterator[Run]:
+async def running(
+    prepared: PreparedRequest, served: Served, exchange: Exchange
+) -> AsyncIterator[Run]:
     replies: dict[int, Reply] = {}
     try:
-        await _start(plan.generations, served.backend, replies)
-        run = Run(plan, served, [replies[prompt] for prompt in sorted(replies)])
+        await _start(prepared.generations, served.backend, replies)
+        run = Run(prepared, served, [replies[prompt] for prompt in sorted(replies)])
         exchange.headers["x-baton-decode"] = replies[0].decode_id
         if replies[0].prefill_id:
             exchange.headers["x-baton-prefill"] = replies[0].prefill_id
-        async with aclosing(run.steps):
+        async with aclosing(run.outputs):
             yield run
     finally:
         for reply in replies.values():

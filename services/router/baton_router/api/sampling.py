@@ -8,7 +8,7 @@ from typing import Annotated, Any, ClassVar
 
 from msgspec import Meta
 
-from baton.models.source import ModelSource
+from baton.loading.source import ModelSource
 from baton.protocol.messages import Sampling
 from baton_router.api.body import Body, Count, Token, check_limit
 from baton_router.api.errors import ApiError

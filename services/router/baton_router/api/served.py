@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-from baton.models.source import ModelSource
+from baton.loading.source import ModelSource
 from baton_router.api.body import B, decode
 from baton_router.api.errors import ApiError
 from baton_router.api.exchange import Exchange
@@ -60,7 +60,7 @@ class Served:
 
     def shown_ids(self, tokens: Iterable[int]) -> list[int]:
         """A prompt's ids as clients know them: an image is a run of the model's image token."""
-        image = self.source.pictures.token if self.source.pictures else 0
+        image = self.source.images.token if self.source.images else 0
         return [token if token >= 0 else image for token in tokens]
 
     def reply_length(self, prompt: int, asked: int | None, prompt_param: str, param: str) -> int:

@@ -8,11 +8,11 @@ from typing import Annotated, Any
 
 from msgspec import Meta
 
-from baton_router.api.ask import render
 from baton_router.api.body import Body, Token
 from baton_router.api.chat_request import ChatMessage, Tool, to_chat
 from baton_router.api.errors import ApiError
 from baton_router.api.exchange import Exchange
+from baton_router.api.prepare import render
 from baton_router.api.sampling import check_tokens
 from baton_router.api.served import Served
 from baton_router.text.tokenizer import TooManyTokens

@@ -26,7 +26,7 @@ class Call:
 
 
 @dataclass
-class Picture:
+class ImagePart:
     url: str
     param: str  # where the request has it, for errors
 
@@ -34,7 +34,7 @@ class Picture:
 @dataclass
 class Turn:
     role: Literal["system", "user", "assistant", "tool"]
-    parts: list[str | Picture] = field(default_factory=list)
+    parts: list[str | ImagePart] = field(default_factory=list)
     reasoning: str | None = None
     calls: list[Call] = field(default_factory=list)
     call_id: str | None = None  # of the call that a tool's turn answers
@@ -50,8 +50,8 @@ class Chat:
     continue_last: bool = False
 
     @property
-    def pictures(self) -> list[Picture]:
-        return [part for turn in self.turns for part in turn.parts if isinstance(part, Picture)]
+    def images(self) -> list[ImagePart]:
+        return [part for turn in self.turns for part in turn.parts if isinstance(part, ImagePart)]
 
 
 def fit(turns: list[Turn], tools: list[Any], template: ChatTemplate) -> list[Message]:

@@ -27,7 +27,7 @@ class GrammarTooLarge(Exception):
 
 
 @dataclass(frozen=True)
-class Answer:
+class ContentFormat:
     """What the content must be."""
 
     kind: Literal["json", "regex", "choice"]
@@ -44,7 +44,7 @@ class Grammar:
 def build(
     added: dict[str, int],
     syntax: Syntax | None,
-    answer: Answer | None,
+    answer: ContentFormat | None,
     must_call: bool = False,
     strict: frozenset[str] = frozenset(),
 ) -> Grammar:
@@ -110,7 +110,7 @@ class _Writer:
             "%json " + json.dumps(_enforceable(schema, lenient) | {"x-guidance": options})
         )
 
-    def answer(self, answer: Answer) -> str:
+    def answer(self, answer: ContentFormat) -> str:
         if answer.kind == "json":
             return self.json(answer.value, answer.lenient)
         if answer.kind == "regex":

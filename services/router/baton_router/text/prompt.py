@@ -70,7 +70,7 @@ class Prompter:
                 continue
             # One token short of the end, a checkpoint also serves the same prompt sent again.
             hints.add(min(shared, len(tokens) - 1))
-        fewest = 1 if chat.pictures else _FEWEST_TOKENS  # an image is still one token here
+        fewest = 1 if chat.images else _FEWEST_TOKENS  # an image is still one token here
         return tuple(sorted(hint for hint in hints if hint >= fewest))
 
     def _shared_tokens(self, text: str, ids: np.ndarray, other: str) -> int:

@@ -35,16 +35,16 @@ class ChatTemplate:
     def __init__(
         self,
         tokenizer: Tokenizer,
-        source: str,
+        jinja: str,
         call_format: str = "auto",
         reasoning_format: str = "auto",
     ) -> None:
         self._apply = tokenizer.pretrained.apply_chat_template
-        self._source = source
+        self._jinja = jinja
         # As variables, these would change how `transformers` renders, or which template it runs.
         self.reserved = {*inspect.signature(self._apply).parameters, "messages", "conversations"}
         self.reserved |= {"self", "sanitize_control_tokens", "return_assistant_tokens_mask"}
-        markup = {text for text in tokenizer.added if text.strip() and text in source}
+        markup = {text for text in tokenizer.added if text.strip() and text in jinja}
         self.disguise_special = Disguise(tokenizer.special)
         self.disguise_markup = Disguise(tokenizer.special | markup)
 
@@ -69,13 +69,13 @@ class ChatTemplate:
 
         if call_format != "auto":
             self.calls = FORMATS[call_format]
-        elif "<function=" in source and "<parameter=" in source:
+        elif "<function=" in jinja and "<parameter=" in jinja:
             self.calls = XML
-        elif self.takes_tools and "<tool_call>" not in source and '"parameters"' in source:
+        elif self.takes_tools and "<tool_call>" not in jinja and '"parameters"' in jinja:
             self.calls = LLAMA
         else:
             self.calls = HERMES
-        marked = THINK in source or END_THINK in source
+        marked = THINK in jinja or END_THINK in jinja
         self._thinks = marked if reasoning_format == "auto" else reasoning_format != "none"
 
     def render(
@@ -90,7 +90,7 @@ class ChatTemplate:
             return self._apply(
                 messages,
                 tools=tools or None,
-                chat_template=self._source,
+                chat_template=self._jinja,
                 tokenize=False,
                 add_generation_prompt=add_header,
                 continue_final_message=continue_last,
@@ -123,12 +123,12 @@ def find_source(tokenizer: Tokenizer, option: str | None) -> str | None:
     if "{{" in option or "{%" in option:
         return option
     try:
-        source = Path(option).expanduser().read_text(encoding="utf-8-sig")
+        jinja = Path(option).expanduser().read_text(encoding="utf-8-sig")
     except OSError as error:
         raise SetupError(f"Cannot read --chat-template {option}: {error.strerror}.") from None
     except UnicodeDecodeError:
         raise SetupError(f"--chat-template {option} is not UTF-8: save it as that.") from None
     # Jinja drops the first newline after a tag, and the last one of a file.
-    if re.search(r"[^-]%}(?!\n{1,2}\Z)\s+\Z", source):
+    if re.search(r"[^-]%}(?!\n{1,2}\Z)\s+\Z", jinja):
         log.warning("%s ends in white space after its last tag, which ends every prompt", option)
-    return source
+    return jinja

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from baton.errors import SetupError
-from baton.models.source import resolve
+from baton.loading.source import resolve
 from baton.options import ModelOptions
 from tests.support.checkpoints import END_OF_TEXT, END_OF_TURN, build_llama
 from tests.support.hub import COMMIT, MODEL, hub
@@ -101,7 +101,7 @@ def test_the_length_may_be_lowered_but_not_raised(folder):
 RESOLVE = """
 import sys
 from baton.errors import SetupError
-from baton.models.source import resolve
+from baton.loading.source import resolve
 from baton.options import ModelOptions
 try:
     options = ModelOptions(model=sys.argv[1], revision=sys.argv[2])

@@ -10,7 +10,7 @@ from baton.protocol.messages import HEARTBEAT_S, Hello, Peer, Ping
 from baton.protocol.peers import PEER_SILENCE_S, FromReceiver
 
 
-class Link:
+class PeerConnection:
     """Once lost it stays lost. Its methods may be called from any thread."""
 
     def __init__(
@@ -18,8 +18,10 @@ class Link:
         peer: Peer,
         hello: Hello,
         loop: asyncio.AbstractEventLoop,
-        received: Callable[["Link", FromReceiver], None],
-        lost: Callable[["Link", str, bool], None],  # with the reason, and if the peer is gone
+        received: Callable[["PeerConnection", FromReceiver], None],
+        lost: Callable[
+            ["PeerConnection", str, bool], None
+        ],  # with the reason, and if the peer is gone
     ) -> None:
         self.peer = peer
         self._loop = loop

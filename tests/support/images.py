@@ -50,8 +50,8 @@ def noise(width, height, seed=0, channels=3):
     return Image.fromarray(pixels.squeeze())
 
 
-def saved(picture, format="PNG", **options):
-    picture.save(file := io.BytesIO(), format, **options)
+def saved(image, format="PNG", **options):
+    image.save(file := io.BytesIO(), format, **options)
     return file.getvalue()
 
 
@@ -68,14 +68,14 @@ def ask(client, *content, history=(), max_tokens=6, **fields):
 
 
 @torch.inference_mode()
-def errors(folder, response, pictures, dtype=torch.float32, device="cpu"):
-    """How far each logprob of a reply is from `transformers`', given these RGB pictures."""
+def errors(folder, response, images, dtype=torch.float32, device="cpu"):
+    """How far each logprob of a reply is from `transformers`', given these RGB images."""
     assert response.status_code == 200, response.text
     answer = response.json()
     prompt, choice = answer["prompt_token_ids"], answer["choices"][0]
     reply = choice["token_ids"]
     tokens = torch.tensor([prompt + reply[:-1]], device=device)
-    inputs = Qwen2VLImageProcessorPil(**PROCESSOR)(pictures, return_tensors="pt").to(device)
+    inputs = Qwen2VLImageProcessorPil(**PROCESSOR)(images, return_tensors="pt").to(device)
     kinds = (tokens == IMAGE_TOKEN).int()
     kinds[:, len(prompt) :] = 0
     logits = load(folder, dtype, device)(tokens, mm_token_type_ids=kinds, **inputs).logits

@@ -13,12 +13,12 @@ FORMATS = ("PNG", "JPEG", "WEBP")
 MAX_ASPECT_RATIO = 200
 
 
-class PictureError(ValueError):
+class ImageError(ValueError):
     """The file is no image that the model can take. The message says why."""
 
 
 @dataclass(frozen=True)
-class PictureSettings:
+class ImageSettings:
     token: int  # the id that a chat template puts where an image goes
     cell: int  # pixels along the side of one token
     min_pixels: int
@@ -41,7 +41,7 @@ class PictureSettings:
     def grid(self, width: int, height: int) -> tuple[int, int]:
         """(columns, rows) of tokens: the nearest whole cells, scaled into the limits on area."""
         if max(width, height) > MAX_ASPECT_RATIO * min(width, height):
-            raise PictureError(f"one side is over {MAX_ASPECT_RATIO} times the other")
+            raise ImageError(f"one side is over {MAX_ASPECT_RATIO} times the other")
         sides = width, height
         cells = [round(side / self.cell) for side in sides]
         area = cells[0] * cells[1] * self.cell**2
@@ -54,28 +54,28 @@ class PictureSettings:
         return cells[0], cells[1]
 
 
-def open_picture(data: bytes) -> Image.Image:
+def open_image(data: bytes) -> Image.Image:
     """Reads only the header."""
     try:
         return Image.open(io.BytesIO(data), formats=FORMATS)
     except Image.DecompressionBombError:
-        raise PictureError("it has too many pixels") from None
+        raise ImageError("it has too many pixels") from None
     except (OSError, ValueError, SyntaxError):
-        raise PictureError("it is not a PNG, JPEG or WebP file") from None
+        raise ImageError("it is not a PNG, JPEG or WebP file") from None
 
 
-def read_pixels(data: bytes, settings: PictureSettings) -> NDArray[np.uint8]:
+def read_pixels(data: bytes, settings: ImageSettings) -> NDArray[np.uint8]:
     """[height, width, 3]: upright, on white where it is transparent, and sized to its grid."""
-    picture = open_picture(data)
+    image = open_image(data)
     try:
-        ImageOps.exif_transpose(picture, in_place=True)
-        if picture.mode.startswith("I"):  # 16-bit grey, which converting would clip
-            picture = Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
-        if picture.has_transparency_data:
-            white = Image.new("RGBA", picture.size, "white")
-            picture = Image.alpha_composite(white, picture.convert("RGBA"))
-        columns, rows = settings.grid(*picture.size)
+        ImageOps.exif_transpose(image, in_place=True)
+        if image.mode.startswith("I"):  # 16-bit grey, which converting would clip
+            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+        if image.has_transparency_data:
+            white = Image.new("RGBA", image.size, "white")
+            image = Image.alpha_composite(white, image.convert("RGBA"))
+        columns, rows = settings.grid(*image.size)
         size = columns * settings.cell, rows * settings.cell
-        return np.array(picture.convert("RGB").resize(size, Image.Resampling.BICUBIC))
+        return np.array(image.convert("RGB").resize(size, Image.Resampling.BICUBIC))
     except Exception as error:  # a decoder may fail in any way on a damaged file
-        raise PictureError(f"the file is damaged ({error})") from None
+        raise ImageError(f"the file is damaged ({error})") from None

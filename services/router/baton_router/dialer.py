@@ -15,7 +15,7 @@ MIN_RETRY_S = 0.05
 MAX_RETRY_S = 1.0
 
 
-class Link:
+class Dialer:
     def __init__(self, address: str, dispatcher: Dispatcher) -> None:
         self.address = address
         self.connected = False

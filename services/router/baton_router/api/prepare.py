@@ -11,14 +11,14 @@ from baton_router.api.body import check_limit, load
 from baton_router.api.errors import ApiError
 from baton_router.api.exchange import Exchange
 from baton_router.api.formats import check_schema, tried
-from baton_router.api.pictures import load_pictures, place_pictures
-from baton_router.api.run import Plan
+from baton_router.api.images import load_images, place_images
+from baton_router.api.run import PreparedRequest
 from baton_router.api.sampling import SamplingBody, sampling
 from baton_router.api.served import Served
 from baton_router.generation import Generation
 from baton_router.text.calls import Functions
-from baton_router.text.chat import Chat, Picture
-from baton_router.text.grammar import Answer, build
+from baton_router.text.chat import Chat, ImagePart
+from baton_router.text.grammar import ContentFormat, build
 from baton_router.text.parser import Syntax
 from baton_router.text.prompt import Prompt
 from baton_router.text.schema import depth
@@ -45,13 +45,13 @@ class ToolChoice:
 
 
 @dataclass
-class Ask:
+class ChatSpec:
     chat: Chat
     body: SamplingBody
     stops: list[str]
     max_tokens: int | None
     tool_choice: ToolChoice
-    answer: Answer | None
+    answer: ContentFormat | None
     params: Params = field(default_factory=Params)
     n: int = 1
     logprobs: int | None = None
@@ -94,10 +94,10 @@ def render(chat: Chat, served: Served, param: str, limit: int, with_hints: bool)
     if taken := sorted(prompter.template.reserved & chat.variables.keys()):
         raise ApiError(f"chat_template_kwargs.{taken[0]}", "this name is reserved.")
     for turn in chat.turns:
-        shown = [part for part in turn.parts if isinstance(part, Picture)]
+        shown = [part for part in turn.parts if isinstance(part, ImagePart)]
         if shown and turn.role not in ("user", "tool"):
             raise ApiError(shown[0].param, "only a user or a tool can show an image.")
-    images = load_pictures(chat.pictures, served)
+    images = load_images(chat.images, served)
     try:
         prompt = prompter.prompt(
             chat, limit - sum(image.length - 1 for image in images), with_hints
@@ -106,39 +106,43 @@ def render(chat: Chat, served: Served, param: str, limit: int, with_hints: bool)
         raise ApiError(param, f"the model's chat template refuses this chat: {refusal}") from None
     except TooManyTokens:
         raise served.too_long(param) from None
-    if images and served.source.pictures:
-        return place_pictures(prompt, images, served.source.pictures.token, param)
+    if images and served.source.images:
+        return place_images(prompt, images, served.source.images.token, param)
     return prompt
 
 
-async def plan(ask: Ask, served: Served, exchange: Exchange) -> Plan:
-    options, choice = served.options, ask.tool_choice
-    check_limit("n", ask.n, "choices", options.max_choices, "--max-choices")
-    logprobs = ask.logprobs or 0
+async def prepared(spec: ChatSpec, served: Served, exchange: Exchange) -> PreparedRequest:
+    options, choice = served.options, spec.tool_choice
+    check_limit("n", spec.n, "choices", options.max_choices, "--max-choices")
+    logprobs = spec.logprobs or 0
     check_limit("top_logprobs", logprobs, "alternatives", options.max_logprobs, "--max-logprobs")
-    check_limit("tools", len(ask.chat.tools), "tools", options.max_tools, "--max-tools")
-    functions = _callable(ask, served)
-    declared = (tool["function"] for tool in ask.chat.tools)
+    check_limit("tools", len(spec.chat.tools), "tools", options.max_tools, "--max-tools")
+    functions = _callable(spec, served)
+    declared = (tool["function"] for tool in spec.chat.tools)
     strict = frozenset(f["name"] for f in declared if f.get("strict") and f["name"] in functions)
-    enforced = bool(ask.answer or strict or choice.only or choice.mode == "required")
-    if enforced and ask.chat.continue_last:
+    enforced = bool(spec.answer or strict or choice.only or choice.mode == "required")
+    if enforced and spec.chat.continue_last:
         problem = "a format or a call cannot be enforced on a message that is continued."
-        raise ApiError(ask.params.messages, problem)
-    work = partial(_plan, ask, served, exchange.id, functions, strict if enforced else None)
-    return await served.prepare(exchange, work, slow=enforced or bool(ask.chat.pictures))
+        raise ApiError(spec.params.messages, problem)
+    work = partial(_prepared, spec, served, exchange.id, functions, strict if enforced else None)
+    return await served.prepare(exchange, work, slow=enforced or bool(spec.chat.images))
 
 
-def _plan(
-    ask: Ask, served: Served, request_id: str, functions: Functions, strict: frozenset[str] | None
-) -> Plan:
+def _prepared(
+    spec: ChatSpec,
+    served: Served,
+    request_id: str,
+    functions: Functions,
+    strict: frozenset[str] | None,
+) -> PreparedRequest:
     """`strict` is None where the reply needs no grammar."""
-    body, params, choice = ask.body, ask.params, ask.tool_choice
-    if ask.answer:
-        check_schema(params.answer, ask.answer.value, served.options)
-    prompt = render(ask.chat, served, params.messages, served.max_model_len, with_hints=True)
+    body, params, choice = spec.body, spec.params, spec.tool_choice
+    if spec.answer:
+        check_schema(params.answer, spec.answer.value, served.options)
+    prompt = render(spec.chat, served, params.messages, served.max_model_len, with_hints=True)
     assert served.prompter
-    length, asked = len(prompt.tokens), ask.max_tokens
-    if asked and ask.fit_reply:
+    length, asked = len(prompt.tokens), spec.max_tokens
+    if asked and spec.fit_reply:
         asked = min(asked, served.max_model_len - length)
     max_tokens = served.reply_length(length, asked, params.messages, params.max_tokens)
 
@@ -146,26 +150,26 @@ def _plan(
     syntax = Syntax(prompt.reasoning, served.prompter.template.calls, functions, choice.parallel)
     grammar = None
     if strict is not None:
-        if ask.answer and functions:  # tried alone first, so that a fault names the right field
-            tried(params.answer, partial(build, added, None, ask.answer))
-        whole = partial(build, added, syntax, ask.answer, choice.mode == "required", strict)
+        if spec.answer and functions:  # tried alone first, so that a fault names the right field
+            tried(params.answer, partial(build, added, None, spec.answer))
+        whole = partial(build, added, syntax, spec.answer, choice.mode == "required", strict)
         grammar = tried("tools" if functions else params.answer, whole)
-    if ask.chat.tools and choice.mode == "none" and syntax.calls.opener in added:
+    if spec.chat.tools and choice.mode == "none" and syntax.calls.opener in added:
         # The tools stay in the prompt, for the cache's sake, so the model may still try one.
         body = replace(body, logit_bias={added[syntax.calls.opener]: -100.0} | body.logit_bias)
 
-    chosen = sampling(body, served.source, max_tokens, grammar, ask.logprobs)
+    chosen = sampling(body, served.source, max_tokens, grammar, spec.logprobs)
     tokens = pack(prompt.tokens)
     generation = Generation(
-        request_id, tokens, chosen, ask.n, body.cache_salt, prompt.hints, prompt.images
+        request_id, tokens, chosen, spec.n, body.cache_salt, prompt.hints, prompt.images
     )
     plain = syntax.reasoning == "closed" and not functions
-    return Plan([generation], body, ask.stops, None if plain else syntax)
+    return PreparedRequest([generation], body, spec.stops, None if plain else syntax)
 
 
-def _callable(ask: Ask, served: Served) -> Functions:
-    choice = ask.tool_choice
-    declared = [tool["function"] for tool in ask.chat.tools]
+def _callable(spec: ChatSpec, served: Served) -> Functions:
+    choice = spec.tool_choice
+    declared = [tool["function"] for tool in spec.chat.tools]
     functions = {function["name"]: function.get("parameters", {}) for function in declared}
     if choice.only is not None:
         if missing := [name for name in choice.only if name not in functions]:

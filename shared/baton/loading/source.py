@@ -14,8 +14,8 @@ import msgspec
 import xxhash
 
 from baton.errors import SetupError
-from baton.models.families import FAMILIES
-from baton.models.pictures import PictureSettings
+from baton.loading.architectures import FAMILIES
+from baton.loading.images import ImageSettings
 from baton.options import ModelOptions
 
 log = logging.getLogger(__name__)
@@ -49,7 +49,7 @@ class ModelSource:
     weight_files: tuple[Path, ...]
     dummy: bool
     revision: str  # a commit on the Hub, or a hash of a folder's config and weights
-    pictures: PictureSettings | None = None  # None if it is served for text only
+    images: ImageSettings | None = None  # None if it is served for text only
 
 
 def resolve(options: ModelOptions, *, weights: bool) -> ModelSource:
@@ -82,9 +82,9 @@ def resolve(options: ModelOptions, *, weights: bool) -> ModelSource:
 
     revision = _hash_folder(config, files) if local else folder.name
     generation = _read_json(folder / "generation_config.json")
-    pictures = None
+    images = None
     if config.get("vision_config") and not options.language_model_only:
-        pictures = PictureSettings.read(config, _read_json(folder / "preprocessor_config.json"))
+        images = ImageSettings.read(config, _read_json(folder / "preprocessor_config.json"))
     return ModelSource(
         folder=folder,
         architecture=architecture,
@@ -97,7 +97,7 @@ def resolve(options: ModelOptions, *, weights: bool) -> ModelSource:
         weight_files=tuple(files) if weights else (),
         dummy=dummy,
         revision=f"dummy-{revision}" if dummy else revision,
-        pictures=pictures,
+        images=images,
     )
 
 

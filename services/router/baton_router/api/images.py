@@ -8,44 +8,44 @@ import time
 import httpx
 from msgspec.structs import replace
 
-from baton.models.pictures import PictureError, open_picture
+from baton.loading.images import ImageError, open_image
 from baton.protocol.images import Image
 from baton_router.api.body import check_limit
 from baton_router.api.errors import ApiError
 from baton_router.api.options import ApiOptions
 from baton_router.api.served import Served
-from baton_router.text.chat import Picture
+from baton_router.text.chat import ImagePart
 from baton_router.text.prompt import Prompt
 
 FETCH_S = 10.0  # for all of a request's images
 
 
-def load_pictures(pictures: list[Picture], served: Served) -> list[Image]:
+def load_images(parts: list[ImagePart], served: Served) -> list[Image]:
     """Each as an Image whose `start` is not known yet. Call it off the event loop."""
-    settings, options = served.source.pictures, served.options
-    if not pictures:
+    settings, options = served.source.images, served.options
+    if not parts:
         return []
     if settings is None or not (served.prompter and served.prompter.template.image_marker):
-        raise ApiError(pictures[0].param, "this model is served for text only.")
-    check_limit(pictures[-1].param, len(pictures), "images", options.max_images, "--max-images")
+        raise ApiError(parts[0].param, "this model is served for text only.")
+    check_limit(parts[-1].param, len(parts), "images", options.max_images, "--max-images")
     images, room, deadline = [], options.max_body_bytes, time.monotonic() + FETCH_S
-    for picture in pictures:
+    for part in parts:
         try:
-            data = _read(picture.url, options, room, deadline)
-            width, height = open_picture(data).size
+            data = _read(part.url, options, room, deadline)
+            width, height = open_image(data).size
             if width * height > options.max_image_pixels:
                 limit = f"{options.max_image_pixels} (--max-image-pixels)"
-                raise PictureError(f"its {width * height} pixels are over the limit of {limit}")
+                raise ImageError(f"its {width * height} pixels are over the limit of {limit}")
             columns, rows = settings.grid(width, height)
-        except PictureError as error:
-            raise ApiError(picture.param, f"{error}.") from None
+        except ImageError as error:
+            raise ApiError(part.param, f"{error}.") from None
         room -= len(data)
         digest = hashlib.sha256(data).digest()
         images.append(Image(0, columns * rows, max(columns, rows), digest, data))
     return images
 
 
-def place_pictures(prompt: Prompt, images: list[Image], marker: int, param: str) -> Prompt:
+def place_images(prompt: Prompt, images: list[Image], marker: int, param: str) -> Prompt:
     """The prompt with each `marker` token replaced by all the tokens of its image."""
     marks = [at for at, token in enumerate(prompt.tokens) if token == marker]
     if len(marks) != len(images):
@@ -67,32 +67,32 @@ def _read(url: str, options: ApiOptions, room: int, deadline: float) -> bytes:
         return _fetch(url, options, room, deadline)
     head, _, payload = url.partition(",")
     if not head.lower().endswith(";base64"):
-        raise PictureError("a data URL must be in base64")
+        raise ImageError("a data URL must be in base64")
     try:
         return base64.urlsafe_b64decode(payload + "==")
     except (binascii.Error, ValueError):
-        raise PictureError("its base64 is malformed") from None
+        raise ImageError("its base64 is malformed") from None
 
 
 def _fetch(text: str, options: ApiOptions, room: int, deadline: float) -> bytes:
     try:
         url = httpx.URL(text)
     except httpx.InvalidURL:
-        raise PictureError("it is not a URL") from None
+        raise ImageError("it is not a URL") from None
     allowed = {host.lower() for host in options.allowed_media_domains}
     if url.scheme not in ("http", "https") or url.host not in allowed:
-        raise PictureError("give a data URL, or one on a host in --allowed-media-domains")
+        raise ImageError("give a data URL, or one on a host in --allowed-media-domains")
     data, plain = bytearray(), {"accept-encoding": "identity"}
     patience = max(deadline - time.monotonic(), 0.1)
     try:
         # No redirect is followed, since one could lead to any host.
         with httpx.stream("GET", url, headers=plain, timeout=patience) as response:
             if response.status_code != 200:
-                raise PictureError(f"its host answered with status {response.status_code}")
+                raise ImageError(f"its host answered with status {response.status_code}")
             for part in response.iter_raw():
                 data += part
                 if len(data) > room or time.monotonic() > deadline:
-                    raise PictureError("it takes too long to fetch, or is over --max-body-bytes")
+                    raise ImageError("it takes too long to fetch, or is over --max-body-bytes")
     except httpx.HTTPError as error:
-        raise PictureError(f"it cannot be fetched ({type(error).__name__})") from None
+        raise ImageError(f"it cannot be fetched ({type(error).__name__})") from None
     return bytes(data)

@@ -51,7 +51,7 @@ class Penalties:
         return self._index[token]
 
 
-class Rules:
+class LogitsProcessor:
     """The sampler's notes on one sequence. A handoff sends none: its tokens rebuild them."""
 
     def __init__(self, sequence: Sequence, grammars: Grammars) -> None:
@@ -80,20 +80,20 @@ class Rules:
             self.constraint.advance(tokens)
 
 
-def apply_rules(logits: Tensor, rows: dict[int, Sequence], grammars: Grammars) -> None:
+def process_logits(logits: Tensor, rows: dict[int, Sequence], grammars: Grammars) -> None:
     """Change the rows of `logits` in place. Their sequences' tokens must all be confirmed."""
     vocab, flat = logits.shape[1], logits.view(-1)
     changes, banned, constrained = [], [], {}
     for row, sequence in rows.items():
-        rules: Rules = sequence.rules
-        rules.catch_up(sequence)
-        if rules.penalties:
-            tokens, scale, shift = rules.penalties.columns()
+        processor: LogitsProcessor = sequence.processor
+        processor.catch_up(sequence)
+        if processor.penalties:
+            tokens, scale, shift = processor.penalties.columns()
             changes.append((tokens.astype(np.int64) + row * vocab, scale, shift))
         if sequence.generated < sequence.job.sampling.min_tokens:
             banned += [row * vocab + token for token in sequence.job.sampling.stop_tokens]
-        if rules.constraint and rules.constraint.active:
-            constrained[row] = rules.constraint.matcher
+        if processor.constraint and processor.constraint.active:
+            constrained[row] = processor.constraint.matcher
 
     if changes:
         columns = zip(*changes, strict=True)
@@ -110,4 +110,4 @@ def apply_rules(logits: Tensor, rows: dict[int, Sequence], grammars: Grammars) -
         logits[at] = torch.where(allowed, logits[at], -torch.inf)
         for row, matcher in constrained.items():
             if matcher.is_error():
-                rows[row].rules.error = f"the grammar failed: {matcher.get_error()}"
+                rows[row].processor.error = f"the grammar failed: {matcher.get_error()}"
