@@ -1,15 +1,21 @@
 """Fixtures for every test. It imports only what a GPU host without the `dev` extra has."""
 
 import os
+import sys
 from pathlib import Path
 
 import pytest
+
+from tests.support import forking
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 # OpenMP's threads spin while they wait, which is ruinous when many processes share few cores.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 if not Path("/dev/nvidiactl").exists():
     os.environ["TRITON_INTERPRET"] = "1"  # it has to be set before anything imports Triton
+    # Only without a GPU: CUDA does not survive a fork, and any library's import may start it.
+    if sys.platform == "linux":
+        forking.install()
 
 pytest_plugins = ["tests.support.checkpoints", "tests.support.servers"]
 pytest.register_assert_rewrite("tests.support.reference")

@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from tests.support.reference import assert_matches, random_prompt
-from tests.support.servers import BATON, Process, baton, is_running, serve, wait_until
+from tests.support.servers import BATON, FRESH_BATON, Process, baton, is_running, serve, wait_until
 
 
 def children(process):
@@ -93,7 +93,7 @@ class TestASplitServer:
         key, token = TestASplitServer.SECRETS
         env = {"BATON_FLEET_TOKEN": token, "BATON_PORT": "tcp://127.0.0.1:80"}
         flags = ["--prefill", 1, "--local-prefill-tokens", 0, "--api-key", key]
-        with serve(qwen_folder, *flags, env=env) as server:
+        with serve(qwen_folder, *flags, env=env, command=FRESH_BATON) as server:
             assert server.http.get("/v1/models").status_code == 401
             server.http.headers["Authorization"] = f"Bearer {key}"
             assert server.complete(random_prompt(20)).prefill_id

@@ -28,7 +28,8 @@ import psutil
 import pytest
 
 ROOT = Path(__file__).parents[2]
-BATON = [sys.executable, "-m", "baton_launcher"]
+BATON = [sys.executable, "-m", "baton_launcher"]  # forked: see forking.py
+FRESH_BATON = [sys.executable, "-c", "import baton_launcher.__main__"]  # in a new interpreter
 START_TIMEOUT_S = 240
 # Without these a worker sizes its pools from the machine's free memory. Later flags override them.
 SMALL_POOLS = ["--kv-cache-tokens", 32768, "--state-slots", 64]
