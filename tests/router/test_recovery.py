@@ -12,6 +12,7 @@ from baton.protocol.messages import (
     Migrate,
     PushPrefixes,
     Returned,
+    Started,
     Stayed,
 )
 from baton.protocol.tokens import pack
@@ -110,7 +111,8 @@ async def test_a_request_that_kills_its_workers_is_stopped():
     async with routing("d1", "d2", "d3", max_retries=1) as (router, d1, d2, d3):
         asked = router.ask()
         for worker in (d1, d2):
-            await worker.expect(Generate)
+            job = (await worker.expect(Generate)).job
+            worker.say(Started(job.request, job.attempt, 0))
             worker.die()
         with pytest.raises(GenerationError, match="2 workers were lost") as error:
             await asked

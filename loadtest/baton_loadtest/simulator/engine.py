@@ -9,13 +9,13 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from baton.engine.rates import Rate
+from baton.engine.rates import fit_steps
 from baton.protocol.tokens import pack
 from baton.scheduler.scheduler import Scheduler
 from baton.scheduler.step import Decode, Sampled, Step
 from baton_loadtest.simulator.events import Clock
 from baton_loadtest.simulator.profile import Work
-from baton_loadtest.simulator.timing import Timing
+from baton_loadtest.simulator.timing import Timing, chunk_work
 
 TOKEN = 1  # of every reply
 MAX_RUN = 64  # steps; at most a page's tokens, so that a run needs one new page at most
@@ -46,8 +46,9 @@ class SimulatedEngine:
         attend: Callable[[Launch | None], None],
     ) -> None:
         """`attend` gets each launch once it is confirmed, and None after planning."""
-        self.prefill_rate = Rate()
-        self.decode_rate = Rate()
+        self.rates = fit_steps(
+            lambda tokens: timing.step_s(chunk_work(0, tokens)), scheduler.max_prefill_tokens
+        )
         self.prefill_s = 0.0  # spent on steps with chunks
         self._scheduler = scheduler
         self._timing = timing
@@ -115,11 +116,9 @@ class SimulatedEngine:
                 sequence.launched += skipped
                 sequence.unsettled += skipped
             step.decodes = [Decode(s, at + skipped, 0) for s, at, _ in step.decodes]
+        self.rates.add(work.tokens, work.rows, launch.step_s)
         if work.chunks:
-            self.prefill_rate.add(work.tokens, launch.step_s)
             self.prefill_s += launch.step_s
-        elif work.rows:
-            self.decode_rate.add(launch.steps, launch.steps * launch.step_s)
         self._scheduler.confirm(step, [_SAMPLED] * (work.rows + work.chunks))
         self._turn_due = True
         self._attend(launch)

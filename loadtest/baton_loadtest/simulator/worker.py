@@ -60,7 +60,7 @@ class SimulatedWorker:
         self._offers: list[_Handoff] = []  # that wait for room here
 
     def load(self) -> Load:
-        scheduler, steps_per_s = self.scheduler, self.engine.decode_rate.per_second
+        scheduler, rates = self.scheduler, self.engine.rates
         return Load(
             running=len(scheduler.seated),
             waiting=len(scheduler.waiting) + len(self._offers),
@@ -71,8 +71,9 @@ class SimulatedWorker:
             received_bytes=self.received_bytes,
             accepted_jobs=self._accepted_jobs,
             preemptions=scheduler.preemptions,
-            prefill_tokens_per_s=self.engine.prefill_rate.per_second,
-            decode_step_s=1 / steps_per_s if steps_per_s else 0.0,
+            prefill_tokens_per_s=rates.prefill.per_second,
+            prefill_fixed_s=rates.prefill.fixed_s,
+            decode_step_s=rates.decode_step_s,
             link_bytes_per_s=self._bytes_per_s,
         )
 

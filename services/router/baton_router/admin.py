@@ -8,7 +8,7 @@ from msgspec.structs import asdict
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from baton_router.dispatch import Dispatcher
-from baton_router.fleet import WorkerView
+from baton_router.fleet import Fleet, WorkerView
 from baton_router.metrics import state_of
 
 
@@ -18,7 +18,8 @@ def routes(dispatcher: Dispatcher) -> APIRouter:
 
     @router.get("/admin/workers")
     async def list_workers() -> Response:
-        return JSONResponse([_describe(view) for view in dispatcher.fleet.workers.values()])
+        workers = dispatcher.workers.values()
+        return JSONResponse([_describe(dispatcher.fleet, worker.view) for worker in workers])
 
     @router.post("/admin/workers/{worker_id}/drain")
     async def drain_worker(worker_id: str) -> Response:
@@ -26,7 +27,7 @@ def routes(dispatcher: Dispatcher) -> APIRouter:
         if worker is None:
             raise HTTPException(404, f"There is no worker {worker_id!r}: see /admin/workers.")
         dispatcher.drain_worker(worker)
-        return JSONResponse(_describe(worker.view))
+        return JSONResponse(_describe(dispatcher.fleet, worker.view))
 
     @router.get("/metrics")
     async def metrics() -> Response:
@@ -36,14 +37,16 @@ def routes(dispatcher: Dispatcher) -> APIRouter:
     return router
 
 
-def _describe(view: WorkerView) -> dict[str, Any]:
+def _describe(fleet: Fleet, view: WorkerView) -> dict[str, Any]:
     load = asdict(view.load)
     return {
         "id": view.id,
         "role": view.info.role,
         "pid": view.info.pid,
         "address": view.info.address,
+        "model": view.info.model or None,
         "state": state_of(view),
+        "unused_reason": fleet.why_unused(view),
         **load,
         "draining": view.draining,
         "pages": asdict(load["pages"]),

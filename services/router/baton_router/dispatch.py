@@ -78,6 +78,11 @@ class Dispatcher:
     def join(self, info: WorkerInfo, load: Load, send: Callable[[Command], None]) -> RemoteWorker:
         worker = self.workers[info.id] = RemoteWorker(self.fleet.join(info, load), send)
         log.info("%s worker %s joined from %s", info.role, info.id, info.address)
+        if worker.view.foreign:
+            log.error("worker %s will not be used: %s", info.id, worker.view.foreign)
+            return worker
+        if self.fleet.identity and not info.identity:
+            log.warning("worker %s is too old to name its model, so it is used unchecked", info.id)
         for mismatch in self.fleet.mismatches(worker.view):
             log.warning("%s, so they will not be paired", mismatch)
         self._find_max_model_len()
@@ -91,7 +96,7 @@ class Dispatcher:
         del self.workers[view.id]
         self.fleet.leave(view)
         self._find_max_model_len()
-        if view.draining or self._draining:
+        if view.draining or view.foreign or self._draining:
             log.info("%s worker %s left", view.info.role, view.id)
         else:
             log.warning("lost %s worker %s: %s", view.info.role, view.id, reason)
@@ -113,14 +118,17 @@ class Dispatcher:
     def update(self, worker: RemoteWorker, update: Update) -> None:
         now, view, live = monotonic(), worker.view, self.requests.live
         before = view.load
-        self.metrics.count_load(view.info.role, before, update.load)
         view.report(update.load)
+        if view.foreign:
+            return
+        self.metrics.count_load(view.info.role, before, update.load)
         self.fleet.apply(view, update.cache)
         for notice in update.notices:
             self._notice(worker, notice, now)
         for output in update.outputs:
             entry = live.get(output.request)
             if entry and entry[0].is_held_by(worker, output.attempt):
+                entry[0].reached.add(worker)
                 self._output(*entry, output, now)
             elif not output.finish:
                 worker.send(Cancel(output.request, output.attempt))
@@ -133,6 +141,9 @@ class Dispatcher:
             evacuate(worker, self.fleet, self.workers, now)
         elif before.stalled:
             self.requests.unpark()
+        calls, worker.on_next_update = worker.on_next_update, []
+        for call in calls:
+            call()
 
     def _output(
         self, sequence: RoutedSequence, reply: ReplyQueue, output: Output, now: float
@@ -178,6 +189,7 @@ class Dispatcher:
                 worker.send(Cancel(notice.request, notice.attempt))
             return
         sequence, reply = entry
+        sequence.reached.add(worker)
         match notice:
             case Started():
                 worker.view.release(sequence.number)
@@ -218,7 +230,8 @@ class Dispatcher:
         """Resume a sequence elsewhere if it still depends on a worker that is lost or stalled."""
         if sequence not in worker.sequences:
             return
-        sequence.losses += not worker.view.draining
+        if not worker.view.draining:
+            sequence.blame(worker)
         if sequence.losses > self.options.max_retries:
             message = f"{sequence.losses} workers were lost while they served this request."
             self.requests.fail(sequence, GenerationError(500, message))

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import islice
 
+from baton.loading.identity import Identity, differences
 from baton.protocol.messages import Cached, CacheEvent, Load, Peer, WorkerInfo
 from baton_router.index import PrefixIndex
 
@@ -13,8 +14,9 @@ Fingerprint = frozenset[tuple[str, str]]
 class WorkerView:
     """A worker's last Load, plus the pending sequences that the Load does not show yet."""
 
-    def __init__(self, info: WorkerInfo, load: Load) -> None:
+    def __init__(self, info: WorkerInfo, load: Load, foreign: str | None = None) -> None:
         self.info = info
+        self.foreign = foreign  # how its model differs from the router's
         self.id = info.id
         self.peer = Peer(info.id, info.address)
         self.fingerprint: Fingerprint = frozenset(info.fingerprint.items())
@@ -85,19 +87,27 @@ class Group:
 
 class Fleet:
     def __init__(self) -> None:
-        self.workers: dict[str, WorkerView] = {}
+        self.identity: Identity = {}  # of the router's model
+        self.workers: dict[str, WorkerView] = {}  # those that serve it
+        self.foreign: dict[str, WorkerView] = {}  # the others, which are only listed
         self.groups: dict[Fingerprint, Group] = {}
         self.cached = PrefixIndex()
         # Prompts that are placed and not yet prefilled, each filed under its sequence's number.
         self.promised = PrefixIndex()
 
     def join(self, info: WorkerInfo, load: Load) -> WorkerView:
+        if differing := differences(info.identity, self.identity):
+            reason = f"it serves another model or tokenizer: {'; '.join(differing)}"
+            view = self.foreign[info.id] = WorkerView(info, load, reason)
+            return view
         view = self.workers[info.id] = WorkerView(info, load)
         group = self.groups.setdefault(view.fingerprint, Group())
         (group.decode if info.role == "decode" else group.prefill)[info.id] = view
         return view
 
     def leave(self, view: WorkerView) -> None:
+        if self.foreign.pop(view.id, None):
+            return
         del self.workers[view.id]
         group = self.groups[view.fingerprint]
         del (group.decode if view.info.role == "decode" else group.prefill)[view.id]
@@ -112,6 +122,19 @@ class Fleet:
                 self.cached.add(view.id, event.id, event.salt, event.tokens, event.base)
             else:
                 self.cached.remove(view.id, event.id)
+
+    def why_unused(self, view: WorkerView) -> str | None:
+        """What keeps a healthy worker from ever getting a request, if anything does."""
+        if view.foreign or view.info.role == "decode":
+            return view.foreign
+        decoders = self.groups[view.fingerprint].decode.values()
+        if not view.info.can_hand_off:
+            return "it has no NIXL, so it cannot hand off"
+        if not decoders:
+            return "no decode worker has its weights and cache layout"
+        if not any(decoder.info.can_hand_off for decoder in decoders):
+            return "its decode workers have no NIXL, so they cannot take a handoff"
+        return None
 
     def mismatches(self, view: WorkerView) -> list[str]:
         """For each other group, a line that names the fields in which this worker differs."""

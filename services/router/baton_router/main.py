@@ -14,6 +14,7 @@ import uvloop
 from msgspec.structs import replace
 
 from baton.errors import SetupError
+from baton.loading.identity import identify
 from baton.loading.source import ModelSource, resolve
 from baton.options import ModelOptions
 from baton_router import admin
@@ -44,6 +45,7 @@ def run(
     _raise_descriptor_limit()
     with listener or _listen(router.host, router.port) as bound:
         source = resolve(model, weights=False)
+        dispatcher.fleet.identity = identify(source)
         uvloop.run(_serve(source, api, dispatcher, membership, bound))
 
 

@@ -51,7 +51,7 @@ class Membership:
                 for link in [link for link in links if link.address not in listed]:
                     if not link.connected:
                         links.pop(link).cancel()
-                known = {worker.info.address for worker in self._dispatcher.fleet.workers.values()}
+                known = {worker.view.info.address for worker in self._dispatcher.workers.values()}
                 for address in listed - fixed - known - {link.address for link in links}:
                     link = Dialer(address, self._dispatcher)
                     links[link] = tasks.create_task(link.run())

@@ -140,6 +140,8 @@ class Metrics:
             loads, states = [view.load for view in views], [state_of(view) for view in views]
             for state in ("ready", "draining", "stalled"):
                 workers.add_metric([role, state], states.count(state))
+            foreign = sum(view.info.role == role for view in self._fleet.foreign.values())
+            workers.add_metric([role, "foreign"], foreign)
             sequences.add_metric([role, "running"], sum(load.running for load in loads))
             sequences.add_metric([role, "waiting"], sum(load.waiting for load in loads))
             queued.add_metric([role], sum(load.queued_tokens for load in loads))
@@ -173,4 +175,6 @@ class Metrics:
 
 
 def state_of(view: WorkerView) -> str:
+    if view.foreign:
+        return "foreign"
     return "stalled" if view.load.stalled else "draining" if view.draining else "ready"

@@ -33,7 +33,7 @@ class RouterOptions(Struct, frozen=True, kw_only=True):
         int, Meta(ge=1, description="Answer 429 while this many sequences wait to begin decoding.")
     ] = 1024
     max_retries: Annotated[
-        int, Meta(ge=0, description="How many lost workers one sequence may outlive.")
+        int, Meta(ge=0, description="How many workers may be lost while they run one sequence.")
     ] = 2
     worker_timeout: Annotated[
         float, Meta(ge=1, description="Seconds of silence after which a worker counts as lost.")

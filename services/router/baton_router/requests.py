@@ -164,10 +164,13 @@ class Requests:
         if placement.push_from:
             donor = self._workers[placement.push_from.id]
             self.pushes.start(donor, owner, prefix, demand.salt, placement.push_s)
+        send = partial(_send, owner, commands)
+        if first.excused:
+            send = partial(_send_once_alive, owner, target, commands)
         if placement.push_from or placement.follows:
-            self.pushes.after(owner, prefix, demand.salt, partial(_send, owner, commands))
+            self.pushes.after(owner, prefix, demand.salt, send)
         else:
-            _send(owner, commands)
+            send()
 
     def _closed(self, sequences: list[RoutedSequence], reply: ReplyQueue, outcome: str) -> None:
         self._metrics.count_request(outcome)
@@ -192,3 +195,24 @@ def _send(worker: RemoteWorker, commands: list[tuple[RoutedSequence, Generate]])
         if sequence.attempt == command.job.attempt:  # it may have ended while it waited for a push
             worker.send(command)
             worker.view.sent(sequence.number)
+
+
+def _send_once_alive(
+    owner: RemoteWorker,
+    target: RemoteWorker | None,
+    commands: list[tuple[RoutedSequence, Generate]],
+) -> None:
+    """Send once each of the workers has been heard from again. `RoutedSequence.blame` says why."""
+    workers = {owner, target or owner}
+    silent = workers.copy()
+
+    def heard(worker: RemoteWorker) -> None:
+        silent.remove(worker)
+        if not silent:
+            for sequence, command in commands:
+                if sequence.attempt == command.job.attempt:
+                    sequence.reached |= workers
+            _send(owner, commands)
+
+    for worker in workers:
+        worker.on_next_update.append(partial(heard, worker))

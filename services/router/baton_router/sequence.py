@@ -31,6 +31,7 @@ class RemoteWorker:
     sequences: dict["RoutedSequence", None] = field(default_factory=dict)  # in order of arrival
     lost: bool = False
     has_successor: bool = False
+    on_next_update: list[Callable[[], None]] = field(default_factory=list)
 
 
 class RoutedSequence:
@@ -45,11 +46,13 @@ class RoutedSequence:
         self.scores_prompt = choice == 0 and generation.sampling.prompt_logprobs is not None
         self.fingerprint: Fingerprint | None = None
         self.may_hand_off = True
-        self.losses = 0
+        self.losses = 0  # of workers that it may have crashed
+        self.excused = False  # it has outlived a worker that had not begun it: see `blame`
 
         self.attempt = 0
         self.owner: RemoteWorker | None = None
         self.target: RemoteWorker | None = None
+        self.reached: set[RemoteWorker] = set()  # those of the two that it could have crashed
         self.decoding = False  # this attempt has given a token
         self.migrating = False  # the move to `target` is a Migrate, not a prefill's handoff
         self.adopted_at: int | None = None
@@ -125,6 +128,18 @@ class RoutedSequence:
             self._finish_move()
         return due
 
+    def blame(self, worker: RemoteWorker) -> None:
+        """Count a lost worker against the sequence, if the sequence may have crashed it.
+
+        One that never began it was most likely dead already. But a job can also crash a worker
+        before it says that it began. So from then on the job goes only to workers that have just
+        shown that they are alive, and those count.
+        """
+        if worker in self.reached:
+            self.losses += 1
+        else:
+            self.excused = True
+
     def release(self, *, cancel: bool = True) -> None:
         for worker in (self.owner, self.target):
             if worker and cancel:
@@ -158,4 +173,5 @@ class RoutedSequence:
     def _leave(self, worker: RemoteWorker | None) -> None:
         if worker:
             del worker.sequences[self]
+            self.reached.discard(worker)
             worker.view.release(self.number)

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 
-from baton.engine.rates import Rate
+from baton.engine.rates import StepRates
 from baton.engine.runner import Launch, Runner
 from baton.protocol.messages import PromptScored
 from baton.scheduler.scheduler import Scheduler
@@ -16,8 +16,7 @@ class Engine:
     def __init__(self, scheduler: Scheduler, runner: Runner, overlap: bool) -> None:
         self.scheduler = scheduler
         self.runner = runner
-        self.prefill_rate = Rate()  # tokens
-        self.decode_rate = Rate()  # steps
+        self.rates = StepRates()
         self.busy_since: float | None = None  # when the step now awaited began
         self.overlap = overlap
         self._in_flight: Launch | None = None
@@ -51,10 +50,7 @@ class Engine:
             attend(POLL_S)
         step, now = launch.step, time.monotonic()
         seconds, self.busy_since = now - (self.busy_since or now), now
-        if step.chunks:
-            self.prefill_rate.add(step.prefill_tokens, seconds)
-        elif step.decodes:
-            self.decode_rate.add(1, seconds)
+        self.rates.add(step.prefill_tokens, len(step.decodes), seconds)
 
         for chunk, scores in launch.prompt_scores:
             sequence = chunk.sequence

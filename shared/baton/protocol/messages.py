@@ -73,6 +73,8 @@ class WorkerInfo(Struct, frozen=True, kw_only=True):
     slot_bytes: int  # 0 for a model with attention only: it resumes from any cached position
     prefix_caching: bool
     can_hand_off: bool  # false without NIXL
+    model: str = ""  # the Hub id or folder that it was started with
+    identity: dict[str, str] = {}  # of its model: see `baton.loading.identity`
 
 
 class Hello(Struct, tag=True):
@@ -279,7 +281,8 @@ class Load(Struct, frozen=True, kw_only=True):
     accepted_jobs: int  # Generate commands taken in, from all routers
     preemptions: int
     # Measured rates; 0 until there is a measurement.
-    prefill_tokens_per_s: float
+    prefill_tokens_per_s: float  # apart from `prefill_fixed_s`
+    prefill_fixed_s: float = 0.0  # what a step costs however few tokens it has
     decode_step_s: float
     link_bytes_per_s: float  # of this worker's own writes
     draining: bool = False

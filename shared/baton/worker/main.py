@@ -12,9 +12,11 @@ import uuid
 import torch
 
 from baton.engine.build import build_engine, choose_devices
+from baton.engine.calibration import calibrate
 from baton.engine.loop import Engine
 from baton.errors import SetupError
 from baton.handoff.agent import nixl_available
+from baton.loading.identity import identify
 from baton.loading.source import ModelSource, resolve
 from baton.options import EngineOptions, ModelOptions, WorkerOptions
 from baton.parallel.crew import Crew
@@ -70,7 +72,9 @@ def run_worker(
     source = resolve(model, weights=True)
     with torch.inference_mode():
         engine = build_engine(source, model, engine_options, crew, options)
-        worker = Worker(engine, _describe(role, address, source, engine), options, network)
+        calibrate(engine)
+        info = _describe(role, address, model.model, source, engine)
+        worker = Worker(engine, info, options, network)
         signal.signal(signal.SIGTERM, lambda *_: worker.post(worker.drain))
         sys.setswitchinterval(SWITCH_INTERVAL_S)
         gc.freeze()  # or a full collection walks all of torch, in the middle of a step
@@ -93,7 +97,9 @@ def run_worker(
         sys.exit("Too much of the worker's memory was in quarantine, and only a restart frees it.")
 
 
-def _describe(role: Role, address: str, source: ModelSource, engine: Engine) -> WorkerInfo:
+def _describe(
+    role: Role, address: str, name: str, source: ModelSource, engine: Engine
+) -> WorkerInfo:
     runner, memory = engine.runner, engine.scheduler.memory
     layout = memory.layout
     return WorkerInfo(
@@ -114,6 +120,8 @@ def _describe(role: Role, address: str, source: ModelSource, engine: Engine) -> 
         slot_bytes=layout.slot_bytes,
         prefix_caching=memory.caching,
         can_hand_off=nixl_available(),
+        model=name,
+        identity=identify(source),
     )
 
 

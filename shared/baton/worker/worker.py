@@ -256,8 +256,7 @@ class Worker:
                 self._routers[router](update)
 
     def _measure(self) -> Load:
-        scheduler, receiver = self._scheduler, self.receiver
-        steps_per_s = self.engine.decode_rate.per_second
+        scheduler, receiver, rates = self._scheduler, self.receiver, self.engine.rates
         return Load(
             running=len(scheduler.seated),
             waiting=len(scheduler.waiting) + (receiver.queued if receiver else 0),
@@ -268,8 +267,9 @@ class Worker:
             received_bytes=receiver.received_bytes if receiver else 0,
             accepted_jobs=self._accepted_jobs,
             preemptions=scheduler.preemptions,
-            prefill_tokens_per_s=self.engine.prefill_rate.per_second,
-            decode_step_s=1 / steps_per_s if steps_per_s else 0.0,
+            prefill_tokens_per_s=rates.prefill.per_second,
+            prefill_fixed_s=rates.prefill.fixed_s,
+            decode_step_s=rates.decode_step_s,
             link_bytes_per_s=self._mover.bytes_per_s if self._mover else 0.0,
             draining=self._draining is not None,
         )
