@@ -10,6 +10,16 @@ permissions:
   contents: read
 
 jobs:
+  check:
+    runs-on: ubuntu-latest
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - name: Lint and test
+        run: .ci/run
+
   image:
     runs-on: ubuntu-latest
     strategy:
