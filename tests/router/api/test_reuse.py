@@ -1,4 +1,4 @@
-"""Chats under Qwen3.5's own template compute little more than an ideal cache would."""
+"""Chats under a template with Qwen3.5's habits compute little more than an ideal cache would."""
 
 import random
 import string
@@ -6,18 +6,25 @@ import string
 import pytest
 
 from baton.protocol.tokens import pack, shared_length
-from tests.router.text.templates import QWEN, WEATHER, needs_qwen_template
+from tests.router.text.templates import LIKE_QWEN, QWEN, WEATHER, needs_qwen_template
 from tests.support.checkpoints import TOKEN_IDS
 from tests.support.reference import assert_matches
 from tests.support.servers import serve
 
-pytestmark = needs_qwen_template
 
-
-@pytest.fixture(scope="module", params=[(0, 1), (2, 2)], ids=["one worker", "four workers"])
+@pytest.fixture(
+    scope="module",
+    params=[
+        pytest.param((False, 0, 1), id="one worker"),
+        pytest.param((False, 2, 2), id="four workers"),
+        pytest.param((True, 0, 1), id="one worker, qwen", marks=needs_qwen_template),
+        pytest.param((True, 2, 2), id="four workers, qwen", marks=needs_qwen_template),
+    ],
+)
 def server(request, qwen_folder):
-    prefill, decode = request.param
-    flags = ["--chat-template", QWEN, "--prefill", prefill, "--decode", decode]
+    real, prefill, decode = request.param
+    flags = ["--chat-template", QWEN if real else LIKE_QWEN]
+    flags += ["--prefill", prefill, "--decode", decode]
     with serve(qwen_folder, *flags) as server:
         yield server
         server.assert_clean()

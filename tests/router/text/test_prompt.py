@@ -11,7 +11,7 @@ from baton_router.text.prompt import Prompter
 from baton_router.text.template import ChatTemplate, find_source
 from baton_router.text.tokenizer import Tokenizer, TooManyTokens
 from tests.router.text import templates
-from tests.router.text.templates import QWEN, WEATHER, needs_qwen_template
+from tests.router.text.templates import QWEN, QWEN_SOURCES, WEATHER, needs_qwen_template
 from tests.support.checkpoints import CHAT_TEMPLATE, TOKEN_IDS
 
 SYSTEM = Turn("system", ["You answer questions about the weather, briefly and in metric units."])
@@ -21,7 +21,7 @@ SOURCES = [
     pytest.param(templates.JSON_IN_TAGS, id="json"),
     pytest.param(templates.BARE_JSON, id="bare"),
     pytest.param(CHAT_TEMPLATE, id="no tools"),
-    pytest.param(QWEN.is_file() and QWEN.read_text(), id="qwen", marks=needs_qwen_template),
+    *QWEN_SOURCES,
 ]
 
 
@@ -46,7 +46,29 @@ def test_smollm2_tokenizes_a_chat_exactly_as_apply_chat_template_does(smollm2_fo
 
 
 @needs_qwen_template
-def test_a_tool_history_tokenizes_exactly_as_apply_chat_template_does(tokenizer, tokenizer_folder):
+@pytest.mark.parametrize("thinking", [True, False])
+def test_the_stand_in_for_qwens_template_renders_as_the_real_one(tokenizer_folder, thinking):
+    call = {"function": {"name": "f", "arguments": {"a": "x", "b": [1, "y"], "c": True}}}
+    step = [
+        {"role": "assistant", "content": " So ", "reasoning_content": " Hm", "tool_calls": [call]},
+        {"role": "tool", "content": "Rain "},
+        {"role": "assistant", "content": None, "tool_calls": [call, call]},
+        *[{"role": "tool", "content": "Fog"}] * 2,
+        {"role": "user", "content": "<tool_response>Sun</tool_response>"},
+        {"role": "assistant", "content": "<think>\nWell\n</think>\n\nWet."},
+    ]
+    question = {"role": "user", "content": [{"type": "text", "text": t} for t in (" A", "b\n")]}
+    messages = [{"role": "system", "content": "Be brief.\n"}, question, *step, question, *step]
+    render = AutoTokenizer.from_pretrained(tokenizer_folder).apply_chat_template
+    options = {"tokenize": False, "add_generation_prompt": True, "enable_thinking": thinking}
+    real = render(messages, chat_template=QWEN.read_text(), **options)
+    assert render(messages, chat_template=templates.LIKE_QWEN, **options) == real
+
+
+@pytest.mark.parametrize("source", QWEN_SOURCES)
+def test_a_tool_history_tokenizes_exactly_as_apply_chat_template_does(
+    tokenizer, tokenizer_folder, source
+):
     function = {"name": CALL.name, "arguments": CALL.arguments}
     messages = [
         {"role": "system", "content": "Use <tool_call> at need."},
@@ -55,7 +77,7 @@ def test_a_tool_history_tokenizes_exactly_as_apply_chat_template_does(tokenizer,
         {"role": "tool", "content": "Rain"},
     ]
     expected = AutoTokenizer.from_pretrained(tokenizer_folder).apply_chat_template(
-        messages, [WEATHER], chat_template=QWEN.read_text(), add_generation_prompt=True
+        messages, [WEATHER], chat_template=source, add_generation_prompt=True
     )
     turns = [
         Turn("system", ["Use <tool_call> at need."]),
@@ -63,7 +85,7 @@ def test_a_tool_history_tokenizes_exactly_as_apply_chat_template_does(tokenizer,
         Turn("assistant", [], "Hm.", [CALL]),
         Turn("tool", ["Rain"]),
     ]
-    actual = prompt(tokenizer, QWEN.read_text(), *turns, tools=[WEATHER])
+    actual = prompt(tokenizer, source, *turns, tools=[WEATHER])
     assert actual.tokens == expected["input_ids"]
 
 
