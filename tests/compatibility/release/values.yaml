@@ -1,0 +1,167 @@
+# docs/kubernetes.md is the guide. examples/ has values for a CPU, one GPU node, InfiniBand and EFA.
+
+# The model. Routers and both pools get these same settings, and no pool can override them.
+model: ""  # A Hub id, or a folder under /weights.
+revision: ""  # A commit on the Hub. With a branch, pods that start later may get other weights.
+loadFormat: auto
+dtype: auto
+maxModelLen: 0  # 0 is the model's own limit.
+servedModelNames: []
+
+image:
+  repository: ""
+  tag: ""  # Default: the chart's appVersion.
+  pullPolicy: IfNotPresent
+  pullSecrets: []  # Names of Secrets.
+
+# For the planner, the alerts and `helm test`.
+slo:
+  ttftSeconds: 2
+  tpotSeconds: 0.05
+  percentile: 99
+
+# Each is the name of a Secret that you make.
+secrets:
+  apiKeys: ""  # Key `api-keys`, separated by spaces. Without it, clients need no key.
+  hubToken: ""  # Key `token`.
+  # Keys `fleet-token`, `admin-key` and `redis-password`. By default the chart makes them once and
+  # keeps them. Name your own where manifests are rendered without the cluster, as by Argo CD.
+  fleet: ""
+
+weights:
+  # Any volume source, mounted at /weights, which is also HF_HOME. Default: an emptyDir per pod.
+  volume: {}
+  offline: false  # Mount it read-only, and never ask the Hub.
+  download: false  # Fill it with one Job before each install and upgrade. Implies `offline`.
+
+kernelCache:
+  # Any volume source, mounted at /cache in workers. Default: an emptyDir, which outlasts a
+  # container but not its pod. User 10001 must be able to write to it.
+  volume: {}
+
+# How long a terminating router or worker may go on with its streams. Make it longer than your
+# longest reply: a router's streams cannot move, nor those of a revision's last decode worker.
+drainSeconds: 600
+logs:
+  level: info
+  format: json
+serviceAccountName: ""  # For routers and workers, if a volume needs one. No token is mounted.
+podSecurityContext:
+  runAsNonRoot: true
+  runAsUser: 10001
+  runAsGroup: 10001
+  fsGroup: 10001
+  fsGroupChangePolicy: OnRootMismatch
+  seccompProfile:
+    type: RuntimeDefault
+
+router:
+  replicas: 2
+  # How long a terminating router goes on listening, while the ingress learns that it is leaving.
+  lingerSeconds: 10
+  args: []
+  env: {}
+  resources:
+    requests: {cpu: "1", memory: 1Gi}
+  podAnnotations: {}
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+
+# What both pools have in common. `prefill` and `decode` can each override any of it.
+worker:
+  gpu: true  # false runs on the CPU.
+  gpuResource: nvidia.com/gpu
+  # The GPUs, all on one node, that each worker splits the model over. The pools may differ.
+  tensorParallelSize: 1
+  # false stops an old worker before its successor starts, so that a rollout needs no spare GPU.
+  # true starts the successor first.
+  surge: false
+  requireRdma: false
+  startupSeconds: 1800  # To download, load and compile.
+  stallSeconds: 60  # A step that takes longer fails the liveness probe.
+  sharedMemory: 2Gi  # /dev/shm, which UCX and NCCL use. What they fill counts as the pod's memory.
+  capabilities: []
+  args: []
+  env: {}
+  resources:
+    requests: {cpu: "4", memory: 16Gi}
+  runtimeClassName: ""
+  priorityClassName: ""
+  podAnnotations: {}
+  nodeSelector: {}
+  tolerations:
+    - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
+  affinity: {}
+
+# With the planner, `replicas` is the least that a pool has, and `maxReplicas` the most.
+prefill:
+  replicas: 1  # With 0, decode workers prefill for themselves.
+  maxReplicas: 4
+decode:
+  replicas: 2  # Two, so that one can take the other's streams.
+  maxReplicas: 4
+
+planner:
+  enabled: false
+  intervalSeconds: 10
+  windowSeconds: 60
+  scaleDownSeconds: 300
+  resources:
+    requests: {cpu: 50m, memory: 256Mi}
+
+redis:
+  image: redis:7.4-alpine
+  resources:
+    requests: {cpu: 50m, memory: 64Mi}
+  external:
+    # A Secret whose key `url` is redis://... or rediss://USER:PASSWORD@HOST:PORT/DB. With it, the
+    # chart runs no Redis. Give each release a database of its own.
+    urlSecret: ""
+    caSecret: ""  # Key `ca.crt`, for a private authority. The URL must then have no query.
+
+service:
+  type: ClusterIP
+  port: 8000
+  annotations: {}
+
+ingress:
+  enabled: true
+  className: ""
+  host: ""
+  tlsSecret: ""
+  annotations:
+    nginx.ingress.kubernetes.io/proxy-buffering: "off"
+    nginx.ingress.kubernetes.io/proxy-read-timeout: "3600"
+    nginx.ingress.kubernetes.io/proxy-send-timeout: "3600"
+    nginx.ingress.kubernetes.io/proxy-body-size: 32m
+
+httpRoute:
+  enabled: false
+  parentRefs: []
+  hostnames: []
+
+networkPolicy:
+  enabled: true
+  clients: []  # Peers that may reach routers, your ingress and Prometheus among them. Default: all.
+  scrapers: []  # Peers that may reach workers' metrics. Default: all.
+
+monitoring:
+  podMonitor: false  # This and `alerts` need the Prometheus Operator.
+  alerts: false
+  dashboards: false  # A ConfigMap for Grafana's sidecar.
+  labels: {}  # For the PodMonitor and the rules, so that your Prometheus selects them.
+  dashboardLabels:
+    grafana_dashboard: "1"
+  scrapeSeconds: 15
+  runbookUrl: docs/runbook.md  # Where your team can open that page.
+  slowHandoffSeconds: 0.5
+
+# `helm test`.
+test:
+  requests: 32
+  concurrency: 4
+  promptTokens: 512
+  replyTokens: 64
+  transferTokens: 4096
+  minGigabytesPerSecond: 0.1
