@@ -18,14 +18,13 @@ from collections import Counter
 
 import torch
 
-from baton.engine.build import build_engine
 from baton.engine.loop import Engine
 from baton.loading.source import resolve
-from baton.models.layers import Experts, Layer
 from baton.options import EngineOptions, ModelOptions
 from baton.protocol.messages import Job, Sampling
 from baton.protocol.tokens import pack
 from baton.scheduler.sequence import Sequence
+from baton.worker.ranks.group import RankGroup
 
 CONTEXT = 1280
 STEPS = 64
@@ -67,15 +66,6 @@ def show_kernels(engine: Engine, steps: int) -> None:
         print(f"    {micros / 1e3:9.3f} ms {calls[name]:6} x {name[:60]}")
 
 
-def bytes_read(layer: Layer, rows: int) -> float:
-    if not isinstance(layer, Experts):
-        return sum(each.nbytes for each in vars(layer).values() if isinstance(each, torch.Tensor))
-    spec = layer.spec
-    unread = spec.routed * (1 - spec.per_token / spec.routed) ** rows
-    expert = spec.gate_up[0].nbytes + spec.down[0].nbytes
-    return spec.router.nbytes + (len(spec.down) - unread) * expert
-
-
 def time_decode(engine: Engine, rows: int, bandwidth: float, kernels: bool) -> None:
     model, seconds = engine.runner.model, {}
     for name, temperature in (("sampled", 0.7), ("greedy", 0.0)):
@@ -90,7 +80,7 @@ def time_decode(engine: Engine, rows: int, bandwidth: float, kernels: bool) -> N
         for sequence in sequences:
             engine.scheduler.end(sequence)
         run(engine)
-    read = model.head.nbytes + sum(bytes_read(layer, rows) for layer in model.layers)
+    read = model.embedding.head.nbytes + sum(each.weight_bytes(rows) for each in model.body.layers)
     layout = model.layout
     read += rows * (layout.slot_bytes + layout.pages_for(CONTEXT) * layout.page_bytes)
     print(
@@ -141,7 +131,7 @@ def main() -> None:
     bandwidth = read_bandwidth()
     print(f"{torch.cuda.get_device_name()} reads {bandwidth / 1e12:.2f} TB/s")
     model = ModelOptions(model=arguments.model, load_format="dummy")
-    engine = build_engine(resolve(model, weights=True), model, EngineOptions())
+    engine = RankGroup(EngineOptions()).start_engine(resolve(model, weights=True))
     gc.freeze()  # as in a worker
     for rows in arguments.rows:
         time_decode(engine, rows, bandwidth, arguments.kernels)

@@ -28,6 +28,9 @@ DEGREES = {
     "granite": (1, 2, 1),
     "qwen_moe": (1, 1, 4),
     "granite_moe": (2, 1, 1),
+    "qwen3": (1, 2, 1),
+    "qwen3_moe": (2, 1, 1),
+    "qwen3_next": (4, 1, 1),
 }
 CHUNK = 48
 

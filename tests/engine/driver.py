@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 
 import torch
 
-from baton.engine.build import build_engine
 from baton.loading.source import resolve
 from baton.options import EngineOptions, ModelOptions
 from baton.protocol.messages import Failed, Job, Output, PromptScored, Sampling, Started
 from baton.protocol.tokens import pack
 from baton.scheduler.sequence import Sequence
+from baton.worker.ranks.group import RankGroup
 
 
 @dataclass
@@ -29,7 +29,8 @@ class Driver:
         model = ModelOptions(model=str(folder), max_model_len=max_model_len)
         options = {"device": "cpu", "kv_cache_tokens": 8192, "state_slots": 32} | options
         source = resolve(model, weights=True)
-        self.engine = build_engine(source, model, EngineOptions(**options))
+        self.group = RankGroup(EngineOptions(**options))
+        self.engine = self.group.start_engine(source)
         self.engine.overlap = overlap
         self.scheduler = self.engine.scheduler
         self.pools = self.engine.runner.pools

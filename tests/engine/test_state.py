@@ -108,7 +108,7 @@ def test_a_single_slot_still_resumes_from_its_checkpoint(qwen_folder):
 def test_nan_logits_fail_their_own_request_and_are_never_cached(qwen_text_folder):
     driver = Driver(qwen_text_folder)
     good, bad = random_prompt(40, 0), [5, *random_prompt(40, 1)]
-    driver.engine.runner.model.embedding[5] = torch.nan
+    driver.engine.runner.model.embedding.table[5] = torch.nan
     replies = [driver.submit(prompt, 4) for prompt in (bad, good)]
     driver.finish()
     assert "not finite" in replies[0].error

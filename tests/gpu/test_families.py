@@ -1,20 +1,28 @@
-"""Whole bf16 models with Mamba-2 layers or experts on the CUDA path, against `transformers`."""
+"""Whole bf16 models with Mamba-2, experts or biases on the CUDA path, against `transformers`."""
 
 from functools import partial
 
 import pytest
 
 from tests.engine.driver import Driver
-from tests.gpu.conftest import QWEN
+from tests.gpu.conftest import LLAMA, QWEN
 from tests.gpu.matching import assert_match_in_bf16
 from tests.gpu.test_engine import ON_GPU, no_compiling  # noqa: F401
-from tests.support.checkpoints import build_bamba, build_granite, build_qwen
+from tests.support.checkpoints import (
+    build_bamba,
+    build_granite,
+    build_qwen,
+    build_qwen3,
+    build_qwen3_next,
+)
 from tests.support.reference import random_prompt
 
 # Heads of the published sizes: 64 by 128 in Mamba-2, and 128 or 64 in attention.
 MAMBA2 = {"hidden_size": 512, "mamba_n_heads": 16, "mamba_d_state": 128, "mamba_chunk_size": 64}
 BUILDERS = {
-    "bamba": partial(build_bamba, **MAMBA2, intermediate_size=1024),
+    "bamba": partial(
+        build_bamba, **MAMBA2, intermediate_size=1024, mlp_bias=True, mamba_proj_bias=True
+    ),
     "granite_moe": partial(
         build_granite,
         **MAMBA2,
@@ -32,6 +40,23 @@ BUILDERS = {
         num_experts_per_tok=8,
         moe_intermediate_size=128,
         shared_expert_intermediate_size=128,
+    ),
+    "qwen3_moe": partial(
+        build_qwen3,
+        **LLAMA,
+        attention_bias=True,
+        num_experts=16,
+        num_experts_per_tok=8,
+        moe_intermediate_size=128,
+        mlp_only_layers=[0],
+    ),
+    "qwen3_next": partial(
+        build_qwen3_next,
+        **QWEN | {"num_key_value_heads": 2},
+        num_experts=16,
+        num_experts_per_tok=10,
+        moe_intermediate_size=128,
+        shared_expert_intermediate_size=192,
     ),
 }
 

@@ -1,11 +1,13 @@
 """Handoffs from GPU memory to GPU memory, through real processes."""
 
 import random
+import signal
 from concurrent.futures import ThreadPoolExecutor
 
 from tests.gpu.matching import assert_match_in_bf16
+from tests.support.faulty import start_faulty
 from tests.support.reference import random_prompt
-from tests.support.servers import serve
+from tests.support.servers import route, serve, wait_until
 
 SPLIT = ("--prefill", 1, "--local-prefill-tokens", 0, "--dtype", "bfloat16")
 
@@ -27,3 +29,40 @@ def test_handed_off_sequences_match_while_four_slots_are_reused_at_once(wide_qwe
     assert all(reply.prefill_id for reply in replies)
     assert len({len(reply.tokens) for reply in replies}) > 10
     assert_match_in_bf16(wide_qwen, prompts, replies)
+
+
+def test_streams_migrate_with_steps_in_their_journals_and_resume_from_the_cache(
+    wide_qwen, tmp_path
+):
+    flags = "--dtype", "bfloat16", "--max-num-seqs", 8, "--max-num-batched-tokens", 256
+    prompts = [random_prompt(40 + seed, seed) for seed in range(8)]
+    with (
+        start_faulty("decode", wide_qwen, *flags, folder=tmp_path / "leaving") as leaving,
+        start_faulty("decode", wide_qwen, *flags, folder=tmp_path / "staying") as staying,
+        route(wide_qwen, [leaving, staying]) as client,
+        ThreadPoolExecutor(len(prompts)) as pool,
+    ):
+
+        def view(process):
+            return next(each for each in client.workers() if each["pid"] == process.pid)
+
+        with leaving.faults.on("slow_steps"), staying.faults.on("slow_steps"):
+            running = []
+            for prompt in prompts:  # one by one, so that their journals differ in length
+                running.append(pool.submit(client.complete, prompt, 150, temperature=1.0))
+                wait_until(
+                    lambda: (
+                        client.total("prefilled_tokens") == sum(map(len, prompts[: len(running)]))
+                    )
+                )
+            before = view(staying)
+            assert view(leaving)["running"] > 1
+            leaving.signal(signal.SIGTERM)
+            wait_until(lambda: view(staying)["running"] == len(prompts))
+        replies = [each.result() for each in running]
+        assert view(staying)["prefilled_tokens"] == before["prefilled_tokens"]
+        turns = [[*reply.prompt, *reply.tokens, 7] for reply in replies]
+        later = client.complete_all(turns, 20, temperature=1.0)
+    assert [reply.cached_tokens for reply in later] == [len(turn) - 2 for turn in turns]
+    assert_match_in_bf16(wide_qwen, prompts, replies)
+    assert_match_in_bf16(wide_qwen, turns, later)

@@ -5,7 +5,7 @@ import contextlib
 import pytest
 import torch
 
-from baton.engine import build
+from baton.worker.ranks import group
 from tests.engine.driver import Driver
 from tests.gpu.matching import assert_match_in_bf16
 from tests.gpu.test_engine import ON_GPU
@@ -15,11 +15,11 @@ from tests.support.reference import random_prompt
 
 @pytest.mark.parametrize("family", ["bamba", "qwen_moe"])
 def test_two_ranks_match(family, tmp_path, monkeypatch):
-    monkeypatch.setattr(build, "choose_devices", lambda _: [torch.device("cuda:0")] * 2)
+    monkeypatch.setattr(group, "choose_devices", lambda _: [torch.device("cuda:0")] * 2)
     folder = BUILDERS[family](tmp_path)
     options = {"enforce_eager": True, "max_num_batched_tokens": 128, "max_num_seqs": 4}
     driver = Driver(folder, tensor_parallel_size=2, **ON_GPU | options)
-    with contextlib.closing(driver.engine.runner.crew):
+    with contextlib.closing(driver.group):
         prompts = [random_prompt(length) for length in (1, 65, 300)]
         replies = [driver.submit(prompt, 40, temperature=0.8) for prompt in prompts]
         driver.finish()

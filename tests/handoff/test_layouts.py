@@ -33,7 +33,9 @@ def share(view, placed, rank):
     if not placed.tensor.parts:
         return view
     axis = placed.axis + 1
-    return torch.cat([view.narrow(axis, *span) for span in rank.spans(placed.tensor.parts)], axis)
+    return torch.cat(
+        [view.narrow(axis, span.start, len(span)) for span in rank.spans(placed.tensor.parts)], axis
+    )
 
 
 def as_bytes(tensor):

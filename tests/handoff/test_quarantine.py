@@ -7,9 +7,10 @@ from baton.cache.memory import Memory
 from baton.engine.pools import Pools
 from baton.handoff import quarantine as module
 from baton.handoff.fence import this_process
-from baton.handoff.movers import Movers
 from baton.handoff.quarantine import Quarantine
-from baton.parallel.crew import Crew
+from baton.options import EngineOptions
+from baton.worker.ranks.group import RankGroup
+from baton.worker.ranks.movers import GroupMovers
 from tests.support.servers import wait_until
 
 pytest.importorskip("nixl")
@@ -28,7 +29,10 @@ def memory():
 def quarantine(memory, monkeypatch):
     monkeypatch.setenv("UCX_NET_DEVICES", "lo")
     monkeypatch.setattr(module, "CHECK_S", 0)
-    mover = Movers(Pools(memory.layout, PAGES, 0, 0, torch.device("cpu")), Crew())
+    mover = GroupMovers(
+        Pools(memory.layout, PAGES, 0, 0, torch.device("cpu")),
+        RankGroup(EngineOptions(device="cpu")),
+    )
     yield Quarantine(memory, mover, lambda call: call())
     mover.close()
 

@@ -6,9 +6,11 @@ On a GPU they run in bf16 at real sizes. Elsewhere Triton's interpreter runs sma
 import pytest
 import torch
 
+from baton.cache.layout import CacheLayout, CacheTensor, union
 from baton.cache.memory import Memory
 from baton.engine.packer import Packer, measure, shape_for
 from baton.engine.pools import Pools
+from baton.kernels.interface import Norm, Normed
 from baton.protocol.messages import Job, Sampling
 from baton.protocol.tokens import pack
 from baton.scheduler.scheduler import Scheduler
@@ -28,6 +30,10 @@ def randn(*shape, dtype=DTYPE, scale=1.0):
     return (torch.randn(shape, device=DEVICE) * scale).to(dtype)
 
 
+def normed(values):
+    return Normed(values, Norm(1 + randn(values.shape[1], dtype=torch.float32, scale=0.3), 1e-6))
+
+
 def assert_close(ours, reference, narrow=False):
     """By the norm of each row's error, so that one wrong row among many shows.
 
@@ -42,7 +48,10 @@ def assert_close(ours, reference, narrow=False):
 class Traffic:
     """Real steps from the real scheduler, over two sets of pools that start full of NaN."""
 
-    def __init__(self, layout, budget, pages=256, slots=64):
+    def __init__(self, layer, budget, pages=256, slots=64):
+        """The pools are for two layers with the layout `layer`."""
+        paged = CacheLayout((CacheTensor("unused", DTYPE_NAME, 1, (1,)),))
+        layout, _ = union([layer, layer, paged])
         self.scheduler = Scheduler(Memory(layout, pages, slots), SEATS, budget)
         self.ours, self.theirs = (Pools(layout, pages, slots, SEATS, DEVICE) for _ in range(2))
         for pools in (self.ours, self.theirs):

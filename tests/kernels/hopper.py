@@ -10,7 +10,7 @@ from triton.runtime.jit import mangle_type
 
 from baton.engine.packer import Packer, shape_for
 from tests.kernels.harness import DEVICE
-from tests.kernels.test_mamba2 import make_layer
+from tests.kernels.test_mamba2 import make_spec
 
 module = importlib.import_module("baton.kernels.cuda.mamba2")
 
@@ -25,7 +25,7 @@ def compile_only(kernel, _, *arguments, num_warps=4, num_stages=3, **constants):
 
 if __name__ == "__main__":
     module.launch, module.convolve = compile_only, lambda inputs, *_: inputs
-    spec = make_layer(128, 1, 64, 128).spec
+    spec = make_spec(128, 1, 64, 128)
     x = torch.empty((64, spec.inner + spec.channels + spec.heads), dtype=torch.bfloat16)
     batch = Packer(64, 64, 1, 1, DEVICE).batch(shape_for(64, 0, 1, 1))
     module.mamba2(x, spec, torch.empty((2, 4096)), None, batch)

@@ -1,13 +1,10 @@
 import pytest
 import torch
 
-from baton.cache.layout import CacheLayout
 from baton.kernels import reference
 from baton.kernels.interface import AttentionSpec
-from baton.models.layers import Attention
-from baton.models.rope import rotation_table
+from baton.layers.attention import attention_layout
 from tests.kernels.harness import (
-    DEVICE,
     DTYPE_NAME,
     ON_GPU,
     Traffic,
@@ -28,10 +25,11 @@ def test_attention_matches_the_reference(heads, kv_heads, dim, qwen, padded):
     from baton.kernels import cuda
 
     torch.manual_seed(0)
-    rotation = rotation_table({"partial_rotary_factor": 0.25 if qwen else 1}, dim, 16384, DEVICE)
+    angles = randn(16384, dim // (8 if qwen else 2), dtype=torch.float32, scale=3)
+    rotation = torch.cat([angles.cos(), angles.sin()], dim=1)
     norms = [1 + randn(dim, dtype=torch.float32, scale=0.3) if qwen else None for _ in "qk"]
-    spec = AttentionSpec(heads, kv_heads, dim, qwen, rotation, *norms, 1e-6)
-    layout = CacheLayout(Attention(0, spec, None, None).paged(2, DTYPE_NAME))
+    spec = AttentionSpec(heads, kv_heads, dim, qwen, rotation, *norms, 1e-6, 1.0 if qwen else 0.7)
+    layout = attention_layout(kv_heads, dim, DTYPE_NAME)
     traffic = Traffic(layout, budget=3000 if ON_GPU else 150, pages=512)
     for number, length in enumerate((1, 63, 9000, 128, 700) if ON_GPU else (1, 63, 200)):
         traffic.add([number] * length, 3 + number)

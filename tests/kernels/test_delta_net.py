@@ -1,13 +1,12 @@
 import pytest
 import torch
 
-from baton.cache.layout import CacheLayout, CacheTensor
-from baton.engine.packer import journals_due
 from baton.kernels import reference
-from baton.kernels.batch import JOURNAL_STEPS
-from baton.kernels.interface import DeltaNetSpec
+from baton.kernels.interface import DeltaNetMemory, DeltaNetSpec
 from baton.kernels.reference.delta_net import scan
-from baton.models.layers import DeltaNet
+from baton.layers.delta_net import DeltaNetConfig
+from baton.parallel.rank import Part
+from baton.scheduler.step import JOURNAL_STEPS
 from tests.kernels.harness import (
     DEVICE,
     DTYPE_NAME,
@@ -18,19 +17,23 @@ from tests.kernels.harness import (
     randn,
 )
 
-LAYERS = 2
 # (key_heads, value_heads, dim). Only 128 goes through FlashInfer.
 SHAPES = [(1, 2, 16)]
 if ON_GPU:
     SHAPES += [(16, 32, 128), (16, 48, 128), (2, 2, 64)]
 
 
-def make_layer(key_heads, heads, dim):
+def make_spec(key_heads, heads, dim):
     channels = (2 * key_heads + heads) * dim
     small = {"dtype": torch.float32, "scale": 0.5}
     rates = torch.linspace(-7, -1, heads, device=DEVICE).exp()
     weights = randn(4, channels, **small), rates, randn(heads, **small), 1 + randn(dim, **small)
-    return DeltaNet(0, DeltaNetSpec(key_heads, heads, dim, dim, *weights, 1e-6), None, None)
+    return DeltaNetSpec(key_heads, heads, dim, dim, *weights, 1e-6)
+
+
+def memory(pools, layer):
+    views = (view for name, view in pools.views.items() if name != "unused")
+    return DeltaNetMemory(*(view[:, layer] for view in views))
 
 
 @pytest.mark.parametrize("padded", [pytest.param(False, marks=pytest.mark.thorough), True])
@@ -39,9 +42,8 @@ def test_outputs_and_checkpoints_match_the_reference(key_heads, heads, dim, padd
     from baton.kernels import cuda
 
     torch.manual_seed(0)
-    layer = make_layer(key_heads, heads, dim)
-    spec, paged = layer.spec, (CacheTensor("unused", DTYPE_NAME, 1, (1,)),)
-    layout = CacheLayout(paged, layer.slot(LAYERS, DTYPE_NAME), layer.journal(LAYERS, DTYPE_NAME))
+    spec = make_spec(key_heads, heads, dim)
+    layout = DeltaNetConfig(0, Part(key_heads, dim), Part(heads, dim), 4, 0).layout(DTYPE_NAME)
     traffic = Traffic(layout, budget=1000 if ON_GPU else 90)
     sides = (cuda, traffic.ours), (reference, traffic.theirs)
     # The replies end with 2, 1, all and 5 steps in their journals.
@@ -51,15 +53,12 @@ def test_outputs_and_checkpoints_match_the_reference(key_heads, heads, dim, padd
     traffic.add([3] * 20 + [4], 6)
 
     for step, batch, tokens in traffic.steps(padded):
-        if due := journals_due(step):
-            memory = DeltaNet.memory(traffic.ours.views, slice(None))
-            cuda.settle_delta_net(memory, torch.tensor(due, dtype=torch.int32, device=DEVICE))
+        for ops, pools in sides if (due := step.journals_due()) else ():
+            journals = torch.tensor(due, dtype=torch.int32, device=DEVICE)
+            ops.settle_delta_net(memory(pools, slice(None)), journals)
         if tokens:
             x = padded_input(batch, tokens, spec.channels + heads * (dim + 2))
-            ours, theirs = (
-                ops.delta_net(x, spec, DeltaNet.memory(pools.views, 1), batch)
-                for ops, pools in sides
-            )
+            ours, theirs = (ops.delta_net(x, spec, memory(pools, 1), batch) for ops, pools in sides)
             assert_close(ours[:tokens], theirs[:tokens], narrow=dim == 16)
 
     slots = [each.slot for each in traffic.scheduler.memory.tree.checkpoints.values()]

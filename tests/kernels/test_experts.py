@@ -4,23 +4,33 @@ import pytest
 import torch
 
 from baton.kernels import reference
-from baton.kernels.interface import ExpertsSpec, Residual
-from tests.kernels.harness import DEVICE, DTYPE, ON_GPU, assert_close, randn
+from baton.kernels.interface import ExpertsSpec, ExpertStack, Norm, Normed
+from baton.kernels.matrix import Matrix
+from tests.kernels.harness import DEVICE, DTYPE, ON_GPU, assert_close, normed, randn
 
-# (hidden, inner, routed, per_token, shared, gated)
+# (hidden, inner, routed, per_token, shared, gated, a shared expert's width if it has its own)
 QWEN, GRANITE = (80, 48, 3, 2, 1, True), (32, 16, 3, 2, 2, False)
-CASES = [(QWEN, 1), (QWEN, 17), (GRANITE, 2)]
+ODD = (32, 16, 3, 2, 1, True, 24)
+CASES = [(QWEN, 1), (QWEN, 17), (GRANITE, 2), (ODD, 2), (ODD, 5)]
 if ON_GPU:
     QWEN, GRANITE = (2048, 512, 256, 8, 1, True), (1536, 512, 64, 6, 2, False)
     CASES = [(QWEN, rows) for rows in (1, 4, 32, 200, 5000)] + [(GRANITE, 3), (GRANITE, 700)]
+    CASES += [((1024, 256, 16, 4, 1, True, 384), rows) for rows in (2, 40, 700)]
 
 
 @lru_cache(1)
-def make_spec(hidden, inner, routed, per_token, shared, gated):
+def make_spec(hidden, inner, routed, per_token, shared, gated, wide=None):
     router = randn(routed + (8 if ON_GPU else 1), hidden, scale=0.1 * hidden**-0.5)
-    gate_up = randn(routed + shared, 2 * inner, hidden, scale=hidden**-0.5)
-    down = randn(routed + shared, hidden, inner, scale=inner**-0.5)
-    return ExpertsSpec(routed, per_token, gated, router, gate_up, down, 1e-6)
+
+    def stack(first, count, inner):
+        gate_up = randn(count, 2 * inner, hidden, scale=hidden**-0.5)
+        down = randn(count, hidden, inner, scale=inner**-0.5)
+        return ExpertStack(first, Matrix(gate_up), Matrix(down))
+
+    stacks = [stack(0, routed + shared, inner)]
+    if wide:
+        stacks = [stack(0, routed, inner), stack(routed, shared, wide)]
+    return ExpertsSpec(routed, per_token, not wide, gated, router, stacks)
 
 
 def decisive_rows(spec, rows):
@@ -32,9 +42,11 @@ def decisive_rows(spec, rows):
 
 
 def run(ops, spec, x):
-    residual = Residual(x.clone())
-    ops.add_experts(residual, residual.values, spec)
-    return residual
+    """The norm's weight is near 1, so that the rows stay decisive."""
+    out = normed(x.clone())
+    norm = Norm(torch.linspace(0.9, 1.1, x.shape[1], device=DEVICE), 1e-6)
+    ops.add_experts(out, Normed(out.values, norm), spec, 0.8)
+    return out
 
 
 @pytest.mark.parametrize(("shape", "rows"), CASES, ids=str)
@@ -46,8 +58,8 @@ def test_experts_and_the_norm_after_them_match_the_reference(shape, rows):
     x = decisive_rows(spec, rows)
     ours, theirs = run(cuda, spec, x), run(reference, spec, x)
     assert_close(ours.values - x, theirs.values - x)
-    weight = randn(64, shape[0])
-    assert_close(cuda.norm_linear(ours, weight, 1e-6), reference.norm_linear(ours, weight, 1e-6))
+    matrices = [Matrix(randn(64, shape[0]))]
+    assert_close(cuda.linear(ours, matrices), reference.linear(ours, matrices))
 
 
 @pytest.mark.parametrize("rows", [4, 40, 1000] if ON_GPU else [2, 5])

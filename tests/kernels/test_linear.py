@@ -1,11 +1,10 @@
-import itertools
-
 import pytest
 import torch
 
 from baton.kernels import reference
-from baton.kernels.interface import Residual
-from tests.kernels.harness import DEVICE, ON_GPU, assert_close, randn
+from baton.kernels.interface import Normed
+from baton.kernels.matrix import Matrix
+from tests.kernels.harness import DEVICE, ON_GPU, assert_close, normed, randn
 
 ROWS = [1, 7, 16, 30, 64, 100, 1100] if ON_GPU else [1, 20, 70]
 # (hidden, inner): the second pair is no multiple of any tile.
@@ -22,23 +21,34 @@ def cuda():
     return cuda
 
 
+def exactly(x):
+    return Normed(x.values.to(torch.float32, copy=True), x.norm)
+
+
 def test_normed_products_match_the_reference(cuda, rows, sizes):
     hidden, inner = sizes
-    weight = randn(2 * inner, hidden, scale=hidden**-0.5)
-    fresh, added = Residual(randn(rows, hidden, scale=3)), Residual(randn(rows, hidden))
-    cuda.add_linear(added, randn(rows, 32), randn(hidden, 32))
-    for residual, name in itertools.product((fresh, added), ("norm_linear", "norm_swiglu")):
-        exact = getattr(reference, name)(Residual(residual.values.float()), weight.float(), 1e-6)
-        assert_close(getattr(cuda, name)(residual, weight, 1e-6), exact)
+    matrix, narrow = (Matrix(randn(n, hidden, scale=hidden**-0.5)) for n in (2 * inner, 3))
+    fresh, added = normed(randn(rows, hidden, scale=3)), normed(randn(rows, hidden))
+    cuda.add_linear(added, randn(rows, 32), Matrix(randn(hidden, 32)), 1.0)
+    for x in fresh, added:
+        both, exact = (
+            cuda.linear(x, [matrix, narrow]),
+            reference.linear(exactly(x), [matrix, narrow]),
+        )
+        assert_close(both, exact)
+        assert_close(both[None, :, -3:], exact[None, :, -3:])
+        assert both.stride(0) % 8 == 0
+        assert_close(cuda.linear_swiglu(x, matrix), reference.linear_swiglu(exactly(x), matrix))
 
 
 def test_added_products_match_the_reference_and_repeat_exactly(cuda, rows, sizes):
     hidden, inner = sizes
-    start, x, weight = randn(rows, hidden), randn(rows, inner), randn(hidden, inner, scale=0.05)
-    exact, first, second = (Residual(each.clone()) for each in (start.float(), start, start))
-    reference.add_linear(exact, x.float(), weight.float())
-    cuda.add_linear(first, x, weight)
-    cuda.add_linear(second, x, weight)
+    x, matrix = randn(rows, inner), Matrix(randn(hidden, inner, scale=0.05))
+    first = normed(randn(rows, hidden))
+    exact, second = exactly(first), normed(first.values.clone())
+    reference.add_linear(exact, x.float(), matrix, 0.8)
+    cuda.add_linear(first, x, matrix, 0.8)
+    cuda.add_linear(second, x, matrix, 0.8)
     assert_close(first.values, exact.values)
     assert torch.equal(first.values, second.values)
 
@@ -56,13 +66,9 @@ def test_logits_match_the_reference(cuda, rows, sizes):
     if rows > 64 and not ON_GPU:
         pytest.skip("torch has out_dtype on a GPU only")
     hidden, vocab = sizes
-    x, weight, norm = (
-        randn(2 * rows, hidden),
-        randn(vocab, hidden),
-        randn(hidden, dtype=torch.float32),
-    )
+    x, matrix = normed(randn(2 * rows, hidden)), Matrix(randn(vocab, hidden))
     wanted = torch.randperm(2 * rows, device=DEVICE)[:rows].int()
     ours, exact = torch.full((2, rows, vocab), torch.nan, device=DEVICE)
-    cuda.logits(x, wanted, norm, weight, 1e-6, ours)
-    reference.logits(x.float(), wanted, norm, weight.float(), 1e-6, exact)
+    cuda.logits(x, wanted, matrix, ours)
+    reference.logits(exactly(x), wanted, matrix, exact)
     assert_close(ours, exact)

@@ -5,11 +5,11 @@ import sys
 import pytest
 import torch
 
-from baton.cache.layout import CacheLayout, CacheTensor
 from baton.kernels import reference
 from baton.kernels.interface import Mamba2Spec
 from baton.kernels.reference.mamba2 import scan
-from baton.models.layers import Mamba2
+from baton.layers.mamba2 import Mamba2Config
+from baton.parallel.rank import Part
 from tests.kernels.harness import (
     DEVICE,
     DTYPE_NAME,
@@ -27,15 +27,14 @@ if ON_GPU:
     SHAPES += [(128, 1, 64, 128), (48, 2, 32, 128), (8, 1, 128, 256)]
 
 
-def make_layer(heads, groups, dim, state):
+def make_spec(heads, groups, dim, state):
     def small(*shape):
         return randn(*shape, dtype=torch.float32, scale=0.5)
 
     channels = heads * dim + 2 * groups * state
     rates = torch.linspace(-7, 1, heads, device=DEVICE).exp()
     weights = small(4, channels), small(channels), rates, small(heads), (0.2, 2.0), small(heads)
-    spec = Mamba2Spec(heads, groups, dim, state, *weights, 1 + small(heads * dim), 1e-5)
-    return Mamba2(0, spec, None, None, 1e-5)
+    return Mamba2Spec(heads, groups, dim, state, *weights, 1 + small(heads * dim), 1e-5)
 
 
 @pytest.mark.parametrize("padded", [False, True] if ON_GPU else [True])
@@ -44,9 +43,9 @@ def test_outputs_and_checkpoints_match_the_reference(shape, padded):
     from baton.kernels import cuda
 
     torch.manual_seed(0)
-    layer = make_layer(*shape)
-    spec, paged = layer.spec, (CacheTensor("unused", DTYPE_NAME, 1, (1,)),)
-    traffic = Traffic(CacheLayout(paged, layer.slot(2, DTYPE_NAME)), budget=1000 if ON_GPU else 95)
+    spec = make_spec(*shape)
+    parts = Part(spec.heads, spec.head_dim), Part(spec.groups, spec.state_dim)
+    traffic = Traffic(Mamba2Config(0, *parts, 4, 0).layout(DTYPE_NAME), 1000 if ON_GPU else 95)
     sides = (cuda, traffic.ours.views), (reference, traffic.theirs.views)
     traffic.add([1], 6 if ON_GPU else 3)
     traffic.add([2] * 2, 2)

@@ -14,6 +14,7 @@ SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCAB_SIZE = 2048
 MAX_POSITIONS = 16384
 FAMILIES = ["qwen", "llama", "bamba", "granite", "qwen_moe", "granite_moe"]  # each has NAME_folder
+FAMILIES += ["qwen3", "qwen3_moe", "qwen3_next"]
 
 # Their ids follow the 256 bytes, below the ids that tests and benchmarks draw prompts from.
 SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
@@ -41,6 +42,13 @@ _COMMON = {
     "eos_token_id": END_OF_TEXT,
 }
 _MAMBA2 = {"mamba_n_heads": 8, "mamba_n_groups": 1, "mamba_d_state": 16, "mamba_chunk_size": 32}
+_DELTA_NET = {
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 32,
+    "linear_conv_kernel_dim": 4,
+}
 QWEN_EXPERTS = {
     "num_experts": 6,
     "num_experts_per_tok": 2,
@@ -61,16 +69,15 @@ def build_qwen(
     def part(name):
         return getattr(transformers, f"Qwen3_5{'Moe' * ('num_experts' in overrides)}{name}")
 
-    text = _COMMON | {
-        "num_hidden_layers": 4,
-        "head_dim": 32,
-        "linear_num_key_heads": 2,
-        "linear_num_value_heads": 4,
-        "linear_key_head_dim": 16,
-        "linear_value_head_dim": 32,
-        "linear_conv_kernel_dim": 4,
-        "tie_word_embeddings": True,
-    }
+    text = (
+        _COMMON
+        | _DELTA_NET
+        | {
+            "num_hidden_layers": 4,
+            "head_dim": 32,
+            "tie_word_embeddings": True,
+        }
+    )
     tower = overrides.pop("vision", {})
     text |= overrides
     kinds = itertools.cycle(["linear_attention", "full_attention"])
@@ -134,6 +141,27 @@ def build_llama(folder, *, sharded=False, seed=0, chat_template=CHAT_TEMPLATE, *
     saved["rope_scaling"] = None if scaling["rope_type"] == "default" else scaling
     (folder / "config.json").write_text(json.dumps(saved, indent=2))
     return folder
+
+
+def build_qwen3(folder, **overrides):
+    """With `num_experts` it is the mixture of experts."""
+    import transformers
+
+    name = f"Qwen3{'Moe' * ('num_experts' in overrides)}"
+    fields = _COMMON | {"num_hidden_layers": 2, "head_dim": 32} | overrides
+    config = getattr(transformers, f"{name}Config")(**fields)
+    model = getattr(transformers, f"{name}ForCausalLM")(config)
+    return _save(model, folder, False, 0, CHAT_TEMPLATE)
+
+
+def build_qwen3_next(folder, **overrides):
+    import transformers
+
+    fields = {"num_hidden_layers": 3, "head_dim": 32, "full_attention_interval": 2}
+    config = transformers.Qwen3NextConfig(
+        **_COMMON | _DELTA_NET | QWEN_EXPERTS | fields | overrides
+    )
+    return _save(transformers.Qwen3NextForCausalLM(config), folder, False, 0, CHAT_TEMPLATE)
 
 
 def build_bamba(folder, **overrides):
@@ -250,7 +278,9 @@ def llama_folder(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def bamba_folder(tmp_path_factory):
-    return build_bamba(tmp_path_factory.mktemp("bamba"), mamba_n_groups=2)
+    """With a bias in every projection."""
+    biases = {"attention_bias": True, "mlp_bias": True, "mamba_proj_bias": True}
+    return build_bamba(tmp_path_factory.mktemp("bamba"), mamba_n_groups=2, **biases)
 
 
 @pytest.fixture(scope="session")
@@ -268,6 +298,26 @@ def granite_moe_folder(tmp_path_factory):
 @pytest.fixture(scope="session")
 def qwen_moe_folder(tmp_path_factory):
     return build_qwen(tmp_path_factory.mktemp("qwen-moe"), **QWEN_EXPERTS)
+
+
+@pytest.fixture(scope="session")
+def qwen3_folder(tmp_path_factory):
+    return build_qwen3(tmp_path_factory.mktemp("qwen3"), attention_bias=True)
+
+
+@pytest.fixture(scope="session")
+def qwen3_moe_folder(tmp_path_factory):
+    """Its first layer is dense, and its chosen experts' weights add up to less than 1."""
+    experts = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+    folder = tmp_path_factory.mktemp("qwen3-moe")
+    return build_qwen3(folder, **experts, mlp_only_layers=[0], norm_topk_prob=False)
+
+
+@pytest.fixture(scope="session")
+def qwen3_next_folder(tmp_path_factory):
+    """Its shared expert is twice as wide as the others."""
+    folder = tmp_path_factory.mktemp("qwen3-next")
+    return build_qwen3_next(folder, shared_expert_intermediate_size=64)
 
 
 @pytest.fixture(scope="session")

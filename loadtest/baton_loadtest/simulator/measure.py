@@ -13,17 +13,16 @@ from time import perf_counter
 import torch
 
 from baton.cache.memory import Memory
-from baton.engine.build import build_engine
 from baton.engine.loop import Engine
 from baton.errors import SetupError
-from baton.kernels.batch import JOURNAL_STEPS
 from baton.loading.source import resolve
 from baton.options import EngineOptions, ModelOptions
 from baton.protocol.messages import Failed, Job, Sampling
 from baton.protocol.tokens import pack
 from baton.scheduler.scheduler import Scheduler
 from baton.scheduler.sequence import Sequence
-from baton.scheduler.step import Sampled, Step
+from baton.scheduler.step import JOURNAL_STEPS, Sampled, Step
+from baton.worker.ranks.group import RankGroup
 from baton_loadtest.client import connect
 from baton_loadtest.files import check_writable
 from baton_loadtest.options import ProfileOptions
@@ -55,9 +54,9 @@ def profile(model: ModelOptions, wanted: ProfileOptions, options: EngineOptions)
         result.requests = asyncio.run(_time_requests(wanted, vocab, result.max_model_len))
     else:
         source = resolve(model, weights=True)
-        with torch.inference_mode():
-            engine = build_engine(source, model, options)
-        with closing(engine.runner.crew):
+        with closing(RankGroup(options)) as group:
+            with torch.inference_mode():
+                engine = group.start_engine(source)
             result = profile_engine(engine, Path(model.model).name)
     result.write(Path(wanted.output))
     log.info("Wrote %s", wanted.output)
@@ -84,7 +83,7 @@ def profile_engine(engine: Engine, model: str) -> Profile:
         raise SetupError("No sequence that could be timed fits: raise --kv-cache-tokens.")
     log.info("Timed %d kinds of step in %.1f s", len(bench.steps), perf_counter() - start)
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
-    degree = engine.runner.crew.rank.degree
+    degree = engine.runner.model.rank.degree
     return Profile(
         model=model,
         device=f"{degree} x {name}" if degree > 1 else name,
@@ -143,7 +142,7 @@ class _Bench:
         self._engine = engine
         self._sizes = engine.runner.sizes
         self._layout = engine.scheduler.memory.layout
-        self._vocab = range(len(engine.runner.model.embedding))
+        self._vocab = range(engine.runner.model.vocab)
         self._names = map(str, count())
         self._most = min(self._sizes.prefill_tokens, self._sizes.max_model_len - 1)
 

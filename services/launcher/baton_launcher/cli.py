@@ -112,7 +112,7 @@ _add_worker_command("decode")
 def warm(model: ModelOptions, engine: EngineOptions, logs: LogOptions) -> None:
     """Download a model and compile its kernels, so that a later start is quick."""
     start_logging("warm", logs)
-    from baton.engine.warm import warm
+    from baton.worker.warm import warm
 
     warm(model, engine)
 

@@ -17,6 +17,7 @@ from ray.serve.handle import DeploymentHandle
 
 from baton.errors import SetupError
 from baton.fleet.redis import LEASE_S, PERIOD_S, TIMEOUT_S
+from baton.loading.identity import identify
 from baton.loading.source import resolve
 from baton.protocol.connection import dial, join_address
 from baton.protocol.messages import VERSION, Hello
@@ -106,6 +107,7 @@ class RouterReplica:
         names = router.api.served_model_name or (router.model.model,)
         dispatcher = Dispatcher(router.router)
         source = resolve(router.model, weights=False)
+        dispatcher.fleet.identity = identify(source)
         self._app = create_app(source, replace(router.api, served_model_name=names), dispatcher)
         self._app.include_router(admin.routes(dispatcher))
         membership = Membership(router.router, dispatcher, _watch(roster))

@@ -1,6 +1,8 @@
 """What a model keeps per token and per sequence, as data. Nothing that reads it knows the model."""
 
 import math
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -28,7 +30,7 @@ class CacheTensor:
             return self
         rank, shape = Rank(0, degree), list(self.shape)
         parts = tuple(Part(len(rank.holds(part.heads)), part.width) for part in self.parts)
-        shape[self.axis] = sum(part.heads * part.width for part in parts)
+        shape[self.axis] = sum(part.size for part in parts)
         return replace(self, shape=tuple(shape), parts=parts)
 
 
@@ -68,7 +70,7 @@ class Placed:
 
 @dataclass(frozen=True)
 class CacheLayout:
-    paged: tuple[CacheTensor, ...]
+    paged: tuple[CacheTensor, ...] = ()
     slot: tuple[CacheTensor, ...] = ()
     # Per running sequence: updates that are not folded into its slot yet. Never cached or sent.
     journal: tuple[CacheTensor, ...] = ()
@@ -115,6 +117,25 @@ class CacheLayout:
             f"{placed.tensor.name}:{placed.tensor.dtype}{list(placed.shape)}"
             for placed in self.in_page + self.in_slot
         )
+
+
+def union(layers: Iterable[CacheLayout]) -> tuple[CacheLayout, dict[CacheLayout, dict[str, str]]]:
+    """A model's layout, from what each layer declares for itself, and each declaration's names.
+
+    Layers that declare the same share its tensors, in order along their `layers` dimension.
+    A name that another kind of layer has taken gets a number.
+    """
+    names: dict[CacheLayout, dict[str, str]] = {}
+    kinds: tuple[list[CacheTensor], ...] = [], [], []
+    taken = Counter[str]()
+    for layout, count in Counter(layers).items():
+        own = names[layout] = {}
+        for kind, tensors in zip(kinds, (layout.paged, layout.slot, layout.journal), strict=True):
+            for tensor in tensors:
+                own[tensor.name] = f"{tensor.name}{taken[tensor.name] or ''}"
+                taken[tensor.name] += 1
+                kind.append(replace(tensor, name=own[tensor.name], layers=count))
+    return CacheLayout(*map(tuple, kinds)), names
 
 
 def span(placed: list[Placed]) -> int:

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from baton.engine.staging import upload
+from baton.layers.vision import VisionTower
 from baton.loading.images import ImageError, read_pixels
-from baton.models.vision import VisionTower
 from baton.protocol.images import Image, rotary_lag
 from baton.protocol.messages import Job
 from baton.scheduler.step import Chunk, Step

@@ -8,14 +8,7 @@ import torch
 from numpy.typing import NDArray
 
 from baton.engine.staging import Staging
-from baton.kernels.batch import (
-    JOURNAL_STEPS,
-    SCAN_BLOCK_TOKENS,
-    TILE_TOKENS,
-    Batch,
-    LongChunk,
-    Shape,
-)
+from baton.kernels.batch import SCAN_BLOCK_TOKENS, TILE_TOKENS, Batch, LongChunk, Shape
 from baton.protocol.images import rotary_lag
 from baton.scheduler.step import MAX_SEGMENTS, Chunk, Decode, Step
 
@@ -42,16 +35,6 @@ def measure(step: Step) -> Shape:
     rows = len(step.decodes)
     rounds = max((len(chunk.segments) for chunk in step.chunks), default=0)
     return shape_for(rows + step.prefill_tokens, rows, len(step.chunks), rounds)
-
-
-def journals_due(step: Step) -> list[tuple[int, int, int]]:
-    """(seat, slot, steps) of each journal to fold first: those asked for, and the full ones."""
-    due = [(seat, slot, (steps - 1) % JOURNAL_STEPS + 1) for seat, slot, steps in step.settles]
-    return due + [
-        (sequence.seat, sequence.holding.slot, JOURNAL_STEPS)
-        for sequence, _, steps in step.decodes
-        if steps and not steps % JOURNAL_STEPS and sequence.holding
-    ]
 
 
 class Packer:
@@ -107,23 +90,24 @@ class Packer:
     def _pack_decodes(self, decodes: list[Decode], fields: Fields, pages: list[bytes]) -> int:
         size, rows = self._page_tokens, len(decodes)
         table: list[int] = []
-        for sequence, position, unsettled in decodes:
+        for decode in decodes:
+            sequence, position, _ = decode
             holding = sequence.holding
             assert holding
             known = position < len(sequence.tokens)
             token = sequence.tokens[position] if known else 0
             page = holding.pages[position // size]
-            table += (token, known, position, page, sequence.seat, holding.slot, unsettled)
+            table += (token, known, position, page, sequence.seat, holding.slot, decode.journaled)
             pages.append(holding.pages[: position // size + 1].tobytes())
         columns = np.array(table, np.int32).reshape(rows, -1).T
-        tokens, knowns, positions, last_pages, seats, slots, unsettleds = columns
+        tokens, knowns, positions, last_pages, seats, slots, journaled = columns
         fields["token"][:rows] = tokens
         fields["carried_from"][:rows] = np.where(knowns, 0, seats)
         fields["position"][:rows] = positions
         fields["entry"][:rows] = last_pages * size + positions % size
         fields["row_seat"][:rows] = seats
         fields["row_slot"][:rows] = slots
-        fields["row_journaled"][:rows] = unsettleds % JOURNAL_STEPS
+        fields["row_journaled"][:rows] = journaled
 
         page_counts = positions // size + 1
         page_ends = page_counts.cumsum()

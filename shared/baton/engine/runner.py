@@ -9,20 +9,18 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor
 
-from baton.engine.backbone import Backbone
 from baton.engine.grammar import Grammars
 from baton.engine.graphs import fit, row_buckets
 from baton.engine.images import Images, images_in
 from baton.engine.logprobs import Scores
-from baton.engine.packer import journals_due, measure
+from baton.engine.packer import measure
+from baton.engine.rank_runner import RankRunner, RunStep
 from baton.engine.sampler import Draw, Sampler
 from baton.engine.sizing import Sizes
 from baton.engine.staging import upload
 from baton.kernels.batch import Batch
 from baton.kernels.interface import Kernels
-from baton.models.decoder import Decoder
-from baton.parallel.crew import Crew
-from baton.parallel.messages import Order
+from baton.models.model import Model
 from baton.scheduler.step import Chunk, Step
 
 SCORED_AT_ONCE = 128  # rows of a prompt's logits, which would not fit all together
@@ -42,33 +40,40 @@ class Launch:
         return self.ended is None or self.ended.query()
 
 
-class Runner(Backbone):
+class Runner(RankRunner):
     """The first rank, which also has the embedding, the vision tower, the head and the sampler."""
 
     def __init__(
-        self, model: Decoder, ops: Kernels, sizes: Sizes, grammars: Grammars, crew: Crew
+        self,
+        model: Model,
+        ops: Kernels,
+        sizes: Sizes,
+        grammars: Grammars,
+        tell: Callable[[RunStep], None],
     ) -> None:
         super().__init__(model, ops, sizes)
         self.grammars = grammars
-        self.crew = crew
+        self._tell = tell  # the other ranks
         self.images = Images(model.vision, self.device)
         self._row_buckets: list[int] = []
-        self._logits = torch.zeros((sizes.seats, len(model.embedding)), device=self.device)
+        self._logits = torch.zeros((sizes.seats, model.vocab), device=self.device)
         self._newest = torch.zeros(sizes.seats + 1, dtype=torch.int32, device=self.device)
         self._sampler = Sampler(self._logits, self._newest, ops, self.graphs, grammars)
 
     def forward(self, step: Step) -> Launch:
         """Everything up to the logits. The step before may still be unconfirmed."""
-        order = Order(journals_due(step) if self.pools.journals.numel() else [], step.page_copies)
+        command = RunStep(
+            step.journals_due() if self.model.layout.journal else [], step.page_copies
+        )
         if rows := len(step.decodes) + len(step.chunks):
-            order.has_images = any(map(images_in, step.chunks))
-            order.shape = fit(measure(step), self._shapes)
-            order.long_chunk = self._packer.pack(step, order.shape)
-        if self.crew.followers:
-            self.crew.tell(replace(order, packed=self._packer.packed()) if rows else order)
-        if order.has_images:
+            command.has_images = any(map(images_in, step.chunks))
+            command.shape = fit(measure(step), self._shapes)
+            command.long_chunk = self._packer.pack(step, command.shape)
+        if self.model.rank.degree > 1:
+            self._tell(replace(command, packed=self._packer.packed()) if rows else command)
+        if command.has_images:
             self.images.write(step, self._spare_embedding, self._spare_rotation)
-        self.run(order)
+        self.run(command)
         launch = Launch(step)
         if rows:
             launch.rows = next((size for size in self._row_buckets if size >= rows), rows)

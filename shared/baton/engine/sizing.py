@@ -8,8 +8,9 @@ import torch
 
 from baton.cache.layout import CacheLayout
 from baton.errors import SetupError
-from baton.models.decoder import Decoder
-from baton.options import EngineOptions, ModelOptions
+from baton.loading.source import ModelSource
+from baton.models.model import Model
+from baton.options import EngineOptions
 
 log = logging.getLogger(__name__)
 
@@ -36,20 +37,19 @@ class Sizes:
         return self.prefill_tokens + self.seats
 
 
-def choose_sizes(model: Decoder, limit: int, wanted: ModelOptions, options: EngineOptions) -> Sizes:
-    """Call this with the weights loaded. `limit` is the longest sequence that the model takes."""
-    layout, on_gpu = model.layout.shard(model.rank.degree), model.embedding.is_cuda
+def choose_sizes(model: Model, source: ModelSource, options: EngineOptions) -> Sizes:
+    """Call this with the weights loaded."""
+    layout, on_gpu = model.layout.shard(model.rank.degree), model.device.type == "cuda"
     prefill_tokens = options.max_num_batched_tokens or (8192 if on_gpu else 512)
     if on_gpu:
         budget = room = _gpu_room(model, prefill_tokens, options)
     else:
         room = psutil.virtual_memory().available // model.rank.degree
         budget = min(int(room * options.gpu_memory_utilization / 3), CPU_CACHE_BYTES)
-    journal_bytes = layout.journal_bytes if on_gpu else 0
 
     slots = _choose_slots(layout, budget, options)
     seats = min(options.max_num_seqs, slots or options.max_num_seqs)
-    state_bytes = (slots + 1) * layout.slot_bytes + (seats + 1) * journal_bytes
+    state_bytes = (slots + 1) * layout.slot_bytes + (seats + 1) * layout.journal_bytes
     pages = min((budget - state_bytes) // layout.page_bytes - 1, MAX_PAGES)
     if options.kv_cache_tokens:
         pages = layout.pages_for(options.kv_cache_tokens)
@@ -61,8 +61,8 @@ def choose_sizes(model: Decoder, limit: int, wanted: ModelOptions, options: Engi
             f"beside the weights: lower --kv-cache-tokens or --state-slots, or {more}."
         )
 
-    capacity = pages * layout.page_tokens
-    if capacity < limit and wanted.max_model_len:
+    capacity, limit = pages * layout.page_tokens, source.max_model_len
+    if capacity < limit and source.options.max_model_len:
         raise SetupError(
             f"The page pool holds {capacity} tokens, fewer than --max-model-len {limit}: "
             "lower that, or raise --kv-cache-tokens."
@@ -79,13 +79,12 @@ def _choose_slots(layout: CacheLayout, budget: int, options: EngineOptions) -> i
     return options.state_slots or max(min(int(budget * SLOT_SHARE) // layout.slot_bytes, most), 1)
 
 
-def _gpu_room(model: Decoder, prefill_tokens: int, options: EngineOptions) -> int:
+def _gpu_room(model: Model, prefill_tokens: int, options: EngineOptions) -> int:
     """Counted from this process's own use, since others may be loading onto the same GPU."""
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info()
-    vocab, hidden = model.embedding.shape
     tokens = prefill_tokens + options.max_num_seqs
-    working = tokens * hidden * ACTIVATION_WIDTHS * model.embedding.element_size()
-    working += options.max_num_seqs * vocab * 4 * LOGITS_COPIES + CUDA_OVERHEAD_BYTES
+    working = tokens * model.hidden * ACTIVATION_WIDTHS * model.dtype.itemsize
+    working += options.max_num_seqs * model.vocab * 4 * LOGITS_COPIES + CUDA_OVERHEAD_BYTES
     share = int(total * options.gpu_memory_utilization) - torch.cuda.memory_reserved()
     return min(share, free) - working

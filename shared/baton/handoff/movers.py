@@ -1,77 +1,26 @@
-"""The movers of all a worker's ranks, as if they were one. Each rank writes its own heads."""
+"""What the two ends of a handoff ask of NIXL, however many ranks their worker has."""
 
 from collections.abc import Callable
 from concurrent.futures import Future
-from functools import partial
-from typing import Any
+from typing import Protocol
 
-from msgspec.structs import replace
-
-from baton.engine.pools import Pools
-from baton.handoff.fence import this_process
-from baton.handoff.mover import Mover
-from baton.handoff.reslice import scatter
-from baton.handoff.write import Write, after_all
-from baton.parallel import messages
-from baton.parallel.crew import Crew
-from baton.protocol.peers import Target
+from baton.handoff.write import Write
+from baton.protocol.peers import Process, Target
 
 
-class Movers:
-    def __init__(self, pools: Pools, crew: Crew) -> None:
-        self.degree = crew.rank.degree
-        self.process = this_process(follower.process.pid for follower in crew.followers)
-        self._pools = pools
-        self._crew = crew
-        self._own = Mover(pools)
-        self.alive = self._own.alive
-        self.close = self._own.close
+class Movers(Protocol):
+    """The movers of all a worker's ranks, as if they were one."""
 
-    @property
-    def bytes_per_s(self) -> float:
-        """The first rank's, which stands for each."""
-        return self._own.rate.per_second * self.degree
+    degree: int
+    process: Process
 
-    def write(self, write: Write) -> None:
-        ended = after_all(self.degree, write.ended)
-        command = messages.Send(write.target, write.pages, write.slots)
-        for future in self._crew.ask(command, str | None):
-            future.add_done_callback(lambda done: ended(done.result()))
-        self._own.write(Write(write.target, write.pages, write.slots, ended))
+    def write(self, write: Write) -> None: ...
 
-    def forget(self, target: Target) -> None:
-        self._crew.tell(messages.Forget(target))
-        self._own.forget(target)
+    def forget(self, target: Target) -> None: ...
 
-    def open_inbound(self) -> Future[Target]:
-        def join(_: object) -> None:
-            try:
-                first, *others = (future.result() for future in futures)
-            except Exception as error:
-                joined.set_exception(error)
-            else:
-                joined.set_result(replace(first, others=tuple(others)))
+    def open_inbound(self) -> Future[Target]: ...
 
-        joined: Future[Target] = Future()
-        futures = [self._own.open_inbound(), *self._crew.ask(messages.OpenInbound(), Target)]
-        _when_done(futures, after_all(self.degree, join))
-        return joined
-
-    def close_inbound(self, target: Target, closed: Callable[[], None]) -> None:
-        ended = after_all(self.degree, lambda _: closed())
-        pairs = zip(self._crew.followers, target.others, strict=True)
-        _when_done([rank.ask(messages.CloseInbound(own)) for rank, own in pairs], ended)
-        self._own.close_inbound(target, partial(ended, None))
+    def close_inbound(self, target: Target, closed: Callable[[], None]) -> None: ...
 
     def receive(self, pages: list[int], slot: int, senders: int) -> None:
         """Make what a worker of that degree has written ready for use."""
-        if senders != self.degree:
-            futures = self._crew.ask(messages.Scatter(pages, slot, senders))
-            scatter(self._pools, pages, slot, senders)
-            for future in futures:
-                future.result()
-
-
-def _when_done(futures: list[Future[Any]], each: Callable[[None], None]) -> None:
-    for future in futures:
-        future.add_done_callback(lambda _: each(None))

@@ -10,7 +10,6 @@ from typing import NamedTuple
 from torch import Tensor
 
 TILE_TOKENS = 64
-JOURNAL_STEPS = 16  # a decoding sequence's slot is written once in this many steps
 SCAN_BLOCK_TOKENS = TILE_TOKENS
 
 

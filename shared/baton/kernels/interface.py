@@ -1,21 +1,37 @@
 """The operations that models are made of. `reference` and `cuda` each provide all of them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
 from baton.kernels.batch import Batch, SampleBatch
+from baton.kernels.matrix import Matrix
 
 NOT_FINITE = -1  # sampled in place of a token from a row with NaN, +inf or nothing but -inf
 
 
+@dataclass(frozen=True, slots=True)
+class Norm:
+    """An RMS norm."""
+
+    weight: Tensor  # float32
+    eps: float
+
+
 @dataclass(slots=True)
-class Residual:
-    """The stream that layers add to. Change it only through the `add_` operations."""
+class Normed:
+    """Rows that are to be read through a norm. Whichever operation reads them applies it.
+
+    An operation that has just written few rows may leave the last two fields, so that the next
+    product needs no kernel for the norm: it multiplies `weighted`, and divides its result.
+    """
 
     values: Tensor  # [tokens, hidden]
-    squares: Tensor | None = None  # [parts, rows] sums for the next norm, if they came for free
+    norm: Norm
+    weighted: Tensor | None = None  # `values` times the norm's weight
+    squares: Tensor | None = None  # [parts, rows] partial sums of the squares of `values`
 
 
 @dataclass(slots=True)
@@ -30,6 +46,7 @@ class AttentionSpec:
     q_norm: Tensor | None  # [head_dim] float32
     k_norm: Tensor | None
     eps: float
+    query_scale: float = 1.0  # beyond the usual 1 / sqrt(head_dim)
 
 
 @dataclass(slots=True)
@@ -51,13 +68,12 @@ class DeltaNetSpec:
         return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
 
 
-@dataclass(slots=True)
-class DeltaNetMemory:
+class DeltaNetMemory(NamedTuple):
     """Views of the pools. For `settle_delta_net`, each has layers as its second dimension."""
 
     state: Tensor  # [slots, value_heads, value_dim, key_dim] float32
     window: Tensor  # [slots, width - 1, channels] the convolution's last inputs
-    # The journal, by seat. The reference writes the slot on every step and leaves it empty.
+    # The journal, by seat.
     inputs: Tensor  # [seats, width, channels] a ring of the convolution's inputs
     keys: Tensor  # [seats, key_heads, steps, key_dim] float32
     updates: Tensor  # [seats, value_heads, steps, value_dim] float32
@@ -80,7 +96,6 @@ class Mamba2Spec:
     skip: Tensor  # [heads] float32: D
     norm: Tensor  # [inner] float32
     eps: float
-    sharers: int = 1  # ranks that each have a piece of its group
 
     @property
     def inner(self) -> int:
@@ -91,44 +106,59 @@ class Mamba2Spec:
         return self.inner + 2 * self.groups * self.state_dim
 
 
+class ExpertStack(NamedTuple):
+    """Neighbouring experts of one width and format."""
+
+    first: int
+    gate_up: Matrix  # [experts, 2 * inner, hidden]
+    down: Matrix  # [experts, hidden, inner]
+
+    @property
+    def end(self) -> int:
+        return self.first + len(self.down.values)
+
+
 @dataclass(slots=True)
 class ExpertsSpec:
     """One layer. The routed experts come first, and every token uses all that follow them."""
 
     routed: int
     per_token: int  # of the routed ones, weighted by the softmax of their scores
+    renormalize: bool  # that softmax is over the chosen experts, and not over all
     gated: bool  # the others are weighted by the sigmoid of score number `routed`, or else by 1
     router: Tensor  # [scores, hidden]
-    gate_up: Tensor  # [experts, 2 * inner, hidden]
-    down: Tensor  # [experts, hidden, inner]
-    eps: float
+    stacks: Sequence[ExpertStack]
+
+    @property
+    def total(self) -> int:
+        return self.stacks[-1].end
 
     @property
     def active(self) -> int:
-        return self.per_token + len(self.down) - self.routed
+        return self.per_token + self.total - self.routed
 
 
 class Kernels(Protocol):
-    """`norm_` operations RMS-normalise their input first; the norm's weight is in the matrix."""
-
-    def embed(self, table: Tensor, newest: Tensor, batch: Batch, out: Tensor) -> None:
+    def embed(self, table: Tensor, scale: float, newest: Tensor, batch: Batch, out: Tensor) -> None:
         """`newest` has each seat's last sampled token."""
 
-    def norm_linear(self, residual: Residual, weight: Tensor, eps: float) -> Tensor: ...
+    def linear(self, x: Normed, matrices: Sequence[Matrix]) -> Tensor:
+        """The products with each matrix, side by side."""
 
-    def norm_swiglu(self, residual: Residual, weight: Tensor, eps: float) -> Tensor:
-        """`weight` has the gate's rows, then those of the up projection."""
+    def linear_swiglu(self, x: Normed, matrix: Matrix) -> Tensor:
+        """`swiglu` of the product."""
 
-    def add_linear(self, residual: Residual, x: Tensor, weight: Tensor) -> None:
-        """Add the product to `residual` in place."""
+    def swiglu(self, both: Tensor) -> Tensor:
+        """`both` has the gate's columns, then those of the up projection."""
 
-    def add_experts(self, residual: Residual, x: Tensor, spec: ExpertsSpec) -> None:
-        """Normalise each row of `x`, and add what its experts make of it."""
+    def add_linear(self, out: Normed, x: Tensor, matrix: Matrix, scale: float) -> None:
+        """Add the scaled product to `out` in place."""
 
-    def logits(
-        self, x: Tensor, rows: Tensor, norm: Tensor, weight: Tensor, eps: float, out: Tensor
-    ) -> None:
-        """Write float32 logits of the given rows. The head may be tied, so its norm is apart."""
+    def add_experts(self, out: Normed, x: Normed, spec: ExpertsSpec, scale: float) -> None:
+        """Add what the experts make of each row of `x`, which may be the same rows as `out`."""
+
+    def logits(self, x: Normed, rows: Tensor, matrix: Matrix, out: Tensor) -> None:
+        """Write float32 logits of the given rows."""
 
     def attention(
         self, x: Tensor, spec: AttentionSpec, keys: Tensor, values: Tensor, batch: Batch

@@ -1,11 +1,48 @@
-"""The architectures that Baton serves. Classes go by name, so that reading this loads no torch."""
+"""The architectures that Baton serves. It names their modules, so reading it loads no torch."""
 
-FAMILIES: dict[str, str] = {
-    "BambaForCausalLM": "baton.models.bamba:Bamba",
-    "GraniteMoeHybridForCausalLM": "baton.models.granite:Granite",
-    "LlamaForCausalLM": "baton.models.llama:Llama",
-    "Qwen3_5ForCausalLM": "baton.models.qwen3_5:Qwen35",
-    "Qwen3_5ForConditionalGeneration": "baton.models.qwen3_5:Qwen35",
-    "Qwen3_5MoeForCausalLM": "baton.models.qwen3_5:Qwen35",
-    "Qwen3_5MoeForConditionalGeneration": "baton.models.qwen3_5:Qwen35",
+from typing import Any, NamedTuple
+
+from baton.errors import SetupError
+
+
+class Family(NamedTuple):
+    module: str  # of `baton.models`
+    model_type: str  # as in config.json
+    config_class: str  # the one in `transformers` for its language model
+
+
+_QWEN3_5 = Family("qwen3_5", "qwen3_5", "Qwen3_5TextConfig")
+_QWEN3_5_MOE = Family("qwen3_5", "qwen3_5_moe", "Qwen3_5MoeTextConfig")
+
+FAMILIES = {
+    "BambaForCausalLM": Family("bamba", "bamba", "BambaConfig"),
+    "GraniteMoeHybridForCausalLM": Family("granite", "granitemoehybrid", "GraniteMoeHybridConfig"),
+    "LlamaForCausalLM": Family("llama", "llama", "LlamaConfig"),
+    "Qwen3ForCausalLM": Family("qwen3", "qwen3", "Qwen3Config"),
+    "Qwen3MoeForCausalLM": Family("qwen3", "qwen3_moe", "Qwen3MoeConfig"),
+    "Qwen3NextForCausalLM": Family("qwen3_next", "qwen3_next", "Qwen3NextConfig"),
+    "Qwen3_5ForCausalLM": _QWEN3_5,
+    "Qwen3_5ForConditionalGeneration": _QWEN3_5,
+    "Qwen3_5MoeForCausalLM": _QWEN3_5_MOE,
+    "Qwen3_5MoeForConditionalGeneration": _QWEN3_5_MOE,
 }
+
+
+def architecture_of(model: str, config: dict[str, Any]) -> str:
+    """A key of FAMILIES."""
+    model_type = (config.get("model_type") or "").removesuffix("_text")
+    by_type = [name for name, family in FAMILIES.items() if family.model_type == model_type]
+    # A model saved under FSDP has that in front of its class's name.
+    names = [name.removeprefix("FSDP") for name in config.get("architectures") or by_type]
+    known = [name for name in names if name in FAMILIES]
+    if not known:
+        raise SetupError(
+            f"{model} has the architecture {[*names, model_type or 'unnamed'][0]}, "
+            f"which Baton does not serve. It serves {', '.join(FAMILIES)}."
+        )
+    if model_type and known[0] not in by_type:
+        raise SetupError(
+            f"The config.json of {model} names {known[0]}, but its model_type is {model_type}, "
+            "which transformers loads as another model: correct one of them."
+        )
+    return known[0]

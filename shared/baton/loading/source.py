@@ -14,7 +14,7 @@ import msgspec
 import xxhash
 
 from baton.errors import SetupError
-from baton.loading.architectures import FAMILIES
+from baton.loading.architectures import architecture_of
 from baton.loading.images import ImageSettings
 from baton.options import ModelOptions
 
@@ -38,6 +38,7 @@ _SAMPLING_FIELDS = {
 
 @dataclass(frozen=True)
 class ModelSource:
+    options: ModelOptions
     folder: Path
     architecture: str  # a key of FAMILIES
     config: dict[str, Any]
@@ -60,32 +61,28 @@ def resolve(options: ModelOptions, *, weights: bool) -> ModelSource:
     else:
         folder = _download(options.model, options.revision, _SMALL_FILES)
     config = _read_json(folder / "config.json")
+    if (folder / "adapter_config.json").is_file():
+        if not config:
+            raise SetupError(f"{options.model} is a LoRA adapter: merge it into its model first.")
+        log.warning("%s also holds a LoRA adapter, which is not applied", options.model)
     if not config:
         raise SetupError(f"{options.model} has no config.json: give a Hugging Face checkpoint.")
     text_config = config.get("text_config") or config
-    architecture = _architecture(options.model, config, text_config)
+    architecture = architecture_of(options.model, config)
+    _refuse_quantized(options.model, folder, [config, text_config])
     text_config = _DEFAULTS.get(architecture, {}) | text_config
     max_model_len = _max_model_len(options, text_config)
+    sees = config.get("vision_config") and not options.language_model_only
+    images = _image_settings(folder, config) if sees else None
 
     dummy = options.load_format == "dummy"
     files = [] if dummy else _weight_files(folder)
     if weights and not dummy:
-        if not local and not all(file.is_file() for file in files):
-            log.info("Downloading the weights of %s", options.model)
-            names = [str(file.relative_to(folder)) for file in files]
-            _download(options.model, folder.name, names, progress=True)
-        if missing := [file.name for file in files if not file.is_file()]:
-            raise SetupError(
-                f"{options.model} has no {missing[0]}: Baton needs safetensors weights, "
-                "or --load-format dummy for random ones."
-            )
-
+        files = _fetch_weights(options.model, folder, local)
     revision = _hash_folder(config, files) if local else folder.name
     generation = _read_json(folder / "generation_config.json")
-    images = None
-    if config.get("vision_config") and not options.language_model_only:
-        images = ImageSettings.read(config, _read_json(folder / "preprocessor_config.json"))
     return ModelSource(
+        options=options,
         folder=folder,
         architecture=architecture,
         config=config,
@@ -172,22 +169,25 @@ def _read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def _architecture(model: str, config: dict[str, Any], text_config: dict[str, Any]) -> str:
-    names = config.get("architectures") or [config.get("model_type", "unnamed")]
-    known = [name for name in names if name in FAMILIES]
-    if not known:
+def _refuse_quantized(model: str, folder: Path, configs: list[dict[str, Any]]) -> None:
+    methods = [
+        quantization.get("quant_method", "an unnamed method")
+        for config in configs
+        if (quantization := config.get("quantization_config") or config.get("quantization"))
+    ]
+    if (folder / "hf_quant_config.json").is_file():
+        methods.append("modelopt")
+    if methods:
         raise SetupError(
-            f"{model} has the architecture {names[0]}, which Baton does not serve. "
-            f"It serves {', '.join(FAMILIES)}."
+            f"{model} is quantized with {methods[0]}, which Baton does not load: "
+            "use the unquantized checkpoint."
         )
-    for part in config, text_config:
-        if quantization := part.get("quantization_config") or part.get("quantization"):
-            method = quantization.get("quant_method", "an unnamed method")
-            raise SetupError(
-                f"{model} is quantized with {method}, which Baton does not load: "
-                "use the unquantized checkpoint."
-            )
-    return known[0]
+
+
+def _image_settings(folder: Path, config: dict[str, Any]) -> ImageSettings:
+    """From where `transformers` looks, in its order."""
+    nested = _read_json(folder / "processor_config.json").get("image_processor")
+    return ImageSettings.read(config, nested or _read_json(folder / "preprocessor_config.json"))
 
 
 def _size(model: str, text_config: dict[str, Any], name: str) -> int:
@@ -199,6 +199,11 @@ def _size(model: str, text_config: dict[str, Any], name: str) -> int:
 
 def _max_model_len(options: ModelOptions, text_config: dict[str, Any]) -> int:
     limit = _size(options.model, text_config, "max_position_embeddings")
+    rope = text_config.get("rope_scaling") or text_config.get("rope_parameters") or {}
+    if rope.get("rope_type", rope.get("type")) == "yarn":
+        # Model cards say to add YaRN to a config and to leave its length as it is.
+        original = rope.get("original_max_position_embeddings", limit)
+        limit = max(limit, int(original * (rope.get("factor") or 1)))
     if options.max_model_len is not None and options.max_model_len > limit:
         raise SetupError(
             f"--max-model-len {options.max_model_len} is over the {limit} positions "
@@ -208,9 +213,29 @@ def _max_model_len(options: ModelOptions, text_config: dict[str, Any]) -> int:
 
 
 def _weight_files(folder: Path) -> list[Path]:
-    """By the index and not by pattern: some repositories hold a second copy in another layout."""
+    """By the index and not by pattern: some repositories hold a second copy in another layout.
+
+    As in `transformers`, a single file wins over an index, which an earlier save may have left.
+    """
     shards = set(_read_json(folder / _INDEX).get("weight_map", {}).values())
-    return [folder / name for name in sorted(shards) or [_WEIGHTS]]
+    if not shards or (_WEIGHTS not in shards and (folder / _WEIGHTS).is_file()):
+        shards = {_WEIGHTS}
+    return [folder / name for name in sorted(shards)]
+
+
+def _fetch_weights(model: str, folder: Path, local: bool) -> list[Path]:
+    if not local and not all(file.is_file() for file in _weight_files(folder)):
+        log.info("Downloading the weights of %s", model)
+        _download(model, folder.name, [_WEIGHTS], progress=True)
+        if names := [str(f.relative_to(folder)) for f in _weight_files(folder) if not f.is_file()]:
+            _download(model, folder.name, names, progress=True)
+    files = _weight_files(folder)
+    if missing := [file.name for file in files if not file.is_file()]:
+        raise SetupError(
+            f"{model} has no {missing[0]}: Baton needs safetensors weights, "
+            "or --load-format dummy for random ones."
+        )
+    return files
 
 
 def _hash_folder(config: dict[str, Any], files: list[Path]) -> str:

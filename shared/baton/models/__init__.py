@@ -1,1 +1,1 @@
-"""One file per model family, their shared layers, and the weight loader."""
+"""One short file for each family, from its config keys and tensor names to layers."""

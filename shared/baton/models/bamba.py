@@ -1,72 +1,45 @@
 """Bamba: Mamba-2 in most layers, and Llama's attention in a few."""
 
-from typing import Any
-
-import torch
-from torch import Tensor
-
-from baton.kernels.interface import Mamba2Spec
+from baton.layers.attention import Attention, AttentionConfig
+from baton.layers.layer import Layer
+from baton.layers.mamba2 import Mamba2, Mamba2Config
+from baton.layers.mlp import MLP, MLPConfig
+from baton.layers.norm import NormConfig
+from baton.layers.rope import partial_dim, rotation_table
+from baton.loading.config import Config
 from baton.loading.source import ModelSource
-from baton.models.decoder import Decoder, load_swiglu
-from baton.models.layers import Mamba2
-from baton.models.llama import head_dim, load_attention
-from baton.models.rope import rotation_table
-from baton.models.weights import Weights
+from baton.loading.weights import Weights
+from baton.models.model import Body
+from baton.parallel.rank import Part
 
 
-class Bamba(Decoder):
-    def __init__(self, source: ModelSource, weights: Weights) -> None:
-        super().__init__(source, weights, "model")
-        config: dict[str, Any] = source.text_config | {"partial_rotary_factor": 0.5}
-        hidden, attending = config["hidden_size"], config.get("attn_layer_indices") or []
-        rotation = rotation_table(config, head_dim(config), source.max_model_len, weights.device)
+def build(config: Config, weights: Weights, source: ModelSource) -> Body:
+    norms = NormConfig(config.hidden_size, config.rms_norm_eps)
+    attention, mamba = AttentionConfig.read(config), mamba_config(config)
+    mlp = MLPConfig(config.hidden_size, config.intermediate_size, config.mlp_bias)
+    turning = partial_dim(config, attention.head_dim)
+    rotation = rotation_table(config, turning, source.max_model_len, weights.device)
 
-        attends = [depth in attending for depth in range(config["num_hidden_layers"])]
-        for depth, kind in enumerate(attends):
-            name, index = f"model.layers.{depth}", attends[:depth].count(kind)
-            norm = weights.exact(f"{name}.input_layernorm.weight", hidden)
-            self.add(
-                load_attention(config, weights, f"{name}.self_attn", index, norm, rotation)
-                if kind
-                else load_mamba2(config, weights, f"{name}.mamba", index, norm)
-            )
-            norm = weights.exact(f"{name}.pre_ff_layernorm.weight", hidden)
-            self.add(load_swiglu(config, weights, f"{name}.feed_forward", norm))
-        self.norm = weights.exact("model.final_layernorm.weight", hidden)
+    layers: list[Layer] = []
+    for depth in range(config.num_hidden_layers):
+        block = weights.at(f"layers.{depth}")
+        norm = norms.load(block, "input_layernorm")
+        if depth in (config.attn_layer_indices or ()):
+            layers.append(Attention(attention, block.at("self_attn"), norm, rotation))
+        else:
+            layers.append(Mamba2(mamba, block.at("mamba"), norm))
+        layers.append(MLP(mlp, block.at("feed_forward"), norms.load(block, "pre_ff_layernorm")))
+    return Body(layers, norms.load(weights, "final_layernorm"), rotation)
 
 
-def load_mamba2(
-    config: dict[str, Any], weights: Weights, name: str, index: int, norm: Tensor
-) -> Mamba2:
-    hidden, heads, groups = config["hidden_size"], config["mamba_n_heads"], config["mamba_n_groups"]
-    inner, state_dim = config["mamba_expand"] * hidden, config["mamba_d_state"]
-    channels, eps = inner + 2 * groups * state_dim, config.get("rms_norm_eps", 1e-6)
-    conv = weights.exact(f"{name}.conv1d.weight", channels, 1, config["mamba_d_conv"])
-    spec = Mamba2Spec(
-        heads,
-        groups,
-        inner // heads,
-        state_dim,
-        conv=conv[:, 0].T.contiguous(),
-        conv_bias=weights.exact(f"{name}.conv1d.bias", channels)
-        if config.get("mamba_conv_bias", True)
-        else conv.new_zeros(channels),
-        decay_rate=weights.exact(f"{name}.A_log", heads).exp(),
-        dt_bias=weights.exact(f"{name}.dt_bias", heads),
-        dt_limit=_dt_limit(config),
-        skip=weights.exact(f"{name}.D", heads),
-        norm=weights.exact(f"{name}.norm.weight", inner),
-        eps=eps,
+def mamba_config(config: Config) -> Mamba2Config:
+    return Mamba2Config(
+        config.hidden_size,
+        inner=Part(config.mamba_n_heads, config.mamba_d_head),
+        groups=Part(config.mamba_n_groups, config.mamba_d_state),
+        conv_width=config.mamba_d_conv,
+        eps=config.rms_norm_eps,
+        dt_limit=config.time_step_limit,
+        conv_bias=config.mamba_conv_bias,
+        bias=config.mamba_proj_bias,
     )
-    project = weights.exact(f"{name}.in_proj.weight", inner + channels + heads, hidden)
-    output = weights.matrix(f"{name}.out_proj.weight", hidden, inner)
-    return Mamba2(index, spec, weights.fuse(norm, project), output, eps)
-
-
-def _dt_limit(config: dict[str, Any]) -> tuple[float, float]:
-    # JSON has no infinity, so `transformers` writes {"__float__": "Infinity"}.
-    least, most = (
-        float(bound["__float__"] if isinstance(bound, dict) else bound)
-        for bound in config.get("time_step_limit") or (0, torch.inf)
-    )
-    return least, min(most, 1e30)

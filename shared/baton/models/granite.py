@@ -1,73 +1,54 @@
-"""Granite 4.0-H: Bamba's kinds of layer, with four multipliers and, in some sizes, experts.
+"""Granite 4.0-H: Bamba's kinds of layer, with four multipliers and, in some sizes, experts."""
 
-The multipliers are folded into weights. The embedding's cannot be, since the head shares that
-table. So the whole residual stream is kept smaller by that factor, which its norms undo.
-"""
+from dataclasses import replace
 
-from typing import Any
-
-from torch import Tensor
-
+from baton.kernels.interface import Norm
+from baton.layers.attention import Attention, AttentionConfig
+from baton.layers.experts import Experts, ExpertsConfig
+from baton.layers.layer import Layer
+from baton.layers.mamba2 import Mamba2
+from baton.layers.mlp import MLP, MLPConfig
+from baton.layers.norm import NormConfig
+from baton.layers.rope import no_rotation, rotation_table
+from baton.loading.config import Config, layer_types
 from baton.loading.source import ModelSource
-from baton.models.bamba import load_mamba2
-from baton.models.decoder import Decoder
-from baton.models.experts import stack_experts
-from baton.models.layers import Attention, Experts, Mamba2, SwiGLU
-from baton.models.llama import head_dim, load_attention
-from baton.models.rope import no_rotation, rotation_table
-from baton.models.weights import Weights
+from baton.loading.weights import Weights
+from baton.models.bamba import mamba_config
+from baton.models.model import Body
 
 
-class Granite(Decoder):
-    def __init__(self, source: ModelSource, weights: Weights) -> None:
-        super().__init__(source, weights, "model")
-        config = source.text_config
-        hidden, dim = config["hidden_size"], head_dim(config)
-        shrink = config.get("embedding_multiplier", 1.0)
-        self.eps /= shrink**2
-        output_scale = config.get("residual_multiplier", 1.0) / shrink
-        query_scale = config.get("attention_multiplier", 1.0) * dim**0.5
-        rotation = no_rotation(source.max_model_len, weights.device)
-        if config.get("position_embedding_type") == "rope":
-            rotation = rotation_table(config, dim, source.max_model_len, weights.device)
+def build(config: Config, weights: Weights, source: ModelSource) -> Body:
+    norms, mamba = NormConfig(config.hidden_size, config.rms_norm_eps), mamba_config(config)
+    attention = AttentionConfig.read(config, score_scale=config.attention_multiplier)
+    rotation = no_rotation(source.max_model_len, weights.device)
+    if config.position_embedding_type == "rope":
+        rotation = rotation_table(config, attention.head_dim, source.max_model_len, weights.device)
 
-        attends = [kind in ("attention", "full_attention") for kind in config["layer_types"]]
-        for depth, kind in enumerate(attends):
-            name, index = f"model.layers.{depth}", attends[:depth].count(kind)
-            norm = weights.exact(f"{name}.input_layernorm.weight", hidden)
-            mixer: Attention | Mamba2
-            if kind:
-                place = f"{name}.self_attn"
-                mixer = load_attention(config, weights, place, index, norm, rotation, query_scale)
-                mixer.spec.eps = self.eps
-            else:
-                mixer = load_mamba2(config, weights, f"{name}.mamba", index, norm)
-                mixer.eps = self.eps
-            mixer.output *= output_scale
-            self.add(mixer)
-            self.add(self._feed_forward(config, weights, name, output_scale))
-        self.norm = weights.exact("model.norm.weight", hidden) / config.get("logits_scaling", 1.0)
+    layers: list[Layer] = []
+    for depth, kind in enumerate(layer_types(config)):
+        block = weights.at(f"layers.{depth}")
+        norm = norms.load(block, "input_layernorm")
+        if kind == "full_attention":
+            layers.append(Attention(attention, block.at("self_attn"), norm, rotation))
+        else:
+            layers.append(Mamba2(mamba, block.at("mamba"), norm))
+        layers.append(_feed_forward(config, block, norms.load(block, "post_attention_layernorm")))
+    norm = norms.load(weights, "norm")
+    norm = replace(norm, weight=norm.weight / config.logits_scaling)
+    scales = float(config.embedding_multiplier), float(config.residual_multiplier)
+    return Body(layers, norm, rotation, *scales)
 
-    def _feed_forward(
-        self, config: dict[str, Any], weights: Weights, name: str, scale: float
-    ) -> SwiGLU | Experts:
-        hidden, wide = config["hidden_size"], config["shared_intermediate_size"]
-        norm = weights.exact(f"{name}.post_attention_layernorm.weight", hidden)
-        gate_up = weights.exact(f"{name}.shared_mlp.input_linear.weight", 2 * wide, hidden)
-        down = weights.matrix(f"{name}.shared_mlp.output_linear.weight", hidden, wide)
-        shared = SwiGLU(weights.fuse(norm, gate_up), down * scale, self.eps)
-        if not (count := config.get("num_local_experts")):
-            return shared
 
-        name, inner = f"{name}.block_sparse_moe", config["intermediate_size"]
-        parts = "router.layer.weight", "input_linear.weight", "output_linear.weight"
-        if f"{name}.router.weight" in weights:  # as `transformers` names them in memory
-            parts = "router.weight", "experts.gate_up_proj", "experts.down_proj"
-
-        def read(expert: int) -> tuple[Tensor, Tensor]:
-            gate_up = weights.one_of(f"{name}.{parts[1]}", expert, count, 2 * inner, hidden)
-            down = weights.one_of(f"{name}.{parts[2]}", expert, count, hidden, inner)
-            return gate_up * norm, down * scale
-
-        router = weights.fuse(norm, weights.exact(f"{name}.{parts[0]}", count, hidden))
-        return stack_experts(router, count, config["num_experts_per_tok"], inner, read, shared)
+def _feed_forward(config: Config, block: Weights, norm: Norm) -> Layer:
+    hidden, wide = config.hidden_size, config.shared_intermediate_size
+    shared = MLPConfig(hidden, wide, gate_up=("input_linear",), down="output_linear")
+    if not config.num_local_experts:
+        return MLP(shared, block.at("shared_mlp"), norm)
+    weights, expert = block.at("block_sparse_moe"), MLPConfig(hidden, config.intermediate_size)
+    experts = ExpertsConfig(
+        config.num_local_experts, config.num_experts_per_tok, expert, router="router", shared=shared
+    )
+    # Those are the names that `transformers` has in memory. These are the published ones.
+    if "router.layer.weight" in weights:
+        experts = replace(experts, router="router.layer", stacked=("input_linear", "output_linear"))
+    return Experts(experts, weights, norm, block.at("shared_mlp"))

@@ -1,1 +1,1 @@
-"""Tensor parallelism: one worker whose model is split over several processes, its ranks."""
+"""Tensor parallelism: which share of a model each rank holds, and the sums across the ranks."""

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from baton.errors import SetupError
 
+Span = range  # of indices along one axis of a tensor
+
 
 @dataclass(frozen=True)
 class Part:
@@ -12,6 +14,10 @@ class Part:
 
     heads: int
     width: int = 1
+
+    @property
+    def size(self) -> int:
+        return self.heads * self.width
 
 
 @dataclass(frozen=True)
@@ -41,11 +47,11 @@ class Rank:
             )
         return len(self.holds(heads))
 
-    def spans(self, parts: Iterable[Part]) -> list[tuple[int, int]]:
-        """The start and length of its share of each part, where the parts lie side by side."""
+    def spans(self, parts: Iterable[Part]) -> list[Span]:
+        """Its share of each part, where the parts lie side by side."""
         spans, offset = [], 0
         for part in parts:
             held = self.holds(part.heads)
-            spans.append((offset + held.start * part.width, len(held) * part.width))
-            offset += part.heads * part.width
+            spans.append(range(offset + held.start * part.width, offset + held.stop * part.width))
+            offset += part.size
         return spans

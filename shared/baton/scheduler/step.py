@@ -9,6 +9,7 @@ from baton.scheduler.sequence import Sequence
 
 # The scan's rounds: round k takes the k-th segment of every chunk.
 MAX_SEGMENTS = 3
+JOURNAL_STEPS = 16  # a decoding sequence's slot is written once in this many steps
 
 
 class Segment(NamedTuple):
@@ -33,6 +34,11 @@ class Decode(NamedTuple):
     position: int  # of the token that it takes in
     unsettled: int  # decode steps before this one since its slot was exact
 
+    @property
+    def journaled(self) -> int:
+        """The steps in its journal when it runs, since a full one is folded first."""
+        return self.unsettled % JOURNAL_STEPS
+
 
 class Settle(NamedTuple):
     seat: int
@@ -54,6 +60,15 @@ class Step:
         """Each sequence with the length it reaches, in the order of the step's results."""
         rows = [(decode.sequence, decode.position + 1) for decode in self.decodes]
         return rows + [(chunk.sequence, chunk.end) for chunk in self.chunks]
+
+    def journals_due(self) -> list[tuple[int, int, int]]:
+        """(seat, slot, steps) of each journal to fold first: those asked for, and the full ones."""
+        due = [(seat, slot, (steps - 1) % JOURNAL_STEPS + 1) for seat, slot, steps in self.settles]
+        return due + [
+            (sequence.seat, sequence.holding.slot, JOURNAL_STEPS)
+            for sequence, _, steps in self.decodes
+            if steps and not steps % JOURNAL_STEPS and sequence.holding
+        ]
 
     @property
     def prefill_tokens(self) -> int:

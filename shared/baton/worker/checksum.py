@@ -4,17 +4,18 @@ import xxhash
 
 from baton.engine.loop import Engine
 from baton.engine.pools import Pools
-from baton.parallel.messages import Digest
 from baton.protocol.messages import Checksum, Checksummed
+from baton.worker.ranks.group import RankGroup
+from baton.worker.ranks.messages import Digest
 
 
-def checksum(engine: Engine, command: Checksum) -> Checksummed:
+def checksum(engine: Engine, group: RankGroup, command: Checksum) -> Checksummed:
     """It is the same at any degree, as long as all copies of a head agree."""
     memory, runner = engine.scheduler.memory, engine.runner
     layout, match = memory.layout, memory.tree.match(command.salt, command.tokens)
     # Whole pages only: the rest of a partly filled one may be anything.
     pages = list(match.pages[: match.resume // layout.page_tokens])
-    others = runner.crew.ask(Digest(pages, match.slot), set[str])
+    others = group.call(Digest(pages, match.slot), set[str])
     heads = head_digests(runner.pools, pages, match.slot).union(*(each.result() for each in others))
     size = len(pages) * layout.page_bytes + bool(match.slot) * layout.slot_bytes
     digest = xxhash.xxh3_128_hexdigest(" ".join(sorted(heads)).encode())

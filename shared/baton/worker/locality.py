@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from baton.engine.build import choose_device
+from baton.engine.devices import choose_device
 from baton.handoff.agent import nixl_available
 from baton.options import WorkerOptions
 from baton.worker.hardware import Hardware, Place, nearest

@@ -11,7 +11,6 @@ import uuid
 
 import torch
 
-from baton.engine.build import build_engine, choose_devices
 from baton.engine.calibration import calibrate
 from baton.engine.loop import Engine
 from baton.errors import SetupError
@@ -19,12 +18,12 @@ from baton.handoff.agent import nixl_available
 from baton.loading.identity import identify
 from baton.loading.source import ModelSource, resolve
 from baton.options import EngineOptions, ModelOptions, WorkerOptions
-from baton.parallel.crew import Crew
 from baton.protocol.connection import join_address
 from baton.protocol.messages import Role, WorkerInfo
 from baton.worker.hardware import Hardware
 from baton.worker.locality import bind_to_device
 from baton.worker.network import Network
+from baton.worker.ranks.group import RankGroup
 from baton.worker.worker import Worker
 
 log = logging.getLogger(__name__)
@@ -55,8 +54,8 @@ def run_worker(
         probes = Probes()
         network.start(probes.serve(_listen(options.host, options.http_port, "--http-port")))
 
-    # Before this rank settles in, or the others would inherit its cores and ports as a choice.
-    crew = Crew(len(choose_devices(engine_options)))
+    # Before this rank is bound, or the others would inherit its cores and ports as a choice.
+    group = RankGroup(engine_options)
     while objection := bind_to_device(engine_options.device, options, Hardware()):
         problem = f"--require-rdma is set, but {objection}."
         if probes is None:
@@ -71,10 +70,10 @@ def run_worker(
 
     source = resolve(model, weights=True)
     with torch.inference_mode():
-        engine = build_engine(source, model, engine_options, crew, options)
+        engine = group.start_engine(source, options)
         calibrate(engine)
-        info = _describe(role, address, model.model, source, engine)
-        worker = Worker(engine, info, options, network)
+        info = _describe(role, address, source, engine)
+        worker = Worker(engine, group, info, options, network)
         signal.signal(signal.SIGTERM, lambda *_: worker.post(worker.drain))
         sys.setswitchinterval(SWITCH_INTERVAL_S)
         gc.freeze()  # or a full collection walks all of torch, in the middle of a step
@@ -89,7 +88,7 @@ def run_worker(
             worker.run()
         finally:
             worker.close()
-            crew.close()
+            group.close()
     if listing:
         listing.cancel()
     network.close()
@@ -97,9 +96,7 @@ def run_worker(
         sys.exit("Too much of the worker's memory was in quarantine, and only a restart frees it.")
 
 
-def _describe(
-    role: Role, address: str, name: str, source: ModelSource, engine: Engine
-) -> WorkerInfo:
+def _describe(role: Role, address: str, source: ModelSource, engine: Engine) -> WorkerInfo:
     runner, memory = engine.runner, engine.scheduler.memory
     layout = memory.layout
     return WorkerInfo(
@@ -109,7 +106,7 @@ def _describe(
         address=address,
         fingerprint={
             "revision": source.revision,
-            "dtype": str(runner.model.embedding.dtype).removeprefix("torch."),
+            "dtype": str(runner.model.dtype).removeprefix("torch."),
             "page_size": str(layout.page_tokens),
             "layout": layout.describe(),
         },
@@ -120,7 +117,7 @@ def _describe(
         slot_bytes=layout.slot_bytes,
         prefix_caching=memory.caching,
         can_hand_off=nixl_available(),
-        model=name,
+        model=source.options.model,
         identity=identify(source),
     )
 

@@ -9,7 +9,6 @@ from functools import partial
 from msgspec.structs import replace
 
 from baton.engine.loop import Engine
-from baton.handoff.movers import Movers
 from baton.handoff.peers import Peers
 from baton.handoff.quarantine import CHECK_S, Quarantine
 from baton.handoff.receiver import Receiver, Reply
@@ -43,6 +42,8 @@ from baton.worker.checks import objection_to
 from baton.worker.checksum import checksum
 from baton.worker.drain import Draining
 from baton.worker.network import Network
+from baton.worker.ranks.group import RankGroup
+from baton.worker.ranks.movers import GroupMovers
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +52,12 @@ Send = Callable[[Update], None]
 
 class Worker:
     def __init__(
-        self, engine: Engine, info: WorkerInfo, options: WorkerOptions, network: Network
+        self,
+        engine: Engine,
+        group: RankGroup,
+        info: WorkerInfo,
+        options: WorkerOptions,
+        network: Network,
     ) -> None:
         self.engine = engine
         self.info = info
@@ -63,8 +69,8 @@ class Worker:
         self._routers: dict[str, Send] = {}
         self._accepted_jobs = 0
         self._draining: Draining | None = None
-        runner = engine.runner
-        self._mover = Movers(runner.pools, runner.crew) if info.can_hand_off else None
+        self._group = group
+        self._mover = GroupMovers(engine.runner.pools, group) if info.can_hand_off else None
         self.sender: Sender | None = None
         self.receiver: Receiver | None = None
         if self._mover:
@@ -131,7 +137,7 @@ class Worker:
             case Push(id, tokens, salt, peer):
                 self._push(tokens, salt, peer, partial(self._pushed, router, id))
             case Checksum():
-                self._scheduler.outbox.append((router, checksum(self.engine, command)))
+                self._scheduler.outbox.append((router, checksum(self.engine, self._group, command)))
             case Drain():
                 self.drain()
             case PushPrefixes(peer) if self._draining:
@@ -140,7 +146,7 @@ class Worker:
     def _generate(self, router: str, command: Generate, objection: str | None) -> None:
         self._accepted_jobs += 1
         job, peer = command.job, command.decode
-        vocab = len(self.engine.runner.model.embedding)
+        vocab = self.engine.runner.model.vocab
         if objection := objection or objection_to(job, vocab, self.info.max_model_len):
             failed = Failed(job.request, job.attempt, objection, bad_request=True)
             self._scheduler.outbox.append((router, failed))

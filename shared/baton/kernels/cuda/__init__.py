@@ -6,7 +6,7 @@ The Triton kernels also run on a CPU under TRITON_INTERPRET=1, in float32.
 from baton.kernels.cuda.attention import attention
 from baton.kernels.cuda.delta_net import delta_net, settle_delta_net
 from baton.kernels.cuda.experts import add_experts
-from baton.kernels.cuda.linear import add_linear, embed, logits, norm_linear, norm_swiglu
+from baton.kernels.cuda.linear import add_linear, embed, linear, linear_swiglu, logits, swiglu
 from baton.kernels.cuda.mamba2 import gated_norm, mamba2
 from baton.kernels.cuda.sample import sample
 
@@ -17,10 +17,11 @@ __all__ = [
     "delta_net",
     "embed",
     "gated_norm",
+    "linear",
+    "linear_swiglu",
     "logits",
     "mamba2",
-    "norm_linear",
-    "norm_swiglu",
     "sample",
     "settle_delta_net",
+    "swiglu",
 ]

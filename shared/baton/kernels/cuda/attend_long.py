@@ -45,14 +45,16 @@ def attend_long(
     return True
 
 
-def start_compiling(keys: Tensor) -> None:
+@cache
+def start_compiling(device: torch.device, dtype: torch.dtype, dim: int) -> None:
     """On a thread, since nvcc needs longer for this kernel than all the others need together."""
-    if not _suits(keys.device, keys.shape[-1]):
+    if not _suits(device, dim):
         return
     with suppress(ImportError, OSError, RuntimeError):  # which the thread reports
         importlib.import_module("flashinfer")  # here, so that two threads do not import it at once
-    arguments = keys.device, keys.dtype, keys.shape[-1]
-    threading.Thread(target=_flashinfer, args=arguments, name="nvcc", daemon=True).start()
+    threading.Thread(
+        target=_flashinfer, args=(device, dtype, dim), name="nvcc", daemon=True
+    ).start()
 
 
 def _suits(device: torch.device, dim: int) -> bool:

@@ -7,13 +7,15 @@ from torch import Tensor
 from baton.errors import SetupError
 from baton.kernels.batch import Batch
 from baton.kernels.cuda.attend_chunks import attend_chunks
-from baton.kernels.cuda.attend_long import attend_long
+from baton.kernels.cuda.attend_long import attend_long, start_compiling
 from baton.kernels.cuda.attend_rows import attend_rows
-from baton.kernels.cuda.launch import launch, release, wait
+from baton.kernels.cuda.launch import compiling, launch, release, wait
 from baton.kernels.interface import AttentionSpec
 
 
 def attention(x: Tensor, spec: AttentionSpec, keys: Tensor, values: Tensor, batch: Batch) -> Tensor:
+    if compiling():
+        start_compiling(x.device, x.dtype, spec.head_dim)
     q = rotate_and_store(x, spec, keys, values, batch)
     gate = x[:, (spec.heads + 2 * spec.kv_heads) * spec.head_dim :] if spec.gated else None
     out = x.new_empty((len(x), spec.heads * spec.head_dim))
@@ -38,6 +40,7 @@ def rotate_and_store(
         (triton.cdiv(len(x), block), spec.heads + 2 * spec.kv_heads),
         *(x, q, keys, values, spec.rotation, spec.q_norm, spec.k_norm),
         *(batch.rotary, batch.entry, len(x), x.stride(0), keys.stride(0), spec.eps),
+        spec.query_scale,
         HEADS=spec.heads,
         KV_HEADS=spec.kv_heads,
         DIM=spec.head_dim,
@@ -51,7 +54,7 @@ def rotate_and_store(
 @triton.jit(do_not_specialize=["tokens"])
 def _rotate_and_store(
     x, q, keys, values, rotation, q_norm, k_norm, position, entry,
-    tokens, x_stride, page_stride, eps,
+    tokens, x_stride, page_stride, eps, query_scale,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, HALF: tl.constexpr,
     PAGE: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
@@ -81,6 +84,6 @@ def _rotate_and_store(
             other *= scale * tl.load(weight + partner)[None, :]
         turned = mine * cos + tl.where((d < HALF)[None, :], -other, other) * sin
         if head < HEADS:
-            tl.store(q + (token[:, None] * HEADS + head) * DIM + d[None, :], turned)
+            tl.store(q + (token[:, None] * HEADS + head) * DIM + d[None, :], turned * query_scale)
         else:
             tl.store(keys + stored[:, None] + (head - HEADS) * DIM + d[None, :], turned)

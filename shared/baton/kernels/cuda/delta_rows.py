@@ -16,9 +16,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from baton.kernels.batch import JOURNAL_STEPS, Batch
+from baton.kernels.batch import Batch
 from baton.kernels.cuda.launch import launch, release, silu, softplus, wait
 from baton.kernels.interface import DeltaNetMemory, DeltaNetSpec
+from baton.scheduler.step import JOURNAL_STEPS
 
 
 def run_rows(
@@ -49,9 +50,8 @@ def settle_delta_net(memory: DeltaNetMemory, journals: Tensor) -> None:
 
 def _pools(memory: DeltaNetMemory) -> tuple[Tensor | int, ...]:
     """The tensors, then the strides of a slot and of a seat in 4-byte and in narrow elements."""
-    tensors = memory.state, memory.window, memory.inputs, memory.keys, memory.updates, memory.decays
     wide = memory.state.stride(0), memory.keys.stride(0)
-    return *tensors, *wide, memory.window.stride(0), memory.inputs.stride(0)
+    return *memory, *wide, memory.window.stride(0), memory.inputs.stride(0)
 
 
 def _sizes(memory: DeltaNetMemory) -> dict[str, int]:

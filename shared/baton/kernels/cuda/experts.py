@@ -6,7 +6,6 @@ has a row of its own in both products, so neither its neighbours nor their order
 
 from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -14,7 +13,8 @@ from torch import Tensor
 from baton.kernels.cuda import skinny
 from baton.kernels.cuda.launch import chip, launch, release, silu, wait
 from baton.kernels.cuda.route import Routes, route
-from baton.kernels.interface import ExpertsSpec, Residual
+from baton.kernels.interface import ExpertsSpec, Normed
+from baton.kernels.matrix import Matrix
 
 MANY_ROWS = 256  # above this, arithmetic counts for more than reading the weights
 SUM_BLOCK = 512
@@ -28,20 +28,19 @@ class Tiling(NamedTuple):
     stages: int
 
 
-def add_experts(residual: Residual, x: Tensor, spec: ExpertsSpec) -> None:
+def add_experts(out: Normed, x: Normed, spec: ExpertsSpec, scale: float) -> None:
     normed, routes = route(x, spec)
-    inner = _product(normed, spec.gate_up, routes, gated=True)
-    parts = _product(inner, spec.down, routes, gated=False)
-    rows, width = normed.shape
-    residual.squares = None
-    if rows <= skinny.MAX_ROWS:
-        shape = triton.cdiv(width, skinny.TILE_OUTPUTS), max(triton.next_power_of_2(rows), 16)
-        residual.squares = parts.new_empty(shape, dtype=torch.float32)
+    (rows, width), pairs = normed.shape, routes.shares.numel()
+    parts = normed.new_empty((pairs, width))
+    for first, gate_up, down in spec.stacks:
+        inner = normed.new_empty((pairs, down.inputs))
+        _product(normed, gate_up, first, routes, inner, gated=True)
+        _product(inner, down, first, routes, parts, gated=False)
     launch(
         _add_parts,
         (rows, triton.cdiv(width, SUM_BLOCK)),
-        *(parts, routes.shares, residual.values, residual.squares),
-        0 if residual.squares is None else residual.squares.stride(0),
+        *(parts, routes.shares, out.values, scale, *skinny.begin_norm(out)),
+        0 if out.squares is None else out.squares.stride(0),
         ACTIVE=spec.active,
         WIDTH=width,
         TILE=skinny.TILE_OUTPUTS,
@@ -50,55 +49,62 @@ def add_experts(residual: Residual, x: Tensor, spec: ExpertsSpec) -> None:
     )
 
 
-def _product(x: Tensor, weights: Tensor, routes: Routes, gated: bool) -> Tensor:
-    """A row for each pair. `x` has one for each pair too, or, if `gated`, for each token."""
-    (rows, active), (experts, outputs, depth) = routes.shares.shape, weights.shape
+def _product(
+    x: Tensor, matrices: Matrix, first: int, routes: Routes, out: Tensor, gated: bool
+) -> None:
+    """Write the row of each pair whose expert is in the stack, which begins with number `first`.
+
+    `x` has a row for each pair too, or, if `gated`, for each token.
+    """
+    (rows, active), experts = routes.shares.shape, len(matrices.values)
     stages = 4 if chip().hopper else 3
     tiling = Tiling(16, 64, 128, 4, stages) if rows <= MANY_ROWS else Tiling(128, 128, 64, 8, 3)
     tiles = pairs = rows * active
     if routes.counts is not None:
-        tiles = min(pairs // tiling.pairs + experts, pairs)
-    out = x.new_empty((pairs, outputs // (1 + gated)))
+        tiles = min(rows * min(active, experts) // tiling.pairs + experts, pairs)
     launch(
         _grouped_product,
-        (triton.cdiv(outputs, tiling.outputs), tiles),
-        *(x, weights, out, routes.experts, routes.counts, routes.members, rows),
+        (triton.cdiv(matrices.outputs, tiling.outputs), tiles),
+        *(x, matrices.values, out, routes.experts, routes.counts, routes.members, rows),
+        FIRST=first,
         EXPERTS=experts,
         PADDED=triton.next_power_of_2(experts),
         SHARING=active if gated else 1,
         GATED=gated,
         N=out.shape[1],
-        K=depth,
+        K=matrices.inputs,
         BM=tiling.pairs,
         BN=tiling.outputs,
         BK=tiling.depth,
         num_warps=tiling.warps,
         num_stages=tiling.stages,
     )
-    return out
 
 
 @triton.jit(do_not_specialize=["rows"])
 def _grouped_product(
     x, w, out, experts, counts, members, rows,
-    EXPERTS: tl.constexpr, PADDED: tl.constexpr, SHARING: tl.constexpr, GATED: tl.constexpr,
+    FIRST: tl.constexpr, EXPERTS: tl.constexpr, PADDED: tl.constexpr,
+    SHARING: tl.constexpr, GATED: tl.constexpr,
     N: tl.constexpr, K: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
     OVERLAP: tl.constexpr,
 ):  # fmt: skip
     wait(OVERLAP)
     tile, m, k = tl.program_id(1), tl.arange(0, BM), tl.arange(0, BK)
     if counts is None:
-        expert, pair, real = tl.load(experts + tile), tile + m * 0, m == 0
+        expert, pair, real = tl.load(experts + tile) - FIRST, tile + m * 0, m == 0
+        if (expert < 0) | (expert >= EXPERTS):
+            return
     else:
         e = tl.arange(0, PADDED)
-        tiles = tl.cdiv(tl.load(counts + e, e < EXPERTS, other=0), BM)
+        tiles = tl.cdiv(tl.load(counts + FIRST + e, e < EXPERTS, other=0), BM)
         before = tl.cumsum(tiles, 0) <= tile
         expert = tl.sum(before.to(tl.int32))
         if expert >= EXPERTS:
             return
         nth = (tile - tl.sum(tl.where(before, tiles, 0))) * BM + m
-        real = nth < tl.load(counts + expert)
-        pair = tl.load(members + expert * rows + nth, real, other=0)
+        real = nth < tl.load(counts + FIRST + expert)
+        pair = tl.load(members + (FIRST + expert) * rows + nth, real, other=0)
 
     n = tl.program_id(0) * BN + tl.arange(0, BN)
     if GATED:
@@ -128,7 +134,7 @@ def _grouped_product(
 
 @triton.jit
 def _add_parts(
-    parts, shares, residual, squares, squares_stride,
+    parts, shares, residual, scale, norm, weighted, squares, squares_stride,
     ACTIVE: tl.constexpr, WIDTH: tl.constexpr, TILE: tl.constexpr, TILES: tl.constexpr,
     OVERLAP: tl.constexpr,
 ):  # fmt: skip
@@ -137,10 +143,14 @@ def _add_parts(
     row, tile = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILES + tl.arange(0, TILES)
     at = tile[:, None] * TILE + tl.arange(0, TILE)[None, :]
     total = tl.load(residual + row * WIDTH + at, at < WIDTH, other=0.0).to(tl.float32)
+    if squares is not None:
+        gains = tl.load(norm + at, at < WIDTH)
     for place in tl.static_range(ACTIVE):
         pair = row * ACTIVE + place
-        total += tl.load(shares + pair) * tl.load(parts + pair * WIDTH + at, at < WIDTH, other=0.0)
+        share = tl.load(shares + pair) * scale
+        total += share * tl.load(parts + pair * WIDTH + at, at < WIDTH, other=0.0)
     tl.store(residual + row * WIDTH + at, total, at < WIDTH)
     if squares is not None:
+        tl.store(weighted + row * WIDTH + at, total * gains, at < WIDTH)
         sums = tl.sum(total * total, 1)
         tl.store(squares + tile * squares_stride + row, sums, tile * TILE < WIDTH)

@@ -41,6 +41,10 @@ def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any
     kernel.run(*arguments, grid=grid, warmup=_Mode.compile_only, **constants)
 
 
+def compiling() -> bool:
+    return _Mode.compile_only
+
+
 @contextmanager
 def compiling_in_parallel() -> Iterator[None]:
     """Inside, a launch only queues its kernel's compilation. All have compiled on the way out."""

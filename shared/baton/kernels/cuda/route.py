@@ -10,7 +10,7 @@ from torch import Tensor
 
 from baton.kernels.cuda.launch import launch, release, wait
 from baton.kernels.cuda.linear import normalize
-from baton.kernels.interface import ExpertsSpec
+from baton.kernels.interface import ExpertsSpec, Normed
 
 FEW_ROWS = 4  # so few seldom choose the same expert, so their pairs are not grouped
 
@@ -22,20 +22,21 @@ class Routes(NamedTuple):
     members: Tensor | None  # [experts, rows] those pairs, in no order
 
 
-def route(x: Tensor, spec: ExpertsSpec) -> tuple[Tensor, Routes]:
+def route(rows_in: Normed, spec: ExpertsSpec) -> tuple[Tensor, Routes]:
     """The normalised rows, and where they go."""
-    (rows, width), total = x.shape, len(spec.down)
+    x, total = rows_in.values, spec.total
+    rows, width = x.shape
     counts = members = None
     if rows <= FEW_ROWS:
         normed = torch.empty_like(x)
         scores = x.new_empty((rows, len(spec.router)), dtype=torch.float32)
-        arguments = x, spec.router, normed, scores, spec.eps
+        arguments = x, rows_in.norm.weight, spec.router, normed, scores, rows_in.norm.eps
         block = triton.next_power_of_2(width)
         launch(_score, (len(spec.router), rows), *arguments, WIDTH=width, BLOCK=block)
     else:
         counts = x.new_zeros(total, dtype=torch.int32)
         members = x.new_empty((total, rows), dtype=torch.int32)
-        normed = normalize(x, spec.eps)
+        normed = normalize(rows_in)
         scores = F.linear(normed, spec.router)
     shares = x.new_empty((rows, spec.active), dtype=torch.float32)
     routes = Routes(shares, torch.empty_like(shares, dtype=torch.int32), counts, members)
@@ -47,6 +48,7 @@ def route(x: Tensor, spec: ExpertsSpec) -> tuple[Tensor, Routes]:
         CHOSEN=spec.per_token,
         ACTIVE=spec.active,
         GATED=spec.gated,
+        RENORMALIZE=spec.renormalize,
         BLOCK=triton.next_power_of_2(spec.routed),
         PLACES=triton.next_power_of_2(spec.active),
         num_warps=1,
@@ -56,14 +58,16 @@ def route(x: Tensor, spec: ExpertsSpec) -> tuple[Tensor, Routes]:
 
 @triton.jit
 def _score(
-    x, router, normed, scores, eps, WIDTH: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr
-):
+    x, norm, router, normed, scores, eps,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
     expert, row, at = tl.program_id(0), tl.program_id(1), tl.arange(0, BLOCK)
     weights = tl.load(router + expert * WIDTH + at, at < WIDTH, other=0.0)
+    gains = tl.load(norm + at, at < WIDTH, other=0.0)
     wait(OVERLAP)
     release(OVERLAP)
     values = tl.load(x + row * WIDTH + at, at < WIDTH, other=0.0).to(tl.float32)
-    values *= tl.rsqrt(tl.sum(values * values) / WIDTH + eps)
+    values *= tl.rsqrt(tl.sum(values * values) / WIDTH + eps) * gains
     tl.store(scores + row * tl.num_programs(0) + expert, tl.sum(values * weights))
     tl.store(normed + row * WIDTH + at, values, (at < WIDTH) & (expert == 0))
 
@@ -72,7 +76,7 @@ def _score(
 def _choose(
     scores, shares, experts, counts, members, stride,
     ROUTED: tl.constexpr, CHOSEN: tl.constexpr, ACTIVE: tl.constexpr, GATED: tl.constexpr,
-    BLOCK: tl.constexpr, PLACES: tl.constexpr, OVERLAP: tl.constexpr,
+    RENORMALIZE: tl.constexpr, BLOCK: tl.constexpr, PLACES: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     wait(OVERLAP)
     release(OVERLAP)
@@ -86,10 +90,13 @@ def _choose(
         expert, best = tl.where(place == rank, index, expert), tl.where(place == rank, top, best)
         score = tl.where(e == index, float("-inf"), score)
     share, opening = tl.exp(best - tl.max(best)), 1.0
+    mass = tl.sum(share)
+    if not RENORMALIZE:
+        mass += tl.sum(tl.exp(score - tl.max(best)))  # of the experts that were not chosen
     if GATED:
         opening = tl.sigmoid(tl.load(scores + row * stride + ROUTED).to(tl.float32))
     pair, used = row * ACTIVE + place, place < ACTIVE
-    tl.store(shares + pair, tl.where(place < CHOSEN, share / tl.sum(share), opening), used)
+    tl.store(shares + pair, tl.where(place < CHOSEN, share / mass, opening), used)
     tl.store(experts + pair, expert, used)
     if counts is not None:
         nth = tl.atomic_add(counts + expert, 1, used, sem="relaxed")

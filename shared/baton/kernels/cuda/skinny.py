@@ -9,6 +9,8 @@ import triton.language as tl
 from torch import Tensor
 
 from baton.kernels.cuda.launch import chip, launch, prefetch, release, silu, wait
+from baton.kernels.interface import Normed
+from baton.kernels.matrix import Matrix
 
 MAX_ROWS = 64
 TILE_OUTPUTS = 64
@@ -25,26 +27,27 @@ class Tiling(NamedTuple):
 
 def product(
     x: Tensor,
-    weight: Tensor,
+    matrix: Matrix,
     out: Tensor,
     *,
     squares: Tensor | None = None,
     eps: float = 0.0,
     gated: bool = False,
-    add: bool = False,
-) -> Tensor | None:
-    """out = x W^T, after an RMS norm if x's `squares` are given, and with SwiGLU if `gated`.
+    add_to: Normed | None = None,
+    scale: float = 1.0,
+) -> None:
+    """out = x W^T, over the RMS that `squares` give, and with SwiGLU if `gated`.
 
-    With `add` the product is added to `out`, and the result is the squares of the new `out`.
+    With `add_to`, whose values are `out`, the product is scaled and added, and its norm is begun.
     """
     (rows, depth), outputs = x.shape, out.shape[1]
-    tiling = choose_tiling(rows, outputs, depth, gated, add)
+    tiling = choose_tiling(rows, outputs, depth, gated, add_to is not None)
     tiles, (partials, tickets) = triton.cdiv(outputs, TILE_OUTPUTS), _workspace(x.device)
-    new_squares = x.new_empty((tiles, tiling.rows), dtype=torch.float32) if add else None
     launch(
         _product,
         (tiles, tiling.splits),
-        *(x, weight, out, squares, new_squares, partials, tickets, rows, outputs, depth, eps),
+        *(x, matrix.values, out, squares, *begin_norm(add_to), partials, tickets),
+        *(rows, outputs, depth, out.stride(0), eps, scale),
         triton.cdiv(triton.cdiv(depth, tiling.depth), tiling.splits) * tiling.depth,
         tiling.prefetch,
         PARTS=0 if squares is None else triton.next_power_of_2(len(squares)),
@@ -56,7 +59,17 @@ def product(
         BK=tiling.depth,
         num_stages=tiling.stages,
     )
-    return new_squares
+
+
+def begin_norm(x: Normed | None) -> tuple[Tensor | None, ...]:
+    """The norm's weight, and where a kernel that writes `x` leaves `weighted` and `squares`."""
+    if x is None or len(x.values) > MAX_ROWS:
+        return None, None, None
+    rows, width = x.values.shape
+    x.weighted = torch.empty_like(x.values)
+    shape = triton.cdiv(width, TILE_OUTPUTS), max(triton.next_power_of_2(rows), 16)
+    x.squares = x.values.new_empty(shape, dtype=torch.float32)
+    return x.norm.weight, x.weighted, x.squares
 
 
 @cache
@@ -81,7 +94,8 @@ def _workspace(device: torch.device) -> tuple[Tensor, Tensor]:
 
 @triton.jit(do_not_specialize=["M", "ahead"])
 def _product(
-    x, w, out, squares, new_squares, partials, tickets, M, N, K, eps, span, ahead,
+    x, w, out, squares, norm, weighted, new_squares, partials, tickets,
+    M, N, K, out_stride, eps, factor, span, ahead,
     PARTS: tl.constexpr, GATED: tl.constexpr, SPLIT: tl.constexpr,
     EVEN: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
     OVERLAP: tl.constexpr,
@@ -101,6 +115,8 @@ def _product(
             prefetch(start, piece)
             if GATED:
                 prefetch(start + up, piece)
+    if norm is not None:
+        gains = tl.load(norm + n, n < N, other=0.0)
     wait(OVERLAP)
 
     # The weights are the left operand, whose tile has to be tall. So the result is transposed.
@@ -130,7 +146,7 @@ def _product(
     if GATED:
         total = silu(total) * lifted
     valid = (n < N)[:, None] & (m < M)[None, :]
-    outs = out + m[None, :] * N + n[:, None]
+    outs = out + m[None, :] * out_stride + n[:, None]
     finishes = True
     if SPLIT:
         # The last program to arrive adds up the parts, in a fixed order, so results repeat.
@@ -149,6 +165,7 @@ def _product(
                 wanted = valid & (other < splits)
                 total += tl.load(parts + other * BM * BN, wanted, other=0.0, cache_modifier=".cg")
         if new_squares is not None:
-            total += before
+            total = total * factor + before
+            tl.store(weighted + m[None, :] * N + n[:, None], total * gains[:, None], valid)
             tl.store(new_squares + tile * BM + m, tl.sum(tl.where(valid, total * total, 0.0), 0))
         tl.store(outs, total, valid)

@@ -20,6 +20,7 @@ def attention(x: Tensor, spec: AttentionSpec, keys: Tensor, values: Tensor, batc
         weight = torch.cat([spec.q_norm.expand(heads, -1), spec.k_norm.expand(kv_heads, -1)])
         qk = rms(qk, spec.eps) * weight
     q, k = _rotate(qk, spec.rotation[batch.rotary]).to(x.dtype).split([heads, kv_heads], dim=1)
+    q = q * spec.query_scale
     page, offset = batch.entry // page_tokens, batch.entry % page_tokens
     keys[page, offset], values[page, offset] = k, v
 

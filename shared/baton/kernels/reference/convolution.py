@@ -24,13 +24,17 @@ def read_slot(pool: Tensor, slot: int) -> Tensor:
     return torch.zeros_like(pool[0]) if slot < 0 else pool[slot]
 
 
-def convolve(x: Tensor, taps: Tensor, windows: Tensor, batch: Batch) -> Tensor:
-    """The sums, in float32. Each sequence's last inputs are left in its slot's window."""
+def convolve_rows(x: Tensor, taps: Tensor, windows: Tensor, batch: Batch) -> Tensor:
+    """The decode rows' sums, in float32. Each row's last inputs are left in its slot's window."""
+    slots = batch.row_slot[: len(x)]
+    history = torch.cat([windows[slots], x[:, None]], dim=1)
+    windows[slots] = history[:, 1:]
+    return (history * taps).sum(1)
+
+
+def convolve_chunks(x: Tensor, taps: Tensor, windows: Tensor, batch: Batch) -> Tensor:
+    """The same for each segment. Tokens outside the chunks get 0."""
     out = torch.zeros_like(x, dtype=torch.float32)
-    if rows := int(batch.row_count):
-        slots = batch.row_slot[:rows]
-        history = torch.cat([windows[slots], x[:rows, None]], dim=1)
-        out[:rows], windows[slots] = (history * taps).sum(1), history[:, 1:]
     for at, read, write in segments(batch):
         history, length = torch.cat([read_slot(windows, read), x[at]]), at.stop - at.start
         for back, tap in enumerate(taps):

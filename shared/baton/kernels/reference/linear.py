@@ -1,18 +1,22 @@
 """Embedding and matrix products, with the norms and activations around them."""
 
+from collections.abc import Sequence
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from baton.kernels.batch import Batch
-from baton.kernels.interface import Residual
+from baton.kernels.interface import Normed
+from baton.kernels.matrix import Matrix
 
 # For float32 torch defaults to MKL, which takes up to twice as long as oneDNN on AMD's processors.
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.mkl.is_available()
 _ONEDNN_MIN_WEIGHTS = 1 << 18  # a smaller product does not repay the longer call
 
 
-def _product(x: Tensor, weight: Tensor) -> Tensor:
+def product(x: Tensor, matrix: Matrix) -> Tensor:
+    weight = matrix.widened(x.dtype)
     large = weight.numel() >= _ONEDNN_MIN_WEIGHTS
     if _HAS_ONEDNN and large and weight.is_cpu and weight.dtype == torch.float32:
         return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
@@ -25,26 +29,36 @@ def rms(x: Tensor, eps: float) -> Tensor:
     return x * x.square().mean(-1, keepdim=True).add_(eps).rsqrt_()
 
 
-def embed(table: Tensor, newest: Tensor, batch: Batch, out: Tensor) -> None:
+def normalize(x: Normed) -> Tensor:
+    return rms(x.values, x.norm.eps).mul_(x.norm.weight).to(x.values.dtype)
+
+
+def embed(table: Tensor, scale: float, newest: Tensor, batch: Batch, out: Tensor) -> None:
     tokens = torch.where(batch.carried_from > 0, newest[batch.carried_from], batch.token)
-    torch.index_select(table, 0, tokens, out=out)
+    torch.mul(table[tokens], scale, out=out)
 
 
-def norm_linear(residual: Residual, weight: Tensor, eps: float) -> Tensor:
-    return _product(rms(residual.values, eps).to(weight.dtype), weight)
+def linear(x: Normed, matrices: Sequence[Matrix]) -> Tensor:
+    normed = normalize(x)
+    products = [product(normed, matrix) for matrix in matrices]
+    return torch.cat(products, dim=1) if len(products) > 1 else products[0]
 
 
-def norm_swiglu(residual: Residual, weight: Tensor, eps: float) -> Tensor:
-    gate, up = norm_linear(residual, weight, eps).chunk(2, dim=-1)
+def linear_swiglu(x: Normed, matrix: Matrix) -> Tensor:
+    return swiglu(linear(x, [matrix]))
+
+
+def swiglu(both: Tensor) -> Tensor:
+    gate, up = both.chunk(2, dim=-1)
     return F.silu(gate).mul_(up)
 
 
-def add_linear(residual: Residual, x: Tensor, weight: Tensor) -> None:
-    if weight.dtype == torch.float32:
-        residual.values.add_(_product(x, weight))
+def add_linear(out: Normed, x: Tensor, matrix: Matrix, scale: float) -> None:
+    if x.dtype == torch.float32:
+        out.values.add_(product(x, matrix), alpha=scale)
     else:
-        residual.values.addmm_(x, weight.T)  # which rounds only once
+        out.values.addmm_(x, matrix.widened(x.dtype).T, alpha=scale)  # which rounds only once
 
 
-def logits(x: Tensor, rows: Tensor, norm: Tensor, weight: Tensor, eps: float, out: Tensor) -> None:
-    out.copy_(_product((rms(x[rows], eps) * norm).to(x.dtype), weight))
+def logits(x: Normed, rows: Tensor, matrix: Matrix, out: Tensor) -> None:
+    out.copy_(linear(Normed(x.values[rows], x.norm), [matrix]))

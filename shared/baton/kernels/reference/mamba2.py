@@ -9,7 +9,7 @@ from torch import Tensor
 
 from baton.kernels.batch import Batch
 from baton.kernels.interface import Mamba2Spec
-from baton.kernels.reference.convolution import convolve, read_slot, segments
+from baton.kernels.reference.convolution import convolve_chunks, convolve_rows, read_slot, segments
 from baton.kernels.reference.linear import rms
 
 BLOCK_TOKENS = 64
@@ -17,14 +17,17 @@ BLOCK_TOKENS = 64
 
 def mamba2(x: Tensor, spec: Mamba2Spec, states: Tensor, windows: Tensor, batch: Batch) -> Tensor:
     _, inputs, dt = x.split([spec.inner, spec.channels, spec.heads], dim=-1)
-    mixed = F.silu(convolve(inputs, spec.conv, windows, batch) + spec.conv_bias)
+    sums = convolve_chunks(inputs, spec.conv, windows, batch)
+    if rows := int(batch.row_count):
+        sums[:rows] = convolve_rows(inputs[:rows], spec.conv, windows, batch)
+    mixed = F.silu(sums + spec.conv_bias)
     mixed = mixed.to(x.dtype).float()  # rounded as in `transformers`: it can move a row by 2%
     u = mixed[:, : spec.inner].unflatten(1, (spec.heads, -1))
     b, c = mixed[:, spec.inner :].unflatten(1, (2, spec.groups, -1)).unbind(1)
     dt = F.softplus(dt.float() + spec.dt_bias).clamp(*spec.dt_limit)
     update, log_decay, out = u * dt[..., None], -spec.decay_rate * dt, u * spec.skip[:, None]
 
-    if rows := int(batch.row_count):
+    if rows:
         slots = batch.row_slot[:rows]
         key, query = (
             each[:rows].repeat_interleave(spec.heads // spec.groups, 1) for each in (b, c)

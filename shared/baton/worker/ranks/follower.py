@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from msgspec import Raw, msgpack
 
-from baton.engine import build
-from baton.engine.backbone import Backbone
+from baton.engine.build import Builder
+from baton.engine.rank_runner import RankRunner, RunStep
 from baton.engine.sizing import Sizes
 from baton.errors import SetupError
 from baton.handoff.mover import Mover
@@ -23,16 +23,16 @@ from baton.handoff.reslice import scatter
 from baton.handoff.write import Write
 from baton.lifeline import die_with_parent
 from baton.loading.source import resolve
-from baton.parallel import messages
-from baton.parallel.crew import join_group
+from baton.parallel.collectives import join_group
 from baton.worker.checksum import head_digests
 from baton.worker.hardware import Hardware
 from baton.worker.locality import bind_to_device
 from baton.worker.main import SWITCH_INTERVAL_S
+from baton.worker.ranks import messages
 
 
-class Subordinate:
-    _backbone: Backbone
+class CommandLoop:
+    _runner: RankRunner
 
     def __init__(self, channel: Connection, store: int) -> None:
         self._channel = channel
@@ -46,59 +46,53 @@ class Subordinate:
             try:
                 self._obey(command, partial(self._answer, number))
             except SetupError as error:
-                if not isinstance(command, messages.Load | messages.Allocate):
+                if not isinstance(command, messages.LoadModel | messages.Allocate):
                     raise  # the first rank is inside a collective, and would never look
                 self._answer(number, refusal=str(error))
 
     def _obey(self, command: messages.Command, answer: Callable[..., None]) -> None:
         match command:
-            case messages.Order():
-                self._backbone.run(command)
+            case RunStep():
+                self._runner.run(command)
             case messages.Send(target, pages, slots):
                 self._mover.write(Write(target, pages, slots, answer))
             case messages.Scatter(pages, slot, degree):
-                scatter(self._backbone.pools, pages, slot, degree)
+                scatter(self._runner.pools, pages, slot, degree)
                 answer()
             case messages.Digest(pages, slot):
-                answer(head_digests(self._backbone.pools, pages, slot))
+                answer(head_digests(self._runner.pools, pages, slot))
             case messages.OpenInbound():
                 answer(self._mover.open_inbound().result())
             case messages.CloseInbound(target):
                 self._mover.close_inbound(target, answer)
             case messages.Forget(target):
                 self._mover.forget(target)
-            case messages.Load():
+            case messages.LoadModel():
                 answer(self._load(command))
             case messages.Allocate(sizes):
-                with build.explaining_memory(self._wanted.model, self._device):
-                    self._backbone = Backbone(self._model, build.kernels_for(self._model), sizes)
+                self._runner = self._builder.allocate_follower(sizes)
                 answer()
             case messages.Join(backend):
-                join_group(backend, self._model.rank, self._device, self._store)
-                build.warm_up(self._backbone, self._wanted.engine)
+                join_group(backend, self._rank, self._builder.device, self._store)
+                self._builder.warm_up(self._runner)
                 gc.freeze()
                 answer()
 
-    def _load(self, wanted: messages.Load) -> Sizes:
-        self._wanted, options = wanted, wanted.engine
-        if wanted.worker and (
-            objection := bind_to_device(options.device, wanted.worker, Hardware())
-        ):
-            raise SetupError(f"--require-rdma is set, but on {options.device} {objection}.")
-        self._device = build.choose_device(options.device)
-        source = resolve(wanted.model, weights=True)
-        with build.explaining_memory(wanted.model, self._device):
-            self._model, sizes = build.load(source, wanted.model, options, wanted.rank)
-        return sizes
+    def _load(self, command: messages.LoadModel) -> Sizes:
+        device, self._rank = command.engine.device, command.rank
+        if command.worker and (objection := bind_to_device(device, command.worker, Hardware())):
+            raise SetupError(f"--require-rdma is set, but on {device} {objection}.")
+        self._builder = Builder(resolve(command.model, weights=True), command.engine, self._rank)
+        return self._builder.load()
 
     @cached_property
     def _mover(self) -> Mover:
-        return Mover(self._backbone.pools)
+        return Mover(self._runner.pools)
 
     def _answer(self, number: int, value: Any = None, refusal: str | None = None) -> None:
-        answer = messages.Answer(number, Raw(msgpack.encode(value)), refusal)
+        result = messages.Result(number, Raw(msgpack.encode(value)), refusal)
         with self._sending:
-            self._channel.send_bytes(msgpack.encode(answer))
+            self._channel.send_bytes(msgpack.encode(result))
 
 
 def _die(error: BaseException | None) -> None:
@@ -118,7 +112,7 @@ def _main() -> None:
     threading.excepthook = lambda raised: _die(raised.exc_value)
     sys.setswitchinterval(SWITCH_INTERVAL_S)
     with torch.inference_mode():
-        Subordinate(Connection(channel), store).run()
+        CommandLoop(Connection(channel), store).run()
 
 
 if __name__ == "__main__":

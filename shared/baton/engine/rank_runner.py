@@ -4,7 +4,7 @@ from functools import partial
 
 import numpy as np
 import torch
-import torch.distributed as dist
+from msgspec import Struct
 from torch import Tensor
 
 from baton.engine.graphs import Graphs, graph_shapes
@@ -14,45 +14,56 @@ from baton.engine.sizing import Sizes
 from baton.engine.staging import upload
 from baton.kernels.batch import Batch, LongChunk, Shape
 from baton.kernels.interface import Kernels
-from baton.models.decoder import Decoder
-from baton.parallel.messages import Order
+from baton.models.model import Model
+from baton.parallel.collectives import all_reduce, broadcast
 from baton.scheduler.step import Step
 
 
-class Backbone:
-    def __init__(self, model: Decoder, ops: Kernels, sizes: Sizes) -> None:
+class RunStep(Struct, tag=True):
+    """One step, as every rank needs it. Its parts run in the order of its fields."""
+
+    settles: list[tuple[int, int, int]]
+    page_copies: list[tuple[int, int]]
+    shape: Shape | None = None  # None if it has no tokens
+    long_chunk: LongChunk | None = None
+    has_images: bool = False
+    packed: bytes = b""  # the batch, for a rank that did not pack it
+
+
+class RankRunner:
+    def __init__(self, model: Model, ops: Kernels, sizes: Sizes) -> None:
         self.model = model
         self.ops = ops
         self.sizes = sizes
-        self.device = device = model.embedding.device
-        layout, hidden = model.layout, model.embedding.shape[1]
-        first_spares = len(model.embedding), len(model.rotation)
+        self.device = device = model.device
+        layout = model.layout
+        first_spares = model.vocab, len(model.body.rotation)
         self._spare_embedding, self._spare_rotation = model.add_spare_rows(sizes.step_tokens)
         self.pools = Pools(layout, sizes.pages, sizes.slots, sizes.seats, device, model.rank)
+        model.use_cache(self.pools.views)
         self.graphs = Graphs()
         self._shapes: list[Shape] = []
         tokens, pages = sizes.step_tokens, layout.pages_for(sizes.max_model_len)
         self._packer = Packer(layout.page_tokens, tokens, sizes.seats, pages, device, first_spares)
-        self._residual = model.embedding.new_zeros((tokens, hidden))
+        self._residual = torch.zeros((tokens, model.hidden), dtype=model.dtype, device=device)
 
-    def run(self, order: Order) -> None:
+    def run(self, step: RunStep) -> None:
         """Once the first rank's device has ended it, no rank's still writes to its pools.
 
         Handoffs rely on that. It holds because the last thing queued is a sum over the ranks.
         """
-        if order.settles:
-            self._settle(order.settles)
-        for source, target in order.page_copies:
+        if step.settles:
+            self._settle(step.settles)
+        for source, target in step.page_copies:
             self.pools.pages[target].copy_(self.pools.pages[source])
-        if order.packed:
-            self._packer.take(order.packed)
-        if order.shape is None:
-            if self.model.rank.degree > 1:
-                dist.all_reduce(self._residual[:1])
+        if step.packed:
+            self._packer.take(step.packed)
+        if step.shape is None:
+            all_reduce(self._residual[:1], self.model.rank)
             return
-        if order.has_images and self.model.rank.degree > 1:
-            dist.broadcast(self._spare_rotation[: order.shape.tokens], 0)
-        self.graphs.run(order.shape, partial(self._forward, order.shape, order.long_chunk))
+        if step.has_images:
+            broadcast(self._spare_rotation[: step.shape.tokens], self.model.rank)
+        self.graphs.run(step.shape, partial(self._forward, step.shape, step.long_chunk))
 
     def rehearse(self) -> None:
         """Run, on no sequence, every kernel that a step can need."""
@@ -77,14 +88,13 @@ class Backbone:
 
     def _settle(self, journals: list[tuple[int, int, int]]) -> None:
         table = upload(np.array(journals, np.int32), self.device)
-        self.model.settle(table, self.pools.views, self.ops)
+        self.model.settle(table, self.ops)
 
     def _forward(self, shape: Shape, long_chunk: LongChunk | None = None) -> None:
         batch, residual = self._packer.batch(shape, long_chunk), self._residual[: shape.tokens]
         self._embed(batch, residual)
-        if self.model.rank.degree > 1:
-            dist.broadcast(residual, 0)
-        self.model.forward(batch, residual, self.pools.views, self.ops)
+        broadcast(residual, self.model.rank)
+        self.model.forward(batch, residual, self.ops)
 
     def _embed(self, batch: Batch, residual: Tensor) -> None:
         """Only the first rank does."""

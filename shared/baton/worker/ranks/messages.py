@@ -2,14 +2,14 @@
 
 from msgspec import Raw, Struct
 
+from baton.engine.rank_runner import RunStep
 from baton.engine.sizing import Sizes
-from baton.kernels.batch import LongChunk, Shape
 from baton.options import EngineOptions, ModelOptions, WorkerOptions
 from baton.parallel.rank import Rank
 from baton.protocol.peers import Target
 
 
-class Load(Struct, tag=True):
+class LoadModel(Struct, tag=True):
     """Answered with the Sizes that the rank has room for."""
 
     rank: Rank
@@ -26,17 +26,6 @@ class Join(Struct, tag=True):
     """Enter the process group, and warm up."""
 
     backend: str
-
-
-class Order(Struct, tag=True):
-    """One step. Its parts run in the order of its fields."""
-
-    settles: list[tuple[int, int, int]]
-    page_copies: list[tuple[int, int]]
-    shape: Shape | None = None  # None if it has no tokens
-    long_chunk: LongChunk | None = None
-    has_images: bool = False
-    packed: bytes = b""  # the batch, for a rank that did not pack it
 
 
 class OpenInbound(Struct, tag=True):
@@ -71,11 +60,20 @@ class Digest(Struct, tag=True):
 
 
 Command = (
-    Load | Allocate | Join | Order | OpenInbound | CloseInbound | Forget | Send | Scatter | Digest
+    LoadModel
+    | Allocate
+    | Join
+    | RunStep
+    | OpenInbound
+    | CloseInbound
+    | Forget
+    | Send
+    | Scatter
+    | Digest
 )
 
 
-class Answer(Struct):
+class Result(Struct):
     number: int  # of the command
     value: Raw
     refusal: str | None = None  # a SetupError

@@ -1,0 +1,84 @@
+"""Gated DeltaNet, which keeps its state in the slot and its decode steps in the journal."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from baton.cache.layout import CacheLayout
+from baton.kernels.batch import Batch
+from baton.kernels.interface import DeltaNetMemory, DeltaNetSpec, Kernels, Norm
+from baton.layers.layer import Cache, Layer
+from baton.layers.linear import Linear, Projection
+from baton.layers.recurrent import by_head, conv_inputs, load_taps
+from baton.layers.residual import Residual
+from baton.loading.weights import Weights
+from baton.parallel.rank import Part
+from baton.scheduler.step import JOURNAL_STEPS
+
+
+@dataclass(frozen=True)
+class DeltaNetConfig:
+    hidden: int
+    keys: Part  # the heads of q and of k
+    values: Part  # of v and of z
+    conv_width: int
+    eps: float
+
+    @property
+    def channels(self) -> tuple[Part, ...]:
+        return self.keys, self.keys, self.values
+
+    @property
+    def gates(self) -> Part:
+        """The heads of b and of a."""
+        return Part(self.values.heads)
+
+    def layout(self, dtype: str) -> CacheLayout:
+        keys, values = self.keys, self.values
+        return CacheLayout(
+            slot=(
+                by_head("state", values.heads, values.width, keys.width),
+                conv_inputs("window", dtype, self.conv_width - 1, self.channels),
+            ),
+            journal=(
+                conv_inputs("new_inputs", dtype, self.conv_width, self.channels),
+                by_head("new_keys", keys.heads, JOURNAL_STEPS, keys.width),
+                by_head("new_updates", values.heads, JOURNAL_STEPS, values.width),
+                by_head("new_decays", values.heads, JOURNAL_STEPS),
+            ),
+        )
+
+
+class DeltaNet(Layer):
+    def __init__(
+        self, config: DeltaNetConfig, weights: Weights, norm: Norm, inputs: Sequence[Projection]
+    ) -> None:
+        """`inputs` say where the checkpoint has q, k, v, z, b and a."""
+        self.norm = norm
+        rank, keys, values = weights.rank, config.keys, config.values
+        self.spec = DeltaNetSpec(
+            value_heads=rank.count(values.heads, "DeltaNet value heads"),
+            key_heads=rank.count(keys.heads, "DeltaNet key heads", copies=True),
+            key_dim=keys.width,
+            value_dim=values.width,
+            conv=load_taps(weights, config.channels, config.conv_width),
+            decay_rate=weights.share("A_log", [config.gates]).exp(),
+            dt_bias=weights.share("dt_bias", [config.gates]),
+            norm=weights.tensor("norm.weight", values.width),
+            eps=config.eps,
+        )
+        self.project = Linear.by_outputs(weights, inputs, config.hidden)
+        self.output = Linear.by_inputs(weights, "out_proj", config.hidden, values)
+        self.layout = config.layout(weights.dtype_name)
+
+    def forward(self, stream: Residual, batch: Batch, cache: Cache, ops: Kernels) -> None:
+        x = self.project.project(stream.normed, ops)
+        found = ops.delta_net(x, self.spec, DeltaNetMemory(*cache.values()), batch)
+        stream.add_linear(found, self.output)
+
+    def settle(self, journals: Tensor, cache: Cache, ops: Kernels) -> None:
+        ops.settle_delta_net(DeltaNetMemory(*cache.values()), journals)
+
+    def weight_bytes(self, rows: int | None = None) -> float:
+        return self.project.nbytes + self.output.nbytes

@@ -1,0 +1,98 @@
+"""A mixture of SwiGLU experts, perhaps with a shared one. Ranks divide every expert."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import groupby
+
+import torch
+import torch.nn.functional as F
+
+from baton.kernels.batch import Batch
+from baton.kernels.interface import ExpertsSpec, ExpertStack, Kernels, Norm
+from baton.kernels.matrix import Matrix, stack
+from baton.layers.layer import Cache, Layer
+from baton.layers.mlp import MLPConfig
+from baton.layers.residual import Residual
+from baton.loading.weights import Weights
+from baton.parallel.rank import Rank
+
+ALIGNED_SCORES = 8  # or cuBLAS takes a slow kernel for the router
+
+
+@dataclass(frozen=True)
+class ExpertsConfig:
+    """Modules are named from the layer's own place in the checkpoint."""
+
+    routed: int
+    per_token: int
+    expert: MLPConfig  # where they are stored one by one, under `experts.N`
+    renormalize: bool = True  # the chosen experts' weights add up to 1
+    router: str = "gate"
+    stacked: tuple[str, str] = ("experts.gate_up_proj", "experts.down_proj")  # or else so
+    shared: MLPConfig | None = None
+    shared_gate: str | None = None
+
+
+class Experts(Layer):
+    def __init__(
+        self, config: ExpertsConfig, weights: Weights, norm: Norm, shared: Weights | None = None
+    ) -> None:
+        self.norm = norm
+        experts = list(_routed(config, weights))
+        if config.shared and shared:
+            experts += _shared(config.shared, shared, config.expert.inner)
+        stacks: list[ExpertStack] = []
+        for _, run in groupby(experts, key=lambda pair: [matrix.format for matrix in pair]):
+            first = stacks[-1].end if stacks else 0
+            stacks.append(ExpertStack(first, *map(stack, zip(*run, strict=True))))
+
+        scores = {config.router: config.routed}
+        if config.shared_gate:
+            scores[config.shared_gate] = 1
+        hidden = config.expert.hidden
+        rows = [weights.matrix(module, (count, hidden)) for module, count in scores.items()]
+        router = torch.cat([matrix.widened(weights.dtype) for matrix in rows])
+        router = F.pad(router, (0, 0, 0, -len(router) % ALIGNED_SCORES))
+        gated = config.shared_gate is not None
+        self.spec = ExpertsSpec(
+            config.routed, config.per_token, config.renormalize, gated, router, stacks
+        )
+
+    def forward(self, stream: Residual, batch: Batch, cache: Cache, ops: Kernels) -> None:
+        stream.add_experts(self.spec)
+
+    def weight_bytes(self, rows: int | None = None) -> float:
+        """As if the rows chose evenly and independently, which is exact for one row."""
+        spec = self.spec
+        unread = 0.0 if rows is None else (1 - spec.per_token / spec.routed) ** rows
+        total: float = spec.router.nbytes
+        for each in spec.stacks:
+            routed = max(min(each.end, spec.routed) - each.first, 0) / (each.end - each.first)
+            total += (each.gate_up.nbytes + each.down.nbytes) * (1 - routed * unread)
+        return total
+
+
+def _routed(config: ExpertsConfig, weights: Weights) -> Iterator[tuple[Matrix, Matrix]]:
+    gate_up, down = config.stacked
+    stacked = replace(config.expert, gate_up=(gate_up,), down=down)
+    for index in range(config.routed):
+        if gate_up in weights or f"{gate_up}.weight" in weights:
+            yield _read(stacked, weights.one_of(index, config.routed))
+        else:
+            yield _read(config.expert, weights.at(f"experts.{index}"))
+
+
+def _shared(config: MLPConfig, weights: Weights, inner: int) -> Iterator[tuple[Matrix, Matrix]]:
+    """Cut into experts of the routed ones' width where it can be, to run in the same kernels.
+
+    A SwiGLU is a sum over its inner dimension, so that is just how ranks divide it.
+    """
+    pieces, rank = 1 if config.inner % inner else config.inner // inner, weights.rank
+    for piece in range(pieces):
+        finer = Rank(rank.index * pieces + piece, rank.degree * pieces)
+        yield _read(config, replace(weights, rank=finer))
+
+
+def _read(config: MLPConfig, weights: Weights) -> tuple[Matrix, Matrix]:
+    gate_up, down = config.load(weights)
+    return gate_up.matrix, down.matrix

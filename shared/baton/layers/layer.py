@@ -1,0 +1,31 @@
+"""What a model asks of every layer. Nothing outside a layer asks what kind it is."""
+
+from abc import ABC, abstractmethod
+
+from torch import Tensor
+
+from baton.cache.layout import CacheLayout
+from baton.kernels.batch import Batch
+from baton.kernels.interface import Kernels, Norm
+from baton.layers.residual import Residual
+
+Cache = dict[str, Tensor]  # by the names that the layer declares: [pages, slots or seats, ...]
+
+
+class Layer(ABC):
+    norm: Norm  # of its input
+    layout = CacheLayout()  # what it keeps in pages, slot and journal, over all the ranks
+
+    @abstractmethod
+    def forward(self, stream: Residual, batch: Batch, cache: Cache, ops: Kernels) -> None:
+        """Read the stream, and add to it once."""
+
+    @abstractmethod
+    def weight_bytes(self, rows: int | None = None) -> float:
+        """Of this rank's matrices: all, or those that a step of so many rows reads on average."""
+
+    def settle(self, journals: Tensor, cache: Cache, ops: Kernels) -> None:  # noqa: B027
+        """Fold journals into their slots. Each is a row (seat, slot, steps).
+
+        It is called once for all the layers with this layout, which are `cache`'s second dimension.
+        """

@@ -1,0 +1,114 @@
+"""Every matrix of a model: a rank's share of its weights, and perhaps a bias."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from baton.kernels.interface import Kernels, Normed
+from baton.kernels.matrix import Matrix, join
+from baton.loading.weights import Weights
+from baton.parallel.rank import Part, Rank, Span
+
+
+@dataclass(frozen=True)
+class Projection:
+    """Where the heads of one projection, such as the keys', lie among a stored matrix's rows."""
+
+    module: str
+    part: Part
+    stored_rows: int
+    offset: int  # inside a group
+    groups: int
+
+    @classmethod
+    def whole(cls, module: str, part: Part) -> "Projection":
+        return cls.split(module, part)[0]
+
+    @classmethod
+    def split(cls, module: str, *parts: Part, groups: int = 1) -> list["Projection"]:
+        """Of a matrix that has `groups` runs of rows, each with some heads of every part."""
+        sizes = [part.size // groups for part in parts]
+        return [
+            cls(module, part, groups * sum(sizes), sum(sizes[:index]), groups)
+            for index, part in enumerate(parts)
+        ]
+
+    def spans(self, rank: Rank) -> list[Span]:
+        (own,), size = rank.spans([self.part]), self.part.size // self.groups
+        spans = []
+        for group in range(own.start // size, -(-own.stop // size)):
+            shift = group * (self.stored_rows // self.groups - size) + self.offset
+            first, end = max(own.start, group * size), min(own.stop, (group + 1) * size)
+            spans.append(range(first + shift, end + shift))
+        return spans
+
+
+@dataclass(frozen=True)
+class Linear:
+    matrices: Sequence[Matrix]  # whose results lie side by side: one for each run of a format
+    bias: Tensor | None = None
+
+    @classmethod
+    def by_outputs(
+        cls, weights: Weights, projections: Sequence[Projection], inputs: int, bias: bool = False
+    ) -> Self:
+        """Projections of one input, fused. A rank has its own heads' rows (column parallel)."""
+        matrices, biases = [], []
+        for each in projections:
+            spans = each.spans(weights.rank)
+            matrices.append(weights.matrix(each.module, (each.stored_rows, inputs), rows=spans))
+            if bias:
+                biases.append(weights.tensor(f"{each.module}.bias", each.stored_rows, rows=spans))
+        fused = [join(list(run)) for _, run in groupby(matrices, key=lambda each: each.format)]
+        return cls(fused, torch.cat(biases).to(weights.dtype) if bias else None)
+
+    @classmethod
+    def by_inputs(
+        cls, weights: Weights, module: str, outputs: int, inputs: Part, bias: bool = False
+    ) -> Self:
+        """A rank has its own heads' columns (row parallel). Only the first adds the bias."""
+        (span,) = weights.rank.spans([inputs])
+        matrix = weights.matrix(module, (outputs, inputs.size), columns=span)
+        offset = weights.table(f"{module}.bias", outputs) if bias else None
+        return cls([matrix], offset if weights.rank.leads else None)
+
+    @classmethod
+    def whole(
+        cls, weights: Weights, module: str, outputs: int, inputs: int, bias: bool = False
+    ) -> Self:
+        offset = weights.table(f"{module}.bias", outputs) if bias else None
+        return cls([weights.matrix(module, (outputs, inputs))], offset)
+
+    @property
+    def matrix(self) -> Matrix:
+        """Of a Linear that has one."""
+        (matrix,) = self.matrices
+        return matrix
+
+    @property
+    def nbytes(self) -> int:
+        return sum(matrix.nbytes for matrix in self.matrices)
+
+    def project(self, x: Normed, ops: Kernels) -> Tensor:
+        out = ops.linear(x, self.matrices)
+        return out if self.bias is None else out.add_(self.bias)
+
+    def project_swiglu(self, x: Normed, ops: Kernels) -> Tensor:
+        """Its first half of rows is the gate, and the second the up projection."""
+        if len(self.matrices) == 1 and self.bias is None:
+            return ops.linear_swiglu(x, self.matrix)
+        return ops.swiglu(self.project(x, ops))
+
+    def add_to(self, out: Normed, x: Tensor, scale: float, ops: Kernels) -> None:
+        if self.bias is not None:
+            out.values.add_(self.bias, alpha=scale)
+        ops.add_linear(out, x, self.matrix, scale)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        """In plain torch, for work outside the steps."""
+        return F.linear(x, self.matrix.widened(x.dtype), self.bias)

@@ -1,0 +1,42 @@
+"""The feed-forward layer: SwiGLU. Ranks divide its inner dimension."""
+
+from dataclasses import dataclass
+
+from baton.kernels.batch import Batch
+from baton.kernels.interface import Kernels, Norm
+from baton.layers.layer import Cache, Layer
+from baton.layers.linear import Linear, Projection
+from baton.layers.residual import Residual
+from baton.loading.weights import Weights
+from baton.parallel.rank import Part
+
+
+@dataclass(frozen=True)
+class MLPConfig:
+    hidden: int
+    inner: int
+    bias: bool = False
+    gate_up: tuple[str, ...] = ("gate_proj", "up_proj")  # or one module, with the gate's rows first
+    down: str = "down_proj"
+
+    def load(self, weights: Weights) -> tuple[Linear, Linear]:
+        weights.rank.count(self.inner, "feed-forward channels")
+        inner = Part(self.inner)
+        parts = [inner] * (2 // len(self.gate_up))
+        halves = [half for module in self.gate_up for half in Projection.split(module, *parts)]
+        return (
+            Linear.by_outputs(weights, halves, self.hidden, self.bias),
+            Linear.by_inputs(weights, self.down, self.hidden, inner, self.bias),
+        )
+
+
+class MLP(Layer):
+    def __init__(self, config: MLPConfig, weights: Weights, norm: Norm) -> None:
+        self.norm = norm
+        self.gate_up, self.down = config.load(weights)
+
+    def forward(self, stream: Residual, batch: Batch, cache: Cache, ops: Kernels) -> None:
+        stream.add_linear(self.gate_up.project_swiglu(stream.normed, ops), self.down)
+
+    def weight_bytes(self, rows: int | None = None) -> float:
+        return self.gate_up.nbytes + self.down.nbytes

@@ -1,0 +1,49 @@
+"""The residual stream: what each layer reads through its norm, and then adds its result to."""
+
+from collections.abc import Iterable
+
+from torch import Tensor
+
+from baton.kernels.interface import ExpertsSpec, Kernels, Norm, Normed
+from baton.layers.linear import Linear
+from baton.parallel.collectives import all_reduce
+from baton.parallel.rank import Rank
+
+
+class Residual:
+    """Every rank has all of it. Each adds its share of a layer's result, and they sum those.
+
+    It knows the norms in the order of their use, so that the kernel which adds one layer's result
+    can begin the norm of the next.
+    """
+
+    def __init__(
+        self, values: Tensor, norms: Iterable[Norm], scale: float, rank: Rank, ops: Kernels
+    ) -> None:
+        self._norms = iter(norms)
+        self._scale = scale  # of each layer's result
+        self._rank = rank
+        self._ops = ops
+        self.normed = Normed(values, next(self._norms))
+
+    def add_linear(self, x: Tensor, linear: Linear) -> None:
+        linear.add_to(self._advance(), x, self._scale, self._ops)
+        self._sum()
+
+    def add_experts(self, spec: ExpertsSpec) -> None:
+        x = self.normed
+        if not self._rank.leads:
+            x = Normed(x.values.clone(), x.norm)
+        self._ops.add_experts(self._advance(), x, spec, self._scale)
+        self._sum()
+
+    def _advance(self) -> Normed:
+        self.normed = Normed(self.normed.values, next(self._norms))
+        if not self._rank.leads:
+            self.normed.values.zero_()  # so that the sum counts the stream so far only once
+        return self.normed
+
+    def _sum(self) -> None:
+        if self._rank.degree > 1:
+            all_reduce(self.normed.values, self._rank)
+            self.normed.weighted = self.normed.squares = None

@@ -1,0 +1,29 @@
+"""Builds one rank's share of a model from its files."""
+
+import importlib
+
+import torch
+
+from baton.layers.embedding import Embedding
+from baton.loading.architectures import FAMILIES
+from baton.loading.config import read_config, require
+from baton.loading.source import ModelSource
+from baton.loading.tensors import StoredTensors
+from baton.loading.weights import Weights
+from baton.models.model import Model
+from baton.parallel.rank import Rank
+
+
+def load_model(source: ModelSource, device: torch.device, dtype: torch.dtype, rank: Rank) -> Model:
+    """On the `meta` device it needs no weight files, and gives the model's sizes."""
+    family = FAMILIES[source.architecture]
+    config = read_config(family.config_class, source.text_config)
+    require(config, "hidden_act", "silu", "swish")
+    stored = None if source.dummy or device.type == "meta" else StoredTensors(source.weight_files)
+    weights = Weights(stored, device, dtype, rank)
+    tied = source.config.get("tie_word_embeddings") or config.tie_word_embeddings
+    embedding = Embedding(weights, config.vocab_size, config.hidden_size, tied)
+    body = importlib.import_module(f"baton.models.{family.module}").build(config, weights, source)
+    if stored:
+        stored.check_all_read()
+    return Model(embedding, body, weights)

@@ -1,0 +1,86 @@
+"""What every family is: an embedding, layers on a residual stream, and a head."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from baton.cache.layout import CacheLayout, union
+from baton.errors import SetupError
+from baton.kernels.batch import Batch
+from baton.kernels.interface import Kernels, Norm, Normed
+from baton.layers.embedding import Embedding
+from baton.layers.layer import Cache, Layer
+from baton.layers.residual import Residual
+from baton.layers.vision import VisionTower
+from baton.loading.weights import Weights
+
+
+@dataclass
+class Body:
+    """What a family's `build` makes: this rank's share of all between the embedding and head."""
+
+    layers: Sequence[Layer]
+    norm: Norm  # before the head
+    rotation: Tensor  # the one table of all its attention layers
+    embedding_scale: float = 1.0
+    residual_scale: float = 1.0  # of each layer's result
+    vision: VisionTower | None = None
+
+
+class Model:
+    def __init__(self, embedding: Embedding, body: Body, weights: Weights) -> None:
+        self.embedding = embedding
+        self.body = body
+        self.vision = body.vision
+        self.rank, self.device, self.dtype = weights.rank, weights.device, weights.dtype
+        self.vocab, self.hidden = embedding.vocab, embedding.table.shape[1]
+        # Of the whole model, at any degree.
+        self.layout, self._names = union(layer.layout for layer in body.layers)
+        if not self.layout.paged:
+            raise SetupError("The model has no attention layer, and Baton needs at least one.")
+        self._norms = [*(layer.norm for layer in body.layers), body.norm]
+        self._caches: list[Cache] = []  # of each layer
+        self._kinds: dict[CacheLayout, tuple[Layer, Cache]] = {}  # of all layers with a layout
+
+    @property
+    def weight_bytes(self) -> int:
+        """Of this rank's matrices."""
+        layers = sum(layer.weight_bytes() for layer in self.body.layers)
+        return int(layers) + self.embedding.nbytes + (self.vision.nbytes if self.vision else 0)
+
+    def use_cache(self, views: dict[str, Tensor]) -> None:
+        """Give each layer its part of the pools, whose views go by the names in `layout`."""
+        before = Counter[CacheLayout]()
+        for layer in self.body.layers:
+            kind = {own: views[name] for own, name in self._names[layer.layout].items()}
+            self._kinds.setdefault(layer.layout, (layer, kind))
+            self._caches.append({own: view[:, before[layer.layout]] for own, view in kind.items()})
+            before[layer.layout] += 1
+
+    def add_spare_rows(self, count: int) -> tuple[Tensor, Tensor]:
+        """Lengthen the embedding and rotary tables, once, and return the new rows.
+
+        A step's images are written there, so that the step itself is like any other.
+        """
+        rotation, positions = self.body.rotation, len(self.body.rotation)
+        rotation.resize_(positions + count, rotation.shape[1])
+        embeddings = self.embedding.add_spare_rows(count) if self.vision else rotation[:0]
+        return embeddings, rotation[positions:]
+
+    def embed(self, batch: Batch, newest: Tensor, residual: Tensor, ops: Kernels) -> None:
+        ops.embed(self.embedding.table, self.body.embedding_scale, newest, batch, residual)
+
+    def forward(self, batch: Batch, residual: Tensor, ops: Kernels) -> None:
+        """Take `residual`, [tokens, hidden], from the embeddings to the last layer's result."""
+        stream = Residual(residual, self._norms, self.body.residual_scale, self.rank, ops)
+        for layer, cache in zip(self.body.layers, self._caches, strict=True):
+            layer.forward(stream, batch, cache, ops)
+
+    def logits(self, residual: Tensor, rows: Tensor, out: Tensor, ops: Kernels) -> None:
+        ops.logits(Normed(residual, self.body.norm), rows, self.embedding.head.matrix, out)
+
+    def settle(self, journals: Tensor, ops: Kernels) -> None:
+        for layer, cache in self._kinds.values():
+            layer.settle(journals, cache, ops)

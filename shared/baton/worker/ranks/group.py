@@ -1,0 +1,132 @@
+"""The first rank's hold on the processes of the others. If one ends, the whole worker does."""
+
+import itertools
+import logging
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import astuple
+from multiprocessing.connection import Connection
+from typing import Any
+
+from msgspec import msgpack
+from msgspec.structs import replace
+
+from baton.engine.build import Builder
+from baton.engine.devices import choose_devices
+from baton.engine.loop import Engine
+from baton.engine.sizing import Sizes
+from baton.errors import SetupError
+from baton.loading.source import ModelSource
+from baton.options import EngineOptions, WorkerOptions
+from baton.parallel.collectives import join_group, leave_group
+from baton.parallel.rank import Rank
+from baton.worker.ranks.messages import Allocate, Command, Join, LoadModel, Result
+
+log = logging.getLogger(__name__)
+
+
+class Follower:
+    """One thread at a time may tell or call. Futures are resolved on a thread of its own."""
+
+    def __init__(self, index: int, store: int) -> None:
+        self.index = index
+        near, far = socket.socketpair()
+        with far:
+            descriptors = far.fileno(), store
+            command = [sys.executable, "-P", "-m", "baton.worker.ranks.follower"]
+            self.process = subprocess.Popen(
+                [*command, *map(str, descriptors)], stdin=subprocess.PIPE, pass_fds=descriptors
+            )
+        self._channel = Connection(near.detach())
+        self._numbers = itertools.count(1)
+        self._pending: dict[int, tuple[Future[Any], Any]] = {}
+        self._dismissed = False
+        threading.Thread(target=self._listen, name=f"rank-{index}", daemon=True).start()
+
+    def tell(self, command: Command, number: int = 0) -> None:
+        self._channel.send_bytes(msgpack.encode((number, command)))
+
+    def call(self, command: Command, result: Any = None) -> Future[Any]:
+        """`result` is the type of the future's value."""
+        number, future = next(self._numbers), Future[Any]()
+        self._pending[number] = future, result
+        self.tell(command, number)
+        return future
+
+    def dismiss(self) -> None:
+        self._dismissed = True
+        with self.process:
+            self.process.kill()
+
+    def _listen(self) -> None:
+        with suppress(EOFError, OSError):
+            while True:
+                result = msgpack.decode(self._channel.recv_bytes(), type=Result)
+                future, kind = self._pending.pop(result.number)
+                if result.refusal:
+                    future.set_exception(SetupError(result.refusal))
+                else:
+                    future.set_result(msgpack.decode(result.value, type=kind))
+        if not self._dismissed:
+            # The engine's thread may be inside a collective that will never end.
+            log.error("Rank %d has died, and the worker ends with it", self.index)
+            os._exit(1)
+
+
+class RankGroup:
+    """Making it starts the followers' processes. A worker of one rank has none."""
+
+    def __init__(self, options: EngineOptions) -> None:
+        self._options = options
+        self._devices = choose_devices(options)
+        self.rank = Rank(0, degree := len(self._devices))
+        # Ranks find each other through a file that has no name, so that none is left behind.
+        self._store = tempfile.TemporaryFile() if degree > 1 else None  # noqa: SIM115
+        store = self._store.fileno() if self._store else -1
+        self.followers = [Follower(index, store) for index in range(1, degree)]
+
+    def start_engine(self, source: ModelSource, worker: WorkerOptions | None = None) -> Engine:
+        """With `worker`, the followers also pick the ports and cores nearest their devices."""
+        builder = Builder(source, self._options, self.rank)
+        same_files = replace(source.options, model=str(source.folder), revision=None)
+        loading = []
+        for follower in self.followers:
+            own = replace(self._options, device=str(self._devices[follower.index]))
+            rank = Rank(follower.index, self.rank.degree)
+            loading.append(follower.call(LoadModel(rank, same_files, own, worker), Sizes))
+        rooms = [builder.load(), *(each.result() for each in loading)]
+        sizes = Sizes(*map(min, zip(*map(astuple, rooms), strict=True)))
+        engine = builder.allocate_leader(sizes, self.tell)
+        for allocated in self.call(Allocate(sizes)):
+            allocated.result()
+        # NCCL takes only ranks that each have a GPU to themselves.
+        backend = "nccl" if len(set(self._devices)) == len(self._devices) else "gloo"
+        joining = self.call(Join(backend))
+        if self._store:
+            join_group(backend, self.rank, builder.device, self._store.fileno())
+        builder.warm_up(engine.runner)
+        for joined in joining:
+            joined.result()
+        return engine
+
+    def call(self, command: Command, result: Any = None) -> list[Future[Any]]:
+        return [follower.call(command, result) for follower in self.followers]
+
+    def tell(self, command: Command) -> None:
+        for follower in self.followers:
+            follower.tell(command)
+
+    def close(self) -> None:
+        if self._store is None:
+            return
+        leave_group()
+        for follower in self.followers:
+            follower.dismiss()
+        self._store.close()
+        self._store = None
