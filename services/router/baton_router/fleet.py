@@ -7,6 +7,7 @@ from itertools import islice
 from baton.loading.identity import Identity, differences
 from baton.protocol.messages import Cached, CacheEvent, Load, Peer, WorkerInfo
 from baton_router.index import PrefixIndex
+from baton_router.trials import Trust
 
 Fingerprint = frozenset[tuple[str, str]]
 
@@ -23,6 +24,7 @@ class WorkerView:
         self.load = load
         self.draining = False
         self.cut_off: set[str] = set()  # workers that it lately failed to hand off to
+        self.prefill_trust, self.link_trust = Trust(), Trust()
         self._pending: dict[int, tuple[int, int]] = {}
         self._sent: dict[int, None] = {}
         self._pending_prefill = 0
@@ -33,6 +35,9 @@ class WorkerView:
         accepted = load.accepted_jobs - self.load.accepted_jobs
         self.load = load
         self.draining |= load.draining
+        self.token_s = 1 / load.prefill_tokens_per_s if load.prefill_tokens_per_s else 0.0
+        self.prefill_trust.report(load.prefill_tokens_per_s)
+        self.link_trust.report(load.link_bytes_per_s)
         # Other routers' jobs count too, which drops a pending one up to a round trip early.
         for sequence in list(islice(self._sent, max(accepted, 0))):
             self.release(sequence)

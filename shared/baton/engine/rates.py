@@ -46,9 +46,19 @@ class Rate:
             correction, self._last_error = min(error, last, key=abs), 0.0
         else:  # one pause of the process, however long, moves the estimate little
             correction, self._last_error = GAIN * max(-SURPRISE, min(error, SURPRISE)), error
-        fixed_share = self.fixed_s / predicted
-        self.fixed_s *= math.exp(correction * fixed_share)
-        self.unit_s *= math.exp(correction * (1 - fixed_share))
+        total, fixed, work = predicted * math.exp(correction), self.fixed_s, units * self.unit_s
+        self.fixed_s = _moved(fixed, work, total)
+        self.unit_s = _moved(work, fixed, total) / units
+
+
+def _moved(part: float, other: float, total: float) -> float:
+    """What `part` becomes when it and `other` move until they add up to `total`.
+
+    Each grows or shrinks at a relative speed that is its share of the sum. That keeps
+    1/part - 1/other constant, which leaves a quadratic, and this is its root.
+    """
+    gap = total * (1 / part - 1 / other)
+    return 2 * total / (2 + gap + math.hypot(gap, 2))
 
 
 class StepRates:
