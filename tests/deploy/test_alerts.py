@@ -25,6 +25,9 @@ def gauge(value, later, until=MINUTES):
     return " ".join(map(str, ([value] * ONSET + [later] * until + [value] * MINUTES)[:MINUTES]))
 
 
+PREFILLED = 'fleet_prefilled_tokens_total{role="%s"}'
+IDLE = {PREFILLED % "prefill": counter(30_000, 0)}
+STALLING = {PREFILLED % "decode": counter(3000, 36_000)}
 HEALTHY = {
     'ttft_seconds_bucket{le="2.0"}': counter(995),
     "ttft_seconds_count{}": counter(1000),
@@ -42,6 +45,12 @@ HEALTHY = {
     'resumes_total{cause="draining"}': counter(5),
     'fleet_workers{role="decode",state="ready"}': gauge(2, 2),
     'fleet_workers{role="decode",state="stalled"}': gauge(0, 0),
+    'fleet_workers{role="decode",state="foreign"}': gauge(0, 0),
+    'fleet_workers{role="prefill",state="ready"}': gauge(1, 1),
+    'fleet_prefill_tokens_per_second{role="prefill"}': gauge(1000, 1000),
+    'fleet_prefill_tokens_per_second{role="decode"}': gauge(1000, 1000),
+    PREFILLED % "prefill": counter(30_000),
+    PREFILLED % "decode": counter(3000),
     "redis_up{}": gauge(1, 1),
     "sequences{}": gauge(3, 3),
 }
@@ -97,6 +106,28 @@ CASES = {
         {'fleet_workers{role="decode",state="stalled"}': gauge(0, 1, 1)},
         5,
         ['"BatonEngineStalled",role="decode",severity="warning"'],
+    ),
+    "an idle pool beside a stalling one": (
+        IDLE | STALLING,
+        20,
+        ['"BatonPrefillPoolIdle",role="decode",severity="warning"'],
+    ),
+    "an idle pool in a quiet hour": (IDLE, 20, []),
+    "a busy pool beside a stalling one": (STALLING, 20, []),
+    "a fleet with no prefill pool": (
+        IDLE | STALLING | {'fleet_workers{role="prefill",state="ready"}': gauge(1, 0)},
+        20,
+        [],
+    ),
+    "a rollout to another model": (
+        {'fleet_workers{role="decode",state="foreign"}': gauge(0, 1, 20)},
+        19,
+        [],
+    ),
+    "a worker of another model": (
+        {'fleet_workers{role="decode",state="foreign"}': gauge(0, 1)},
+        35,
+        ['"BatonForeignWorker",role="decode",severity="warning"'],
     ),
     "no decode worker": (
         {'fleet_workers{role="decode",state="ready"}': gauge(2, 0)},

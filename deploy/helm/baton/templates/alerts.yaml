@@ -49,6 +49,11 @@ spec:
         {{- end }}
     - name: baton-fleet
       rules:
+        - record: baton:prefill_share:ratio_rate5m
+          expr: >-
+            max by (fleet, role) (rate(baton_fleet_prefilled_tokens_total{ {{- $fleet }}}[5m]))
+            / max by (fleet, role) (baton_fleet_prefill_tokens_per_second{ {{- $fleet }}})
+            / (max by (fleet, role) (baton_fleet_workers{ {{- $fleet }}, state="ready"}) > 0)
         - alert: BatonNoDecodeWorker
           expr: >-
             max by (fleet) (baton_fleet_workers{ {{- $fleet }}, role="decode", state="ready"}) == 0
@@ -72,6 +77,24 @@ spec:
           annotations:
             summary: The engine of a {{ "{{ $labels.role }}" }} worker stalled.
             runbook_url: {{ $runbook }}#batonenginestalled
+        - alert: BatonPrefillPoolIdle
+          # Each side is the share of its time that a worker of the pool spends on prompts.
+          expr: >-
+            baton:prefill_share:ratio_rate5m{ {{- $fleet }}, role="decode"} > 0.2
+            and on (fleet) baton:prefill_share:ratio_rate5m{ {{- $fleet }}, role="prefill"} < 0.02
+          for: 10m
+          labels: {severity: warning}
+          annotations:
+            summary: The prefill pool is idle while prompts stall the decode workers' streams.
+            runbook_url: {{ $runbook }}#batonprefillpoolidle
+        - alert: BatonForeignWorker
+          expr: max by (fleet, role) (baton_fleet_workers{ {{- $fleet }}, state="foreign"}) > 0
+          # A rollout to another model has such workers for a while.
+          for: 30m
+          labels: {severity: warning}
+          annotations:
+            summary: A {{ "{{ $labels.role }}" }} worker serves another model or tokenizer than the routers.
+            runbook_url: {{ $runbook }}#batonforeignworker
         - alert: BatonHandoffsSlow
           expr: >-
             histogram_quantile(0.9, sum by (fleet, le) (rate(baton_handoff_seconds_bucket{ {{- $fleet }}}[5m])))
