@@ -32,9 +32,11 @@ from typing import NamedTuple
 
 LIBRARIES = """
     aiohttp.web fastapi httpx huggingface_hub._snapshot_download jinja2.sandbox llguidance.numpy
-    msgspec numpy.random PIL.Image prometheus_client psutil pytest redis.asyncio rich.live
-    rich.table typer uvicorn uvloop transformers.models.auto.tokenization_auto
+    msgspec numpy.random PIL.Image prometheus_client psutil pydantic.v1 pytest redis.asyncio
+    rich.live rich.table typer uvicorn uvloop transformers.models.auto.tokenization_auto
 """.split()  # noqa: SIM905
+# The first config class brings much of torch.distributed with it.
+WORKER_LIBRARIES = ["torch", "transformers.models.llama.configuration_llama"]
 # A library reads these as it is imported, so a process with other values cannot be forked.
 READ_AT_IMPORT = ("HF_", "LD_", "PYTHON", "TRITON_")
 PR_SET_CHILD_SUBREAPER = 36
@@ -162,12 +164,10 @@ def serve(descriptor, with_torch):
 
 def _import_libraries(with_torch):
     gc.disable()
-    if with_torch:
-        importlib.import_module("torch")
-    else:
+    if not with_torch:
         os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"
         sys.modules["torch"] = None  # transformers imports it if it finds it
-    for name in LIBRARIES:
+    for name in WORKER_LIBRARIES * with_torch + LIBRARIES:
         importlib.import_module(name)
     if not with_torch:
         del sys.modules["torch"]
