@@ -12,7 +12,7 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: serve test test-all bench test-clients test-cluster test-ray dashboards chaos lint install redis chart-tools
 
 serve: .venv/.serve
-	@exec $(BIN)/baton serve $(MODEL) --prefill 1 --decode 1 $(ARGS)
+	@exec $(BIN)/baton serve $(MODEL) --prefer-split $(ARGS)
 
 # Two files at a time: much of a test's time goes to waiting for its servers. In the folders' order,
 # because xdist's own leaves the few long chaos tests for last.

@@ -37,10 +37,16 @@ class EngineOptions(Struct, frozen=True, kw_only=True):
         Literal["auto", "float32", "bfloat16", "float16"],
         Meta(description="Of weights and pages. `auto`: float32 on a CPU, the model's on a GPU."),
     ] = "auto"
-    max_num_seqs: Annotated[int, Meta(ge=1, description="Most sequences running at once.")] = 256
+    max_num_seqs: Annotated[
+        Annotated[int, Meta(ge=1)] | None,
+        Meta(description="Most sequences running at once. Default: 256, or fewer on a small GPU."),
+    ] = None
     max_num_batched_tokens: Annotated[
         Annotated[int, Meta(ge=1)] | None,
-        Meta(description="Most prompt tokens in a step. Default: 8192 on a GPU, 512 on a CPU."),
+        Meta(
+            description="Most prompt tokens in a step. Default: 8192, or fewer on a small GPU, "
+            "and 512 on a CPU."
+        ),
     ] = None
     gpu_memory_utilization: Annotated[
         float, Meta(gt=0, le=1, description="The share of each GPU's memory that Baton may take.")

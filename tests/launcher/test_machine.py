@@ -8,9 +8,10 @@ from baton_launcher.options import FleetOptions
 
 def shares(gpus, device="auto", has_nixl=True, degree=1, **fleet):
     engine = EngineOptions(device=device, gpu_memory_utilization=0.8, tensor_parallel_size=degree)
+    machine = Machine((1 << 36,) * gpus, 1 << 36, 8, has_nixl)
     return [
         (share.name, share.engine.device, share.engine.gpu_memory_utilization, share.threads)
-        for share in divide(Machine(gpus, 8, has_nixl), FleetOptions(**fleet), engine)
+        for share in divide(machine, FleetOptions(**fleet), engine)
     ]
 
 

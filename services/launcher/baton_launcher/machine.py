@@ -21,7 +21,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Machine:
-    gpus: int
+    gpus: tuple[int, ...]  # the bytes of each
+    memory: int
     cores: int
     has_nixl: bool
 
@@ -38,7 +39,8 @@ class Share:
 
 def survey(device: str) -> Machine:
     return Machine(
-        gpus=0 if device == "cpu" else _count_gpus(),
+        gpus=() if device == "cpu" else _find_gpus(),
+        memory=psutil.virtual_memory().total,
         cores=_count_cores(),
         has_nixl=find_spec("nixl") is not None,
     )
@@ -48,7 +50,9 @@ def divide(machine: Machine, fleet: FleetOptions, engine: EngineOptions) -> list
     """Workers take the devices in turn, decode workers first, and share one evenly."""
     degree = engine.tensor_parallel_size
     devices = _devices(machine, engine.device, degree)
-    prefill = int(len(devices) > 1) if fleet.prefill is None else fleet.prefill
+    prefill = fleet.prefill
+    if prefill is None:
+        prefill = int(fleet.prefer_split or len(devices) > 1)
     if prefill and not machine.has_nixl:
         log.warning(
             "Handoffs need NIXL, which is not installed (it exists for Linux only). "
@@ -72,7 +76,7 @@ def _devices(machine: Machine, device: str, degree: int) -> list[str]:
     """The first of each group of `degree` GPUs, or the CPU."""
     if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", device):
         raise SetupError(f"--device {device}: use auto, cpu, cuda or cuda:N.")
-    gpus = [f"cuda:{n}" for n in range(machine.gpus)]
+    gpus = [f"cuda:{n}" for n in range(len(machine.gpus))]
     if device == "cpu" or (device == "auto" and not gpus):
         return ["cpu"]
     if not gpus:
@@ -91,20 +95,25 @@ def _devices(machine: Machine, device: str, degree: int) -> list[str]:
     return gpus[: len(gpus) - degree + 1 : degree]
 
 
-def _count_gpus() -> int:
+def _find_gpus() -> tuple[int, ...]:
     """Asks the driver, as torch does, so CUDA_VISIBLE_DEVICES and MIG count the same way."""
     try:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError:
-        return 0
+        return ()
     count = ctypes.c_int()
     if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)):
-        return 0
+        return ()
     torch = find_spec("torch")
     if torch and torch.origin and not any(Path(torch.origin).parent.glob("lib/libtorch_cuda*")):
         log.warning("This machine has a GPU, but its torch is a CPU build.")
-        return 0
-    return count.value
+        return ()
+    sizes, device, size = [], ctypes.c_int(), ctypes.c_size_t()
+    for index in range(count.value):
+        driver.cuDeviceGet(ctypes.byref(device), index)
+        driver.cuDeviceTotalMem_v2(ctypes.byref(size), device)
+        sizes.append(size.value)
+    return tuple(sizes)
 
 
 def _count_cores() -> int:

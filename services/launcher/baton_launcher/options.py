@@ -25,6 +25,9 @@ class FleetOptions(Struct, frozen=True, kw_only=True):
         Meta(description="Prefill workers. Default: 1 if there are GPUs for two workers, else 0."),
     ] = None
     decode: Annotated[int, Meta(ge=1, description="Decode workers.")] = 1
+    prefer_split: Annotated[
+        bool, Meta(description="Default to a prefill worker on one device too, if both copies fit.")
+    ] = False
     max_restarts: Annotated[
         int, Meta(ge=0, description="Most restarts of one worker within five minutes.")
     ] = 5

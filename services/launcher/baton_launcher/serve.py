@@ -11,11 +11,12 @@ import time
 
 from msgspec.structs import replace
 
-from baton.loading.source import is_folder, resolve
+from baton.loading.source import is_folder
 from baton.options import EngineOptions, WorkerOptions
 from baton.protocol.connection import join_address
+from baton_launcher.capacity import fit_fleet
 from baton_launcher.child import Assignment
-from baton_launcher.machine import divide, survey
+from baton_launcher.machine import survey
 from baton_launcher.options import FleetOptions, LogOptions
 from baton_launcher.roles import LOOPBACK, RouterService, WorkerService
 from baton_launcher.supervisor import ManagedProcess, Supervisor, listen
@@ -30,13 +31,12 @@ def prepare(
     worker: WorkerOptions,
     logs: LogOptions,
 ) -> Supervisor:
-    """Takes the ports and downloads the model, so that what fails here fails early and once."""
+    """Takes the port and downloads the model, so that what fails here fails early and once."""
     listener = listen(front.router.host, front.router.port)
-    shares = divide(survey(engine.device), fleet, engine)
+    model = front.model
+    source, shares = fit_fleet(model, survey(engine.device), fleet, engine)
     listeners = [listen(LOOPBACK, 0) for _ in shares]
 
-    model = front.model
-    source = resolve(model, weights=True)
     environment = {}
     if not is_folder(model.model):
         # Every process, a restarted one too, loads this very commit, and none waits for the Hub.

@@ -10,11 +10,12 @@ import torch
 
 from baton.cache.memory import Memory
 from baton.engine.devices import choose_device, choose_dtype, choose_kernels
+from baton.engine.fit import Fit, footprint, measure_memory
 from baton.engine.grammar import Grammars
 from baton.engine.loop import Engine
 from baton.engine.rank_runner import RankRunner, RunStep
 from baton.engine.runner import Runner
-from baton.engine.sizing import Sizes, choose_sizes
+from baton.engine.sizing import Sizes
 from baton.errors import SetupError
 from baton.loading.source import ModelSource
 from baton.models.load import load_model
@@ -38,19 +39,29 @@ class Builder:
     def load(self) -> Sizes:
         """Read this rank's weights, and say what it has room for beside them."""
         source, start = self._source, time.monotonic()
+        options, degree = self._options, self._rank.degree
+        if self.device.type == "cuda" and self._rank.leads:
+            Fit(source, options, measure_memory(self.device, degree)).require()
         log.info("Loading %s onto %s", source.architecture, self.device)
-        dtype = choose_dtype(source, self._options.dtype, self.device)
+        dtype = choose_dtype(source, options.dtype, self.device)
         with self._explaining_memory():
             self._model = load_model(source, self.device, dtype, self._rank)
         log.info("Loaded in %.1f s", time.monotonic() - start)
-        return choose_sizes(self._model, source, self._options)
+        loaded = footprint(self._model, source)
+        memory = measure_memory(self.device, degree, loaded.weights)
+        return Fit(source, options, memory).require(loaded)
 
     def allocate_leader(self, sizes: Sizes, tell: Callable[[RunStep], None]) -> Engine:
         """`tell` sends a step to the other ranks."""
         layout = self._model.layout
         with self._explaining_memory():
             runner = Runner(self._model, self._ops, sizes, Grammars(self._source), tell)
-        log.info("Room for %d tokens and %d slots", sizes.pages * layout.page_tokens, sizes.slots)
+        log.info(
+            "Room for %d tokens and %d slots, with %d sequences and %d prompt tokens in a step",
+            *(sizes.pages * layout.page_tokens, sizes.slots, sizes.seats, sizes.prefill_tokens),
+        )
+        if sizes.max_model_len < self._source.max_model_len:
+            log.info("Sequences are limited to the %d tokens of the page pool", sizes.max_model_len)
         memory = Memory(layout, sizes.pages, sizes.slots, self._options.enable_prefix_caching)
         scheduler = Scheduler(memory, sizes.seats, sizes.prefill_tokens)
         # A CPU computes a step while it launches it, so there is nothing to overlap with.
@@ -96,7 +107,6 @@ class Builder:
             yield
         except torch.OutOfMemoryError as error:
             raise SetupError(
-                f"{self._source.options.model} does not fit on {self.device}: free the GPU, put "
-                "fewer workers on it, lower --gpu-memory-utilization or "
-                "--max-num-batched-tokens, or raise --tensor-parallel-size."
+                f"{self.device} ran out of memory, though by its size {self._source.options.model} "
+                "fits: stop what else has started on it, or lower --gpu-memory-utilization."
             ) from error

@@ -1,27 +1,54 @@
-"""Decides how many pages and slots a worker has."""
+"""Divides a device's memory among a step, pages and slots. Plain numbers in, plain numbers out."""
 
-import logging
 from dataclasses import dataclass
 
-import psutil
-import torch
-
-from baton.cache.layout import CacheLayout
-from baton.errors import SetupError
-from baton.loading.source import ModelSource
-from baton.models.model import Model
 from baton.options import EngineOptions
-
-log = logging.getLogger(__name__)
 
 GIB = 1 << 30
 CUDA_OVERHEAD_BYTES = 3 * GIB // 2  # the context, library workspaces and graphs
 ACTIVATION_WIDTHS = 32  # a step's live activations per token, in multiples of the hidden size
 LOGITS_COPIES = 4  # the logits, and what logprobs and masks make of them
+SCORING_ROWS = 256  # of logits that scoring a prompt takes, however small the batch
 CPU_CACHE_BYTES = 4 * GIB
 SLOT_SHARE = 0.45
 MAX_PAGES = 1 << 16  # of a default pool: more only lengthens the scans of eviction
 MAX_SLOTS = 1 << 11
+
+# The default sequences and prompt tokens of a step. On a GPU, the first needs FULL_BATCH_BYTES
+# for the worker, and each of the others half as much as the one before.
+GPU_BATCHES = (256, 8192), (128, 4096), (64, 2048), (32, 1024), (16, 512)
+CPU_BATCH = 256, 512
+FULL_BATCH_BYTES = 32 * GIB
+
+# Default pools under these are cramped, and the default batch shrinks to spare them that.
+ROOMY_TOKENS, ROOMY_SLOTS = 16384, 8
+# And under these a worker is of no use.
+LEAST_TOKENS, LEAST_SLOTS = 2048, 2
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """What one rank's share of a model takes, in bytes."""
+
+    weights: int
+    page: int
+    slot: int
+    journal: int
+    hidden_state: int  # of one token
+    logits: int  # of one row
+    images: int  # the vision tower's working memory
+    widened: int  # the largest quantized matrix, while a prefill step holds it in 16 bits
+    page_tokens: int
+    max_model_len: int
+    needs_full_length: bool  # the user asked for that length, so a shorter one will not do
+
+
+@dataclass(frozen=True)
+class DeviceMemory:
+    on_gpu: bool
+    total: int
+    free: int  # with this rank's weights not loaded
+    held: int = 0  # of `free`, by this process beside its weights: the allocator's gaps
 
 
 @dataclass(frozen=True)
@@ -37,54 +64,86 @@ class Sizes:
         return self.prefill_tokens + self.seats
 
 
-def choose_sizes(model: Model, source: ModelSource, options: EngineOptions) -> Sizes:
-    """Call this with the weights loaded."""
-    layout, on_gpu = model.layout.shard(model.rank.degree), model.device.type == "cuda"
-    prefill_tokens = options.max_num_batched_tokens or (8192 if on_gpu else 512)
-    if on_gpu:
-        budget = room = _gpu_room(model, prefill_tokens, options)
+@dataclass(frozen=True)
+class Plan:
+    sizes: Sizes  # the least that would do, if they do not fit
+    needed: int  # bytes, with the weights
+    allowed: int
+    long_enough: bool  # false if --kv-cache-tokens is under --max-model-len
+    roomy: bool
+
+    @property
+    def fits(self) -> bool:
+        return self.needed <= self.allowed and self.long_enough
+
+
+def plan_memory(model: Footprint, memory: DeviceMemory, options: EngineOptions) -> Plan:
+    """With the largest default batch that leaves roomy pools, or else with the smallest."""
+    batches = [CPU_BATCH]
+    if memory.on_gpu:
+        share = memory.total * options.gpu_memory_utilization
+        batches = [each for n, each in enumerate(GPU_BATCHES) if share >= FULL_BATCH_BYTES >> n]
+    for seqs, tokens in batches or GPU_BATCHES[-1:]:
+        batch = options.max_num_seqs or seqs, options.max_num_batched_tokens or tokens
+        plan = _plan_batch(model, memory, options, *batch)
+        if plan.roomy:
+            break
+    return plan
+
+
+def _plan_batch(
+    model: Footprint, memory: DeviceMemory, options: EngineOptions, seqs: int, tokens: int
+) -> Plan:
+    allowed, fixed, step = memory.free, model.weights + memory.held, 0
+    if memory.on_gpu:
+        allowed = min(int(memory.total * options.gpu_memory_utilization), memory.free)
+        step = (tokens + seqs) * model.hidden_state * ACTIVATION_WIDTHS
+        step += max(seqs * LOGITS_COPIES, seqs + SCORING_ROWS) * model.logits
+        fixed += step + CUDA_OVERHEAD_BYTES + model.widened
+        fixed += max(model.images - _margin(memory, allowed), 0)
+        budget = allowed - fixed
     else:
-        room = psutil.virtual_memory().available // model.rank.degree
-        budget = min(int(room * options.gpu_memory_utilization / 3), CPU_CACHE_BYTES)
+        budget = min(int((allowed - fixed) * options.gpu_memory_utilization / 3), CPU_CACHE_BYTES)
 
-    slots = _choose_slots(layout, budget, options)
-    seats = min(options.max_num_seqs, slots or options.max_num_seqs)
-    state_bytes = (slots + 1) * layout.slot_bytes + (seats + 1) * layout.journal_bytes
-    pages = min((budget - state_bytes) // layout.page_bytes - 1, MAX_PAGES)
-    if options.kv_cache_tokens:
-        pages = layout.pages_for(options.kv_cache_tokens)
-    needed = state_bytes + (max(pages, 1) + 1) * layout.page_bytes
-    if pages < 1 or needed > room:
-        more = "raise --gpu-memory-utilization" if on_gpu else "free some memory"
-        raise SetupError(
-            f"Pages and slots need {needed / GIB:.1f} GiB and {max(room, 0) / GIB:.1f} GiB is left "
-            f"beside the weights: lower --kv-cache-tokens or --state-slots, or {more}."
-        )
+    def pages_for(length: int) -> int:
+        if model.needs_full_length:
+            length = model.max_model_len
+        length = options.kv_cache_tokens or min(length, model.max_model_len)
+        return -(-length // model.page_tokens)
 
-    capacity, limit = pages * layout.page_tokens, source.max_model_len
-    if capacity < limit and source.options.max_model_len:
-        raise SetupError(
-            f"The page pool holds {capacity} tokens, fewer than --max-model-len {limit}: "
-            "lower that, or raise --kv-cache-tokens."
-        )
-    if capacity < limit:
-        log.info("Sequences are limited to the %d tokens that the page pool holds", capacity)
-    return Sizes(pages, slots, seats, prefill_tokens, min(limit, capacity))
+    # Each pool has one row more than it gives out.
+    def state_bytes(slots: int) -> int:
+        return (slots + 1) * model.slot + (min(slots or seqs, seqs) + 1) * model.journal
+
+    slots = options.state_slots if model.slot else 0
+    if slots is None:
+        most = MAX_SLOTS if options.enable_prefix_caching else seqs
+        slots = min(max(int(budget * SLOT_SHARE) // model.slot, LEAST_SLOTS), most)
+        # A CPU's budget is only a default: pages that were asked for may go beyond it.
+        room = budget if memory.on_gpu or not options.kv_cache_tokens else allowed - fixed
+        beside_pages = room - (pages_for(ROOMY_TOKENS) + 1) * model.page
+        while slots > LEAST_SLOTS and state_bytes(slots) > beside_pages:
+            slots -= 1
+    pages = pages_for(LEAST_TOKENS)
+    if not options.kv_cache_tokens:
+        pages = max(min((budget - state_bytes(slots)) // model.page - 1, MAX_PAGES), pages)
+
+    capacity = pages * model.page_tokens
+    needed = fixed + state_bytes(slots) + (pages + 1) * model.page
+    enough_slots = not model.slot or options.state_slots or slots >= min(ROOMY_SLOTS, seqs)
+    enough_pages = pages >= pages_for(ROOMY_TOKENS)
+    return Plan(
+        Sizes(pages, slots, min(slots or seqs, seqs), tokens, min(model.max_model_len, capacity)),
+        needed,
+        allowed,
+        long_enough=capacity >= model.max_model_len or not model.needs_full_length,
+        roomy=bool(needed <= allowed and step <= budget and enough_slots and enough_pages),
+    )
 
 
-def _choose_slots(layout: CacheLayout, budget: int, options: EngineOptions) -> int:
-    if not layout.slot:
-        return 0
-    most = MAX_SLOTS if options.enable_prefix_caching else options.max_num_seqs
-    return options.state_slots or max(min(int(budget * SLOT_SHARE) // layout.slot_bytes, most), 1)
+def _margin(memory: DeviceMemory, allowed: int) -> int:
+    """What a large image may borrow beyond the worker's share, so that pools need not shrink.
 
-
-def _gpu_room(model: Model, prefill_tokens: int, options: EngineOptions) -> int:
-    """Counted from this process's own use, since others may be loading onto the same GPU."""
-    torch.cuda.empty_cache()
-    free, total = torch.cuda.mem_get_info()
-    tokens = prefill_tokens + options.max_num_seqs
-    working = tokens * model.hidden * ACTIVATION_WIDTHS * model.dtype.itemsize
-    working += options.max_num_seqs * model.vocab * 4 * LOGITS_COPIES + CUDA_OVERHEAD_BYTES
-    share = int(total * options.gpu_memory_utilization) - torch.cuda.memory_reserved()
-    return min(share, free) - working
+    The default utilization leaves a byte unused for every nine, however many workers share it.
+    """
+    return min(allowed // 9, memory.free - allowed)

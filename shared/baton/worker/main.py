@@ -16,7 +16,7 @@ from baton.engine.loop import Engine
 from baton.errors import SetupError
 from baton.handoff.agent import nixl_available
 from baton.loading.identity import identify
-from baton.loading.source import ModelSource, resolve
+from baton.loading.source import ModelSource
 from baton.options import EngineOptions, ModelOptions, WorkerOptions
 from baton.protocol.connection import join_address
 from baton.protocol.messages import Role, WorkerInfo
@@ -68,7 +68,7 @@ def run_worker(
     if probes:
         probes.delay = "loading"
 
-    source = resolve(model, weights=True)
+    source = group.fetch(model)
     with torch.inference_mode():
         engine = group.start_engine(source, options)
         calibrate(engine)

@@ -4,7 +4,6 @@ from contextlib import closing
 
 import torch
 
-from baton.loading.source import resolve
 from baton.options import EngineOptions, ModelOptions
 from baton.worker.ranks.group import RankGroup
 
@@ -12,6 +11,5 @@ from baton.worker.ranks.group import RankGroup
 @torch.inference_mode()
 def warm(model: ModelOptions, engine: EngineOptions) -> None:
     """Start an engine as a worker would, which compiles just what that worker will need."""
-    source = resolve(model, weights=True)
     with closing(RankGroup(engine)) as group:
-        group.start_engine(source)
+        group.start_engine(group.fetch(model))

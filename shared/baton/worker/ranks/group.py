@@ -19,11 +19,13 @@ from msgspec.structs import replace
 
 from baton.engine.build import Builder
 from baton.engine.devices import choose_devices
+from baton.engine.fit import Fit, measure_memory
 from baton.engine.loop import Engine
 from baton.engine.sizing import Sizes
 from baton.errors import SetupError
+from baton.loading.download import resolve_checked
 from baton.loading.source import ModelSource
-from baton.options import EngineOptions, WorkerOptions
+from baton.options import EngineOptions, ModelOptions, WorkerOptions
 from baton.parallel.collectives import join_group, leave_group
 from baton.parallel.rank import Rank
 from baton.worker.ranks.messages import Allocate, Command, Join, LoadModel, Result
@@ -90,6 +92,14 @@ class RankGroup:
         self._store = tempfile.TemporaryFile() if degree > 1 else None  # noqa: SIM115
         store = self._store.fileno() if self._store else -1
         self.followers = [Follower(index, store) for index in range(1, degree)]
+
+    def fetch(self, model: ModelOptions) -> ModelSource:
+        """Downloads the model, unless it cannot fit."""
+
+        def check(source: ModelSource) -> None:
+            Fit(source, self._options, measure_memory(self._devices[0], self.rank.degree)).require()
+
+        return resolve_checked(model, check)
 
     def start_engine(self, source: ModelSource, worker: WorkerOptions | None = None) -> Engine:
         """With `worker`, the followers also pick the ports and cores nearest their devices."""

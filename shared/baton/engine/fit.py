@@ -1,0 +1,170 @@
+"""Whether a model fits its device, known from its config alone, and which flags would make it."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import psutil
+import torch
+from msgspec.structs import replace
+
+from baton.engine.devices import choose_dtype
+from baton.engine.sizing import GIB, DeviceMemory, Footprint, Plan, Sizes, plan_memory
+from baton.errors import SetupError
+from baton.loading.source import ModelSource
+from baton.models.load import load_model
+from baton.models.model import Model
+from baton.options import EngineOptions, ModelOptions
+from baton.parallel.rank import Rank
+
+HIGH_UTILIZATION = 0.95
+SHORT_MODEL_LEN = 4096
+SIZE_FLAGS = "kv_cache_tokens", "state_slots", "max_num_seqs", "max_num_batched_tokens"
+
+Change = dict[str, Any]  # new values for fields of the options, and for `workers` and `free`
+
+
+def footprint(model: Model, source: ModelSource) -> Footprint:
+    layout, itemsize = model.layout.shard(model.rank.degree), model.dtype.itemsize
+    return Footprint(
+        weights=model.weight_bytes + model.body.rotation.nbytes,
+        page=layout.page_bytes,
+        slot=layout.slot_bytes,
+        journal=layout.journal_bytes,
+        hidden_state=model.hidden * itemsize,
+        logits=model.vocab * 4,
+        images=0,
+        widened=0,
+        page_tokens=layout.page_tokens,
+        max_model_len=source.max_model_len,
+        needs_full_length=source.options.max_model_len is not None,
+    )
+
+
+def measure_memory(device: torch.device, degree: int, weights: int = 0) -> DeviceMemory:
+    """`weights` is the bytes of those that are loaded already."""
+    if device.type != "cuda":
+        host = psutil.virtual_memory()
+        # Before the load, only what could never fit is refused: the system may yet free some.
+        free = host.available // degree + weights if weights else host.total // degree
+        return DeviceMemory(False, host.total, free)
+    torch.cuda.empty_cache()
+    free, total = torch.cuda.mem_get_info(device)
+    # Counted from this process's own use, since others may be loading onto the same GPU.
+    reserved = torch.cuda.memory_reserved(device)
+    return DeviceMemory(True, total, free + reserved, reserved - weights)
+
+
+class Fit:
+    """One model on one device, which `workers` share evenly."""
+
+    def __init__(
+        self, source: ModelSource, options: EngineOptions, memory: DeviceMemory, workers: int = 1
+    ) -> None:
+        self._source = source
+        self._options = options
+        self._memory = memory
+        self._workers = workers
+        self._footprints: dict[tuple[ModelOptions, str, int], Footprint] = {}
+
+    def plan(self, **change: Any) -> Plan:
+        """For the first rank, which holds the most."""
+        model, options = (
+            replace(each, **{key: change[key] for key in each.__struct_fields__ if key in change})
+            for each in (self._source.options, self._options)
+        )
+        workers, memory = change.get("workers", self._workers), self._memory
+        share = options.gpu_memory_utilization / workers
+        memory = dataclasses.replace(memory, free=change.get("free", memory.free) // workers)
+        needs = self._footprint(model, options.dtype, options.tensor_parallel_size)
+        return plan_memory(needs, memory, replace(options, gpu_memory_utilization=share))
+
+    def require(self, loaded: Footprint | None = None) -> Sizes:
+        """Or raise a SetupError that names the flags which would help, and no others."""
+        plan = plan_memory(loaded, self._memory, self._options) if loaded else self.plan()
+        if plan.fits:
+            return plan.sizes
+        if not plan.long_enough:
+            raise SetupError(
+                f"The page pool holds {plan.sizes.max_model_len} tokens, fewer than "
+                f"--max-model-len {self._source.max_model_len}: "
+                "lower that, or raise --kv-cache-tokens."
+            )
+        weights = (loaded or self._own_footprint()).weights
+        who = f"each of {self._workers} workers" if self._workers > 1 else "a worker"
+        where = "the GPU's" if self._memory.on_gpu else "this machine's"
+        raise SetupError(
+            f"{self._source.options.model} does not fit: {who} needs {plan.needed / GIB:.1f} GiB, "
+            f"of which {weights / GIB:.1f} GiB are weights, and has {plan.allowed / GIB:.1f} GiB "
+            f"of {where} {self._memory.total / GIB:.1f} GiB. {self._advice()}"
+        )
+
+    def _advice(self) -> str:
+        """Each remedy that is enough alone, or else the fewest that are enough together."""
+        remedies = dict(self._remedies())
+        helping = [name for name, change in remedies.items() if self._helps(change)]
+        for count in range(2, len(remedies) + 1):
+            together = (
+                " together with ".join(names)
+                for names in itertools.combinations(remedies, count)
+                if self._helps({k: v for name in names for k, v in remedies[name].items()})
+            )
+            helping = helping or list(itertools.islice(together, 1))
+        degrees = [n for n in (2, 4, 8) if n > self._options.tensor_parallel_size]
+        for degree in degrees if self._memory.on_gpu else ():
+            if self._helps({"tensor_parallel_size": degree, "workers": 1}):
+                helping.append(f"--tensor-parallel-size {degree} on {degree} such GPUs a worker")
+                break
+        if not helping:
+            return "No flag would make it fit: choose a smaller model."
+        return f"It would fit with {', or with '.join(helping)}."
+
+    def _remedies(self) -> Iterator[tuple[str, Change]]:
+        """From the one that costs the user least."""
+        source, options, memory = self._source, self._options, self._memory
+        if self._workers > 1:
+            yield "one worker on the device (--prefill 0 --decode 1)", {"workers": 1}
+        for field in SIZE_FLAGS:
+            if getattr(options, field):
+                yield f"a lower --{field.replace('_', '-')}", {field: 1}
+        if source.max_model_len > SHORT_MODEL_LEN:
+            yield f"--max-model-len {SHORT_MODEL_LEN}", {"max_model_len": SHORT_MODEL_LEN}
+        if memory.on_gpu and memory.free < memory.total * options.gpu_memory_utilization:
+            yield "no other process on the GPU", {"free": memory.total}
+        if memory.on_gpu and options.gpu_memory_utilization < HIGH_UTILIZATION:
+            flag = f"--gpu-memory-utilization {HIGH_UTILIZATION}"
+            yield flag, {"gpu_memory_utilization": HIGH_UTILIZATION}
+        if source.images:
+            yield "--language-model-only", {"language_model_only": True}
+        if not memory.on_gpu and options.dtype in ("auto", "float32"):
+            yield "--dtype bfloat16", {"dtype": "bfloat16"}
+        yield "--kv-cache-dtype fp8", {"kv_cache_dtype": "fp8"}
+        for kind in "fp8", "int4":
+            yield f"--quantization {kind}", {"quantization": kind}
+
+    def _helps(self, change: Change) -> bool:
+        try:
+            plan = self.plan(**change)
+        except SetupError:  # the model does not take that flag
+            return False
+        return plan.needed <= plan.allowed
+
+    def _own_footprint(self) -> Footprint:
+        options = self._options
+        return self._footprint(self._source.options, options.dtype, options.tensor_parallel_size)
+
+    def _footprint(self, model: ModelOptions, dtype_name: str, degree: int) -> Footprint:
+        key = model, dtype_name, degree
+        if key not in self._footprints:
+            source = dataclasses.replace(
+                self._source,
+                options=model,
+                max_model_len=model.max_model_len or self._source.max_model_len,
+                images=None if model.language_model_only else self._source.images,
+            )
+            device = torch.device("cuda" if self._memory.on_gpu else "cpu")
+            dtype = choose_dtype(source, dtype_name, device)
+            built = load_model(source, torch.device("meta"), dtype, Rank(0, degree))
+            self._footprints[key] = footprint(built, source)
+        return self._footprints[key]
