@@ -85,6 +85,7 @@ class ScriptedWorker:
         self.loaded = asyncio.Event()
         self.loaded.set()
         self.frozen = False
+        self.restores_jobs = True
         self.hellos = 0
         self.connections = []
 
@@ -134,7 +135,7 @@ class ScriptedWorker:
             if hello.token != self.token:
                 return connection.send(Refusal("the fleet token is wrong"))
             await self.loaded.wait()
-            connection.send(Welcome(self.info))
+            connection.send(Welcome(self.info, self.restores_jobs))
             connection.send(Update(self.load, self.cache))
             self.connections.append(connection)
             heartbeat = asyncio.create_task(self._beat(connection))

@@ -111,7 +111,7 @@ async def test_choices_go_to_one_worker_and_stop_one_by_one():
         d1.say(PromptScored(jobs[0].request, 0, scores))
         d1.emit(jobs[0], 0, [20], "stop")
         reply = await asked
-        assert reply.prompt_logprobs == scores
+        assert reply.prompt_logprobs == {0: scores}
         reply.stop(1)
         assert (await d1.expect(Cancel)).request == jobs[1].request
         d1.emit(jobs[2], 0, [22], "length")

@@ -56,8 +56,11 @@ class Dispatcher:
             view.available and view.info.role == "decode" for view in self.fleet.workers.values()
         )
 
-    async def start(self, generation: Generation) -> Reply:
-        reply = self.requests.admit(generation)
+    def check_room(self, preparing: int) -> None:
+        self.requests.check_room(preparing)
+
+    async def start(self, *generations: Generation) -> Reply:
+        reply = self.requests.admit(*generations)
         try:
             await reply.first_token()
         except BaseException:
@@ -165,7 +168,7 @@ class Dispatcher:
             sequence.scores_prompt = False
             self.fleet.promised.remove(owner.view.id, sequence.number)
             if not sequence.target:
-                self.requests.queued.pop(sequence, None)
+                self.requests.dequeue(sequence)
         for output in due:
             reply.put(sequence, output)
         if output.finish:
@@ -174,7 +177,7 @@ class Dispatcher:
             self.requests.end(sequence, cancel=False)
         elif reply.overflows:
             self.requests.release(sequence)
-            self.requests.queued.pop(sequence, None)
+            self.requests.dequeue(sequence)
             reply.pause(sequence)
             self.metrics.resumes.labels("slow_client").inc()
 
@@ -194,14 +197,13 @@ class Dispatcher:
             case Started():
                 worker.view.release(sequence.number)
                 sequence.started_at = now
-                if sequence.choice == 0 and not reply.started:
-                    reply.started, reply.cached_tokens = True, notice.cached_tokens
+                if reply.begin(sequence, notice.cached_tokens):
                     self.metrics.count_prompt(sequence, notice.cached_tokens)
             case PromptScored():
-                reply.prompt_logprobs = notice.logprobs
+                reply.prompt_logprobs[sequence.prompt] = notice.logprobs
             case Adopted() if worker is sequence.target:
                 self.metrics.count_move(sequence, now)
-                self.requests.queued.pop(sequence, None)
+                self.requests.dequeue(sequence)
                 sequence.adopt(notice.position)
                 if sequence.owner and sequence.owner.lost:
                     self._recover(sequence, sequence.owner)
@@ -222,6 +224,8 @@ class Dispatcher:
                 # A link that failed once may fail each time, and a local prefill needs none.
                 sequence.may_hand_off = False
                 self._resume(sequence, "handoff", notice.reason)
+            case Failed(overloaded=True):
+                self.requests.fail(sequence, GenerationError(429, notice.reason, retry_after_s=1))
             case Failed():
                 error = GenerationError(400 if notice.bad_request else 500, notice.reason)
                 self.requests.fail(sequence, error)

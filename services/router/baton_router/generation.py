@@ -25,7 +25,7 @@ class Generation:
 class Delta:
     """The next tokens of one choice: in order, and each exactly once."""
 
-    choice: int
+    choice: int  # p * n + k, for the k-th reply to the p-th generation
     tokens: list[int]
     logprobs: list[Logprobs] | None
     finish: Finish | None
@@ -41,12 +41,13 @@ class GenerationError(Exception):
 
 
 class Reply(Protocol):
-    """A generation that has produced its first token."""
+    """The generations of one request, of which the first has produced a token."""
 
     decode_id: str
     prefill_id: str | None  # None without a handoff
-    cached_tokens: int
-    prompt_logprobs: list[Logprobs] | None  # from the prompt's second token on
+    cached_tokens: int  # of the prompts that have begun
+    # By generation, from the prompt's second token on. They are here before its first Delta.
+    prompt_logprobs: dict[int, list[Logprobs]]
 
     def __aiter__(self) -> AsyncIterator[Delta]:
         """Ends when every choice has finished or been stopped. May raise GenerationError."""
@@ -67,5 +68,11 @@ class Backend(Protocol):
     def max_model_len(self) -> int | None:
         """The longest sequence that the workers take, or None before any is known."""
 
-    async def start(self, generation: Generation) -> Reply:
-        """Wait for the first token, or raise GenerationError. Cancelling it frees everything."""
+    def check_room(self, preparing: int) -> None:
+        """Raise GenerationError if a request would be refused, behind `preparing` others."""
+
+    async def start(self, *generations: Generation) -> Reply:
+        """Wait for the first token, or raise GenerationError. Cancelling it frees everything.
+
+        The generations are one request's. They differ only in prompt, `max_tokens` and seed.
+        """

@@ -7,6 +7,7 @@ import logging
 import resource
 import signal
 import socket
+import sys
 from types import FrameType
 
 import uvicorn
@@ -30,6 +31,10 @@ log = logging.getLogger(__name__)
 KEEP_ALIVE_S = 120
 # After the drain's deadline, the time that streams get to send their error.
 FAREWELL_S = 2
+# The loop waits this long for a thread that prepares a request, and not the usual 5 ms each time.
+SWITCH_INTERVAL_S = 5e-4
+# At the usual 700, collections take most of the time of decoding a large body or many logprobs.
+OBJECTS_PER_COLLECTION = 50_000
 
 
 def run(
@@ -73,6 +78,8 @@ async def _serve(
     )
     # A full collection would walk every imported module while all the streams wait.
     gc.freeze()
+    gc.set_threshold(OBJECTS_PER_COLLECTION)
+    sys.setswitchinterval(SWITCH_INTERVAL_S)
     async with asyncio.TaskGroup() as tasks:
         links = tasks.create_task(membership.run())
         log.info("listening on %s port %d", *listener.getsockname()[:2])

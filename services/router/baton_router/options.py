@@ -32,6 +32,12 @@ class RouterOptions(Struct, frozen=True, kw_only=True):
     max_queued_requests: Annotated[
         int, Meta(ge=1, description="Answer 429 while this many sequences wait to begin decoding.")
     ] = 1024
+    max_running_choices: Annotated[
+        int,
+        Meta(
+            ge=1, description="Most of one request's choices that run at once, per decode worker."
+        ),
+    ] = 64
     max_retries: Annotated[
         int, Meta(ge=0, description="How many workers may be lost while they run one sequence.")
     ] = 2

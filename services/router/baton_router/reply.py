@@ -8,10 +8,12 @@ from typing import Self
 from baton.protocol.messages import Logprobs, Output
 from baton_router.generation import Delta, GenerationError
 from baton_router.sequence import RoutedSequence
+from baton_router.turns import Turns
 
 # Beyond what the client's socket buffers. Over it, the sequence gives up its worker for a while.
 MAX_UNREAD_TOKENS = 4096
-ERROR_OUTCOMES = {400: "invalid", 503: "unavailable"}
+MAX_DELTA_TOKENS = 256  # other streams wait while a delta becomes text
+ERROR_OUTCOMES = {400: "invalid", 429: "shed", 503: "unavailable"}
 
 
 class ReplyQueue:
@@ -27,10 +29,15 @@ class ReplyQueue:
         self.decode_id = ""
         self.prefill_id: str | None = None
         self.cached_tokens = 0
-        self.prompt_logprobs: list[Logprobs] | None = None
-        self.started = False  # `cached_tokens` is known
+        self.prompt_logprobs: dict[int, list[Logprobs]] = {}
+        self.turns = Turns(sequences)
+        self._begun: set[int] = set()  # the prompts that `cached_tokens` counts
+        # By prompt: what its other choices give while the first has yet to score it.
+        self._early: dict[int, list[Delta]] = {
+            sequence.prompt: [] for sequence in sequences if sequence.scores_prompt
+        }
         self._first = sequences[0]
-        self._running = {sequence.choice: sequence for sequence in sequences}
+        self._running = {sequence.index: sequence for sequence in sequences}
         self._paused: list[RoutedSequence] = []
         self._end, self._resume = end, resume
         self._closed: Callable[[ReplyQueue, str], None] | None = closed
@@ -39,20 +46,23 @@ class ReplyQueue:
         self._error: GenerationError | None = None
         self._waiter: asyncio.Future[None] | None = None
 
+    def begin(self, sequence: RoutedSequence, cached_tokens: int) -> bool:
+        """A prefill has begun. Says whether it is the one that counts for its prompt."""
+        if sequence.choice or sequence.prompt in self._begun:
+            return False
+        self._begun.add(sequence.prompt)
+        self.cached_tokens += cached_tokens
+        return True
+
     def put(self, sequence: RoutedSequence, output: Output) -> None:
-        last = self._deltas[-1] if self._deltas else None
-        if last and last.choice == sequence.choice:
-            # A reader that lags gets fewer, longer deltas, which is how it catches up.
-            last.tokens += output.tokens
-            last.finish = output.finish
-            if output.logprobs:
-                last.logprobs = (last.logprobs or []) + output.logprobs
-        else:
-            delta = Delta(sequence.choice, output.tokens, output.logprobs, output.finish)
-            self._deltas.append(delta)
-        self._unread += len(output.tokens)
+        delta = Delta(sequence.index, output.tokens, output.logprobs, output.finish)
         if output.finish:
-            del self._running[sequence.choice]
+            del self._running[sequence.index]
+        if sequence.choice and sequence.prompt in self._early:
+            self._early[sequence.prompt].append(delta)
+            return
+        for each in (*self._early.pop(sequence.prompt, ()), delta):
+            self._append(each)
         self._wake()
 
     @property
@@ -80,7 +90,7 @@ class ReplyQueue:
     async def __anext__(self) -> Delta:
         while not self._deltas:
             while self._paused:
-                if (sequence := self._paused.pop()).choice in self._running:
+                if (sequence := self._paused.pop()).index in self._running:
                     self._resume(sequence)
             if not self._running:
                 raise self._error or StopAsyncIteration
@@ -106,6 +116,18 @@ class ReplyQueue:
             self._end_all()
             self._deltas.clear()
             self._error = None  # its traceback refers back to this queue
+
+    def _append(self, delta: Delta) -> None:
+        last = self._deltas[-1] if self._deltas else None
+        if last and last.choice == delta.choice and len(last.tokens) < MAX_DELTA_TOKENS:
+            # A reader that lags gets fewer, longer deltas, which is how it catches up.
+            last.tokens += delta.tokens
+            last.finish = delta.finish
+            if delta.logprobs:
+                last.logprobs = (last.logprobs or []) + delta.logprobs
+        else:
+            self._deltas.append(delta)
+        self._unread += len(delta.tokens)
 
     def _end_all(self) -> None:
         while self._running:

@@ -23,6 +23,7 @@ from baton_router.reply import ReplyQueue
 from baton_router.sequence import RemoteWorker, RoutedSequence
 
 MAX_RETRY_AFTER_S = 30
+QUEUE_SHARE = 4  # one request's choices fill at most one part in this many of the queue
 PRESUMED_S = 1.0  # longer than a step
 
 
@@ -46,29 +47,43 @@ class Requests:
         self._placer = Placer(fleet, options.routing_policy, options.local_prefill_tokens)
         self._parked: dict[RoutedSequence, asyncio.TimerHandle] = {}  # for want of a decode worker
         self._numbers = count(1)
+        self._due: set[ReplyQueue] = set()  # whose next choices are about to be placed
 
-    def admit(self, generation: Generation) -> ReplyQueue:
-        now = monotonic()
-        if len(self.queued) >= self._options.max_queued_requests:
+    def check_room(self, preparing: int = 0) -> None:
+        if (waiting := len(self.queued) + preparing) >= self._options.max_queued_requests:
             self._metrics.count_request("shed")
-            waited_s = math.ceil(now - next(iter(self.queued)).queued_at)
-            message = f"The server is overloaded: {len(self.queued)} requests are waiting."
-            raise GenerationError(429, message, min(max(waited_s, 1), MAX_RETRY_AFTER_S))
+            waited_s = monotonic() - next(iter(self.queued)).queued_at if self.queued else 0
+            message = f"The server is overloaded: {waiting} requests are waiting."
+            raise GenerationError(429, message, min(max(math.ceil(waited_s), 1), MAX_RETRY_AFTER_S))
+
+    def admit(self, *generations: Generation) -> ReplyQueue:
+        """A request is admitted whole or not at all, however many choices it has."""
+        self.check_room()
+        choices = [generation for generation in generations for _ in range(generation.n)]
+        group = secrets.token_hex(8) if len(choices) > 1 else ""
         sequences = [
-            RoutedSequence(self.router, next(self._numbers), generation, choice)
-            for choice in range(generation.n)
+            RoutedSequence(self.router, next(self._numbers), generation, index, group)
+            for index, generation in enumerate(choices)
         ]
         reply = ReplyQueue(sequences, self.end, self.restart, partial(self._closed, sequences))
         for sequence in sequences:
-            sequence.queued_at = now
             self.live[sequence.id] = (sequence, reply)
-            self.queued[sequence] = None
         try:
-            self._place(sequences)
+            self._place_next(reply)
         except BaseException:
             reply.close()
             raise
         return reply
+
+    def dequeue(self, sequence: RoutedSequence) -> None:
+        """It no longer waits to begin decoding, so another choice of its request may."""
+        self.queued.pop(sequence, None)
+        reply = self.live[sequence.id][1]
+        reply.turns.dequeue(sequence)
+        if reply.turns.has_backlog and reply not in self._due:
+            # Later, so that choices that end in one step are replaced together.
+            self._due.add(reply)
+            asyncio.get_running_loop().call_soon(self._place_due, reply)
 
     def restart(self, sequence: RoutedSequence) -> None:
         """Start another attempt from the tokens so far. It is never shed."""
@@ -83,8 +98,8 @@ class Requests:
 
     def end(self, sequence: RoutedSequence, *, cancel: bool = True) -> None:
         self.release(sequence, cancel=cancel)
-        del self.live[sequence.id]
-        self.queued.pop(sequence, None)
+        self.dequeue(sequence)
+        self.live.pop(sequence.id)[1].turns.end(sequence)
         if deadline := self._parked.pop(sequence, None):
             deadline.cancel()
         if len(sequence.generated) > 1:
@@ -111,6 +126,25 @@ class Requests:
         """A worker has become available."""
         for sequence in list(self._parked):
             self._place([sequence])
+
+    def _place_due(self, reply: ReplyQueue) -> None:
+        self._due.remove(reply)
+        try:
+            self._place_next(reply)
+        except Exception:
+            reply.fail(GenerationError(500, "The router failed to place a choice: see its log."))
+            raise
+
+    def _place_next(self, reply: ReplyQueue) -> None:
+        options, now = self._options, monotonic()
+        decoders = sum(len(group.decode) for group in self._fleet.groups.values())
+        most_begun = options.max_running_choices * max(decoders, 1)
+        most_queued = min(options.max_running_choices, options.max_queued_requests // QUEUE_SHARE)
+        for sequences in reply.turns.take(most_begun, max(most_queued, 1)):
+            for sequence in sequences:
+                sequence.queued_at = now
+                self.queued[sequence] = None
+            self._place(sequences)
 
     def _place(self, sequences: list[RoutedSequence]) -> None:
         first = sequences[0]
@@ -141,7 +175,7 @@ class Requests:
             None if placement.decode is placement.prefill else self._workers[placement.decode.id]
         )
         self._metrics.placements.labels("handoff" if target else "local").inc()
-        if first.choice == 0 and not first.generated:
+        if first.index == 0 and not first.generated:
             reply = self.live[first.id][1]
             reply.decode_id, reply.prefill_id = (
                 placement.decode.id,
@@ -175,7 +209,8 @@ class Requests:
     def _closed(self, sequences: list[RoutedSequence], reply: ReplyQueue, outcome: str) -> None:
         self._metrics.count_request(outcome)
         first = sequences[0]
-        line = f"{outcome}: {first.prompt_len} tokens in ({reply.cached_tokens} cached)"
+        prompt_tokens = sum(sequence.prompt_len for sequence in sequences if sequence.choice == 0)
+        line = f"{outcome}: {prompt_tokens} tokens in ({reply.cached_tokens} cached)"
         if first.generated:
             generated = sum(len(sequence.generated) for sequence in sequences)
             ttft_ms = (first.first_token_at - first.queued_at) * 1e3

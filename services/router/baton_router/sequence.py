@@ -35,15 +35,19 @@ class RemoteWorker:
 
 
 class RoutedSequence:
-    def __init__(self, router: str, number: int, generation: Generation, choice: int) -> None:
+    def __init__(
+        self, router: str, number: int, generation: Generation, index: int, group: str
+    ) -> None:
         self.number = number
         # It starts with the client's id so that one search finds the request in every log.
         self.id = f"{generation.request_id[:64]}/{router}-{number}"
         self.generation = generation
-        self.choice = choice
+        self.index = index  # among the choices of all the request's prompts
+        self.prompt, self.choice = divmod(index, generation.n)
+        self.group = group
         self.prompt_len = self.position = count(generation.prompt)
         self.generated = array("i")
-        self.scores_prompt = choice == 0 and generation.sampling.prompt_logprobs is not None
+        self.scores_prompt = self.choice == 0 and generation.sampling.prompt_logprobs is not None
         self.fingerprint: Fingerprint | None = None
         self.may_hand_off = True
         self.losses = 0  # of workers that it may have crashed
@@ -87,6 +91,7 @@ class RoutedSequence:
             salt=generation.salt,
             hints=tuple(sorted(hints - {0})),
             images=generation.images,
+            group=self.group,
         )
 
     def assign(self, owner: RemoteWorker, target: RemoteWorker | None, prefill_tokens: int) -> None:

@@ -13,10 +13,11 @@ from typing import Any
 import msgspec
 
 from baton.protocol.messages import VERSION, Hello, Refusal, Welcome, WorkerInfo
+from baton.protocol.sharing import Restorer, Shortener
 
 MAX_FRAME_BYTES = 1 << 30
 MAX_HELLO_BYTES = 1 << 16
-MAX_UNSENT_BYTES = 1 << 30
+MAX_UNSENT_BYTES = 2 << 30  # more than a router's requests hold by default
 
 _LENGTH = struct.Struct("<I")
 _encode = msgspec.msgpack.Encoder().encode
@@ -33,12 +34,14 @@ class Connection:
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader = reader
         self._writer = writer
+        self._restorer = Restorer()
+        self.shortener: Shortener | None = None  # only if the peer restores what it omits
 
     def send(self, message: msgspec.Struct) -> None:
         """Never waits and never raises: `receive` is where a lost peer shows."""
         if self._writer.is_closing():
             return
-        body = _encode(message)
+        body = _encode(self.shortener.shorten(message) if self.shortener else message)
         self._writer.write(_LENGTH.pack(len(body)) + body)
         if self._writer.transport.get_write_buffer_size() > MAX_UNSENT_BYTES:
             self.abort()
@@ -49,11 +52,12 @@ class Connection:
             (length,) = _LENGTH.unpack(await self._reader.readexactly(_LENGTH.size))
             if length > max_bytes:
                 raise ConnectionError(f"a message of {length} bytes is over the limit")
-            return _decoder(kinds).decode(await self._reader.readexactly(length))
+            message = _decoder(kinds).decode(await self._reader.readexactly(length))
         except asyncio.IncompleteReadError:
             raise ConnectionError("the peer closed the connection") from None
         except (OSError, msgspec.DecodeError) as error:
             raise ConnectionError(str(error)) from error
+        return self._restorer.restore(message)
 
     async def close(self) -> None:
         """Close after what was sent has left."""
@@ -84,6 +88,8 @@ async def dial(address: str, hello: Hello) -> tuple[Connection, WorkerInfo]:
     except BaseException:
         connection.abort()
         raise
+    if answer.restores_jobs:
+        connection.shortener = Shortener()
     return connection, answer.worker
 
 

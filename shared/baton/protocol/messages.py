@@ -49,6 +49,10 @@ class Job(Struct, frozen=True, kw_only=True, omit_defaults=True):
     salt: str = ""
     hints: tuple[int, ...] = ()  # positions where later prompts are likely to branch off
     images: tuple[Image, ...] = ()  # in order; `tokens` has their own ids in their places
+    # The same for all choices of a request that has several. They have the same images, grammar
+    # and logit_bias, and take turns with other requests.
+    group: str = ""
+    omits: Literal["nothing", "shared", "shared and prompt"] = "nothing"  # see `sharing`
 
 
 class Peer(Struct, frozen=True):
@@ -90,6 +94,7 @@ class Welcome(Struct, tag=True):
     """To a router, it is followed by an Update that lists the whole cache."""
 
     worker: WorkerInfo
+    restores_jobs: bool = False  # a job may omit what it shares with an earlier one
 
 
 class Refusal(Struct, tag=True):
@@ -147,8 +152,10 @@ class PushPrefixes(Struct, tag="Bequeath"):
     peer: Peer
 
 
-class Ping(Struct, tag=True):
+class Ping(Struct, tag=True, omit_defaults=True):
     """Sent every HEARTBEAT_S. A worker drops a router, and its sequences, that stays silent."""
+
+    forget: tuple[str, ...] = ()  # groups whose next job, if one comes, will omit nothing
 
 
 HEARTBEAT_S = 0.5
@@ -227,6 +234,7 @@ class Failed(Struct, tag=True):
     attempt: int
     reason: str
     bad_request: bool = False
+    overloaded: bool = False  # but this one may, later
 
 
 class Pushed(Struct, tag=True):

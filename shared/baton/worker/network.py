@@ -87,7 +87,7 @@ class Network:
                 connection.send(Refusal(objection))
                 await connection.close()
                 return
-            connection.send(Welcome(worker.info))
+            connection.send(Welcome(worker.info, restores_jobs=True))
             serve = self._serve_router if hello.kind == "router" else self._serve_peer
             await serve(worker, connection, hello.sender)
         except* (ConnectionError, TimeoutError):

@@ -30,14 +30,17 @@ def scored(token):
 class ScriptedReply:
     decode_id, prefill_id, cached_tokens = "decode-1", "prefill-1", 1
 
-    def __init__(self, generation, backend):
-        self.generation, self.backend = generation, backend
+    def __init__(self, generations, backend):
+        self.generations, self.backend = generations, backend
         self.stopped, self.closed, self.sent = set(), False, 0
-        wanted = generation.sampling.prompt_logprobs is not None
-        self.prompt_logprobs = list(map(scored, unpack(generation.prompt)[1:])) if wanted else None
+        self.prompt_logprobs = {
+            number: list(map(scored, unpack(generation.prompt)[1:]))
+            for number, generation in enumerate(generations)
+            if generation.sampling.prompt_logprobs is not None
+        }
 
     async def __aiter__(self):
-        backend, sampling = self.backend, self.generation.sampling
+        backend, sampling = self.backend, self.generations[0].sampling
         tokens = backend.tokens[: sampling.max_tokens]
         for start in range(0, len(tokens), backend.tokens_per_delta):
             part = tokens[start : start + backend.tokens_per_delta]
@@ -46,7 +49,7 @@ class ScriptedReply:
                 if backend.fail_at_end:
                     raise backend.fail_at_end
                 finish = "stop" if part[-1] in sampling.stop_tokens else "length"
-            for choice in range(self.generation.n):
+            for choice in range(len(self.generations) * self.generations[0].n):
                 if choice not in self.stopped:
                     logprobs = None if sampling.logprobs is None else list(map(scored, part))
                     self.sent += 1
@@ -69,6 +72,7 @@ class ScriptedBackend:
         self.ready, self.max_model_len = True, None
         self.replies, self.waiting = [], 0
         self.tokens_per_delta, self.fail_at_end = 1, None
+        self.no_room = None
         self.before_start = None  # a coroutine function of the generation
         self.say("Hello")
 
@@ -77,20 +81,24 @@ class ScriptedBackend:
 
     @property
     def generation(self):
-        return self.replies[-1].generation
+        return self.replies[-1].generations[0]
 
     @property
     def prompt(self):
         return self.tokenizer.decode(unpack(self.generation.prompt).tolist())
 
-    async def start(self, generation):
+    def check_room(self, preparing):
+        if self.no_room:
+            raise self.no_room
+
+    async def start(self, *generations):
         self.waiting += 1
         try:
             if self.before_start:
-                await self.before_start(generation)
+                await self.before_start(generations[0])
         finally:
             self.waiting -= 1
-        self.replies.append(ScriptedReply(generation, self))
+        self.replies.append(ScriptedReply(generations, self))
         return self.replies[-1]
 
 

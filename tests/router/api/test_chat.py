@@ -91,7 +91,7 @@ def test_tool_choice_none_keeps_the_prompt_and_bars_the_call(api):
     chat(api, tools=[WEATHER])
     api.backend.say(TWO_CALLS)
     assert chat(api, tools=[WEATHER], tool_choice="none").choices[0].message.tool_calls is None
-    auto, none = (reply.generation for reply in api.backend.replies)
+    auto, none = (reply.generations[0] for reply in api.backend.replies)
     assert auto.prompt == none.prompt and auto.sampling.grammar is None
     assert none.sampling.logit_bias == {TOKEN_IDS["<tool_call>"]: -100}
 

@@ -14,7 +14,7 @@ from tests.router.text import templates
 from tests.router.text.templates import PARAMETERS, QWEN, WEATHER
 from tests.support.checkpoints import END_OF_TEXT, END_OF_TURN, MAX_POSITIONS, TOKEN_IDS
 from tests.support.reference import random_prompt, score
-from tests.support.servers import BATON, baton, serve, wait_until
+from tests.support.servers import BATON, FRESH_BATON, baton, serve, wait_until
 
 HI = [{"role": "user", "content": "Hi"}]
 KEY = "key-7f3a"
@@ -29,7 +29,7 @@ def server(qwen_folder):
     flags = ["--prefill", 1, "--local-prefill-tokens", 0, "--served-model-name", "m"]
     flags += ["--state-slots", 320, "--max-num-seqs", 320, "--log-level", "debug"]
     flags += ["--chat-template", QWEN if QWEN.is_file() else templates.XML, "--api-key", KEY]
-    with serve(qwen_folder, *flags) as server:
+    with serve(qwen_folder, *flags, command=FRESH_BATON) as server:
         server.http.headers["authorization"] = f"Bearer {KEY}"
         yield server
         server.assert_clean()

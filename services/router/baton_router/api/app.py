@@ -19,7 +19,7 @@ from baton_router.api.chat import chat
 from baton_router.api.chat_request import ChatRequest
 from baton_router.api.completions import CompletionRequest, complete
 from baton_router.api.errors import ApiError
-from baton_router.api.exchange import Endpoint, Exchange, encode
+from baton_router.api.exchange import Endpoint, Exchange, Room, encode
 from baton_router.api.guard import Guard
 from baton_router.api.messages import count_tokens, create_message
 from baton_router.api.messages_request import CountTokensRequest, MessagesRequest
@@ -84,8 +84,9 @@ def create_app(source: ModelSource, options: ApiOptions, backend: Backend) -> Fa
     served = Served(source, options, backend)
     # The pages that display the document would load scripts from elsewhere.
     app = _App(title="Baton", docs_url=None, redoc_url=None)
+    room = Room(options.max_held_bytes)
     for route in _ROUTES:
-        endpoint = Endpoint(partial(route.handler, served), options)
+        endpoint = Endpoint(partial(route.handler, served), options, room)
         app.routes.append(Route(route.path, endpoint, methods=["POST" if route.body else "GET"]))
     app.add_exception_handler(HTTPException, _refuse)
     app.add_exception_handler(RequestValidationError, _refuse)

@@ -7,6 +7,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from baton_router.api.errors import ApiError
+from baton_router.api.options import ApiOptions
 
 T = TypeVar("T")
 B = TypeVar("B", bound="Body")
@@ -15,6 +16,10 @@ Token = Annotated[int, Meta(ge=0, le=2**31 - 1)]
 Count = Annotated[int, Meta(ge=0, le=2**31 - 1)]
 Positive = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 Name = Annotated[str, Meta(min_length=1, max_length=256, pattern=r'^[^\s<>"\\]+$')]
+
+# Against a number, what it costs to build a string, an array or an object.
+_WEIGHT = 16
+_SLICE_BYTES = 2**18
 
 _AT_PATH = re.compile(r"(.*?)(?: - at (?:`key` in )?`\$([^`]*)`)?", re.DOTALL)
 _ABOUT_FIELD = re.compile(r"Object (missing required|contains unknown) field `(.*)`", re.DOTALL)
@@ -29,8 +34,8 @@ class Body(Struct, kw_only=True, forbid_unknown_fields=True):
     model: str | None = None
 
 
-def decode(data: bytes, kind: type[B]) -> B:
-    fields = load(data, None)
+def decode(data: bytes, kind: type[B], options: ApiOptions) -> B:
+    fields = Loader(options).load(data, None)
     if not isinstance(fields, dict):
         raise ApiError(None, "The body must be a JSON object.")
     kept = {}
@@ -45,14 +50,47 @@ def decode(data: bytes, kind: type[B]) -> B:
     return convert(kept, kind)
 
 
-def load(data: bytes | str, param: str | None) -> Any:
-    subject = "it" if param else "The body"
-    try:
-        return msgspec.json.decode(data)
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise ApiError(param, f"{subject} is not valid JSON in UTF-8: {error}.") from None
-    except RecursionError:
-        raise ApiError(param, f"{subject} is nested too deeply.") from None
+class Loader:
+    """Decodes JSON texts, up to --max-body-values in all.
+
+    The decoder holds the GIL until it is done, so no thread would shield the streams from more.
+    """
+
+    def __init__(self, options: ApiOptions) -> None:
+        self._most = self._left = options.max_body_values
+
+    def load(self, data: bytes | str, param: str | None) -> Any:
+        subject = "it" if param else "The body"
+        self._left -= _count_values(data, self._left)
+        if self._left < 0:
+            problem = (
+                f"{subject} is over the limit of {self._most} JSON values (--max-body-values), "
+                f"where a string, a key, an array or an object counts as {_WEIGHT}."
+            )
+            raise ApiError(param, problem)
+        try:
+            return msgspec.json.decode(data)
+        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+            raise ApiError(param, f"{subject} is not valid JSON in UTF-8: {error}.") from None
+        except RecursionError:
+            raise ApiError(param, f"{subject} is nested too deeply.") from None
+
+
+def _count_values(data: bytes | str, enough: int) -> int:
+    """Without building any, and in slices, between which other threads can run."""
+    data = data.encode() if isinstance(data, str) else data
+    count, quoted, escape = 0, False, b""
+    for start in range(0, len(data), _SLICE_BYTES):
+        text = (escape + data[start : start + _SLICE_BYTES]).replace(b"\\\\", b"")
+        escape = b"\\" if text.endswith(b"\\") else b""
+        parts = text.replace(b'\\"', b"").split(b'"')
+        bare, quotes = b"".join(parts[quoted::2]), len(parts) - 1
+        quoted ^= quotes % 2 == 1
+        count += bare.count(b",") + _WEIGHT * (bare.count(b"[") + bare.count(b"{"))
+        count += _WEIGHT // 2 * quotes
+        if count > enough:
+            break
+    return count
 
 
 def convert(value: Any, kind: type[T], at: str = "") -> T:

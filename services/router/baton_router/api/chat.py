@@ -1,27 +1,30 @@
 """POST /v1/chat/completions."""
 
 import secrets
+from collections import defaultdict
+from functools import partial
 from typing import Any
 
 from baton.protocol.tokens import unpack
 from baton_router.api.chat_request import ChatRequest
 from baton_router.api.choices import Envelope, finite, token_label
-from baton_router.api.exchange import Exchange
-from baton_router.api.prepare import prepared
+from baton_router.api.exchange import Exchange, Pieces
+from baton_router.api.joined import Joined
+from baton_router.api.prepare import prepare_chat
 from baton_router.api.run import ChoiceOutput, running
 from baton_router.api.served import Served
 from baton_router.text.tokenizer import Tokenizer
 
 
 async def chat(served: Served, exchange: Exchange) -> None:
-    body = served.read(exchange, ChatRequest)
-    planned = await prepared(body.to_spec(served.options), served, exchange)
+    read = partial(served.read, exchange, ChatRequest)
+    body, prepared = await prepare_chat(read, served, exchange)
     extra = {}
     if body.return_token_ids:
-        extra["prompt_token_ids"] = served.shown_ids(unpack(planned.generations[0].prompt))
-    writers = [_Writer(body, served.tokenizer) for _ in range(body.n)]
+        extra["prompt_token_ids"] = served.shown_ids(unpack(prepared.generations[0].prompt))
+    writers: dict[int, _Writer] = defaultdict(partial(_Writer, body, served.tokenizer))
 
-    async with running(planned, served, exchange) as run:
+    async with running(prepared, served, exchange) as run:
         kind = "chat.completion.chunk" if body.stream else "chat.completion"
         envelope = Envelope(body, run, exchange, "chatcmpl", kind)
         if body.stream:
@@ -32,11 +35,11 @@ async def chat(served: Served, exchange: Exchange) -> None:
                     extra = {}
             await envelope.end_stream()
             return
-        parts: list[list[Any]] = [[] for _ in writers]
+        wholes: dict[int, _Whole] = defaultdict(_Whole)
         async for output in run.outputs:
             if choice := writers[output.index].choice(output):
-                parts[output.index].append(choice)
-        await envelope.reply([_joined(chunks) for chunks in parts], **extra)
+                envelope.keep(wholes[output.index].add(choice), served.options)
+        await envelope.reply([wholes[index].pieces() for index in range(body.n)], **extra)
 
 
 class _Writer:
@@ -106,29 +109,34 @@ class _Writer:
         }
 
 
-def _joined(chunks: list[dict[str, Any]]) -> dict[str, Any]:
-    """The whole choice. Making it from the chunks keeps the two forms of a reply the same."""
-    deltas = [chunk.pop("delta") for chunk in chunks]
-    content = "".join(delta.get("content", "") for delta in deltas)
-    reasoning = "".join(delta.get("reasoning", "") for delta in deltas)
-    calls: list[dict[str, Any]] = []
-    for part in (part for delta in deltas for part in delta.get("tool_calls", [])):
-        if part.pop("index") == len(calls):
-            calls.append(part)
-        else:
-            calls[-1]["function"]["arguments"] += part["function"]["arguments"]
+class _Whole:
+    """One choice of a reply that is not streamed: its deltas become a message."""
 
-    message: dict[str, Any] = {"role": "assistant", "content": content, "refusal": None}
-    if reasoning:
-        message["reasoning"] = message["reasoning_content"] = reasoning
-    if calls:
-        message["tool_calls"] = calls
-    if not content and (reasoning or calls):
-        message["content"] = None
-    whole = chunks[-1] | {"message": message}
-    if whole["logprobs"]:
-        entries = [entry for chunk in chunks for entry in chunk["logprobs"]["content"]]
-        whole["logprobs"] = {"content": entries, "refusal": None}
-    if "token_ids" in whole:
-        whole["token_ids"] = [token for chunk in chunks for token in chunk["token_ids"]]
-    return whole
+    def __init__(self) -> None:
+        self._joined = Joined()
+        self._calls: list[dict[str, Any]] = []
+        self._arguments: list[list[str]] = []
+        self._told: set[str] = set()
+
+    def add(self, chunk: dict[str, Any]) -> int:
+        """Returns how many bytes it grew by."""
+        delta, grown = chunk.pop("delta"), 0
+        self._told.update(delta)
+        for part in delta.pop("tool_calls", []):
+            if part.pop("index") == len(self._calls):
+                self._calls.append(part)
+                self._arguments.append([])
+            self._arguments[-1].append(part["function"]["arguments"])
+            grown += len(part["function"]["arguments"])
+        return grown + self._joined.add(chunk | {"message": delta})
+
+    def pieces(self) -> Pieces:
+        rest: dict[str, Any] = {}
+        if "content" not in self._told:
+            rest["content"] = None if self._told & {"reasoning", "tool_calls"} else ""
+        rest["refusal"] = None
+        for call, arguments in zip(self._calls, self._arguments, strict=True):
+            call["function"]["arguments"] = "".join(arguments)
+            rest["tool_calls"] = self._calls
+        self._joined.add({"message": rest})
+        return self._joined.pieces()

@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal, NotRequired, TypedDict
 
 from msgspec import Meta, Struct
 
-from baton_router.api.body import Count, Name, Positive
+from baton_router.api.body import Count, Loader, Name, Positive
 from baton_router.api.choices import ChoicesBody
 from baton_router.api.errors import ApiError
 from baton_router.api.formats import requested_format
@@ -129,8 +129,11 @@ class ChatRequest(ChoicesBody, kw_only=True):
             variables,
             self.add_generation_prompt,
             self.continue_final_message,
+            options,
         )
-        answer, answer_param = requested_format(self.response_format, self.structured_outputs)
+        content_format, format_param = requested_format(
+            self.response_format, self.structured_outputs, options
+        )
         length_param = "max_completion_tokens" if self.max_completion_tokens else "max_tokens"
         return ChatSpec(
             chat=chat,
@@ -138,8 +141,8 @@ class ChatRequest(ChoicesBody, kw_only=True):
             stops=stop_strings(self.stop, options),
             max_tokens=self.max_completion_tokens or self.max_tokens,
             tool_choice=self._tool_choice(),
-            answer=answer,
-            params=Params(max_tokens=length_param, answer=answer_param),
+            content_format=content_format,
+            params=Params(max_tokens=length_param, content_format=format_param),
             n=self.n,
             logprobs=self.top_logprobs if self.logprobs else None,
         )
@@ -160,10 +163,12 @@ def to_chat(
     variables: dict[str, Any],
     add_header: bool | None,
     continue_last: bool,
+    options: ApiOptions,
 ) -> Chat:
     if add_header and continue_last:
         raise ApiError("continue_final_message", "it excludes `add_generation_prompt`.")
-    turns = [_turn(message, f"messages[{index}]") for index, message in enumerate(messages)]
+    loader = Loader(options)
+    turns = [_turn(each, f"messages[{index}]", loader) for index, each in enumerate(messages)]
     listed = []
     for tool in tools:
         function = {key: value for key, value in tool["function"].items() if value is not None}
@@ -173,7 +178,7 @@ def to_chat(
     )
 
 
-def _turn(message: ChatMessage, at: str) -> Turn:
+def _turn(message: ChatMessage, at: str, loader: Loader) -> Turn:
     role = message.role
     turn = Turn(
         "system" if role == "developer" else "tool" if role == "function" else role,
@@ -200,9 +205,9 @@ def _turn(message: ChatMessage, at: str) -> Turn:
     turn.reasoning = message.reasoning_content or message.reasoning or "".join(thoughts) or None
     for index, call in enumerate(message.tool_calls or []):
         param = f"{at}.tool_calls[{index}].function.arguments"
-        arguments = call_arguments(call.function.arguments, param)
+        arguments = call_arguments(call.function.arguments, param, loader)
         turn.calls.append(Call(call.id or "", call.function.name, arguments))
     if legacy := message.function_call:
-        arguments = call_arguments(legacy.arguments, f"{at}.function_call.arguments")
+        arguments = call_arguments(legacy.arguments, f"{at}.function_call.arguments", loader)
         turn.calls.append(Call("", legacy.name, arguments))
     return turn

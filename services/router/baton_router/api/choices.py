@@ -7,8 +7,10 @@ from typing import Any, ClassVar
 from msgspec import Struct
 
 from baton_router.api.body import Positive
-from baton_router.api.exchange import Exchange, data_event, encode
+from baton_router.api.errors import ApiError
+from baton_router.api.exchange import Exchange, Pieces, data_event, encode
 from baton_router.api.formats import ResponseFormat, StructuredOutputs
+from baton_router.api.options import ApiOptions
 from baton_router.api.run import Run
 from baton_router.api.sampling import SamplingBody
 from baton_router.text.tokenizer import Tokenizer
@@ -56,6 +58,7 @@ class Envelope:
         self._running_usage = self._last_usage and options.continuous_usage_stats
         self._head = b"data: " + encode(self._fields)[:-1] + b',"choices":['
         self._tail = b'],"usage":null}\n\n' if self._last_usage else b"]}\n\n"
+        self._kept = 0
         self.completion_tokens: int | None = None  # in place of the run's own count
 
     async def open_stream(self) -> None:
@@ -70,14 +73,29 @@ class Envelope:
             return data_event(self._fields | {"choices": [choice]} | extra)
         return self._head + encode(choice) + self._tail
 
+    async def write_chunk(self, choice: Pieces) -> None:
+        """For a choice that is too large to encode at once."""
+        usage = self._usage() if self._running_usage else None
+        tail = b'],"usage":%b}\n\n' % encode(usage) if usage else self._tail
+        await self._exchange.write_pieces([self._head, *choice, tail])
+
     async def end_stream(self) -> None:
         last = data_event(self._fields | {"choices": [], "usage": self._usage()})
         await self._exchange.write(self._last_usage * last + b"data: [DONE]\n\n", last=True)
 
-    async def reply(self, choices: list[dict[str, Any]], **extra: Any) -> None:
-        await self._exchange.reply(
-            self._fields | {"choices": choices, "usage": self._usage()} | extra
-        )
+    def keep(self, size: int, options: ApiOptions) -> None:
+        """Count bytes of a reply that is not streamed, which stay in memory until it is whole."""
+        self._kept += size
+        if self._kept > options.max_reply_bytes:
+            problem = f"the reply grew past {options.max_reply_bytes} bytes (--max-reply-bytes)"
+            raise ApiError("stream", f"{problem}: set it to true, or ask for less.")
+        self._exchange.hold(size)
+
+    async def reply(self, choices: list[Pieces], **extra: Any) -> None:
+        listed = [piece for choice in choices for piece in (b",", *choice)][1:]
+        head = self._head.removeprefix(b"data: ")
+        tail = b"]," + encode({"usage": self._usage()} | extra)[1:]
+        await self._exchange.reply_encoded([head, *listed, tail])
 
     def _usage(self) -> dict[str, Any]:
         run = self._run

@@ -1,9 +1,11 @@
 """POST /v1/completions."""
 
+from collections import defaultdict
 from functools import partial
 from typing import Any, ClassVar, cast
 
 import numpy as np
+from msgspec.structs import replace
 
 from baton.protocol.messages import Logprobs
 from baton.protocol.tokens import count, pack, unpack
@@ -11,9 +13,17 @@ from baton_router.api.body import Count, Token, check_limit
 from baton_router.api.choices import ChoicesBody, Envelope, finite, token_label
 from baton_router.api.errors import ApiError
 from baton_router.api.exchange import Exchange
-from baton_router.api.formats import check_schema, requested_format, tried
-from baton_router.api.run import ChoiceOutput, PreparedRequest, Run, running
-from baton_router.api.sampling import check_tokens, sampling, stop_strings
+from baton_router.api.formats import check_schema, requested_format
+from baton_router.api.grammars import GrammarSpec, enforce
+from baton_router.api.joined import Joined
+from baton_router.api.run import ChoiceOutput, PreparedRequest, running
+from baton_router.api.sampling import (
+    check_min_tokens,
+    check_tokens,
+    choose_seed,
+    sampling,
+    stop_strings,
+)
 from baton_router.api.served import Served
 from baton_router.generation import Generation
 from baton_router.text.detokenizer import Detokenizer
@@ -21,6 +31,7 @@ from baton_router.text.grammar import build
 from baton_router.text.tokenizer import Tokenizer, TooManyTokens
 
 _DEFAULT_MAX_TOKENS = 16  # as in OpenAI's API
+_SCORED_AT_ONCE = 512  # tokens of an echo that are objects at one time
 
 
 class CompletionRequest(ChoicesBody, kw_only=True):
@@ -34,50 +45,67 @@ class CompletionRequest(ChoicesBody, kw_only=True):
 
 
 async def complete(served: Served, exchange: Exchange) -> None:
-    body = served.read(exchange, CompletionRequest)
-    work = partial(_prepared, body, served, exchange.id)
-    formatted = bool(body.response_format or body.structured_outputs)
-    if _is_one_list_of_tokens(body.prompt) and not formatted:
-        prepared = work()  # a thread would not help: this takes the GIL throughout, and briefly
-    else:
-        prepared = await served.prepare(exchange, work, slow=formatted)
+    served.check_room()
+    body, prepared, grammars = await served.prepare(exchange, partial(_prepare, served, exchange))
+    prepared = await enforce(prepared, grammars, served, exchange)
+    writers: dict[int, _Writer] = defaultdict(partial(_Writer, body, served.tokenizer))
+    wholes: dict[int, Joined] = defaultdict(Joined)
+    openings: dict[int, _Opening] = {}  # by prompt, if the reply repeats it
 
     async with running(prepared, served, exchange) as run:
         envelope = Envelope(body, run, exchange, "cmpl", "text_completion")
         if body.max_tokens == 0:
             envelope.completion_tokens = 0
-        build_writers = partial(_writers, body, prepared, run, served.tokenizer)
-        writers = await served.prepare(exchange, build_writers) if body.echo else build_writers()
         if body.stream:
             await envelope.open_stream()
-            async for output in run.outputs:
-                await exchange.write(envelope.chunk(writers[output.index].choice(output)))
-            await envelope.end_stream()
-            return
-        parts: list[list[Any]] = [[] for _ in writers]
         async for output in run.outputs:
-            parts[output.index].append(writers[output.index].choice(output))
-        await envelope.reply([_joined(chunks) for chunks in parts])
+            prompt, opening = output.index // body.n, None
+            if (body.echo or body.return_token_ids) and output.index not in writers:
+                if prompt not in openings:
+                    scores = run.reply.prompt_logprobs.pop(prompt, [])
+                    openings[prompt] = await _open(body, prepared, prompt, scores, served)
+                opening = openings[prompt]
+                writers[output.index].offsets.length = opening.length
+            choice = writers[output.index].choice(output)
+            if not body.stream:
+                envelope.keep(wholes[output.index].add(choice), served.options)
+            elif opening:
+                (first := Joined()).add(choice)
+                await envelope.write_chunk(first.pieces(opening))
+            else:
+                await exchange.write(envelope.chunk(choice))
+        if body.stream:
+            await envelope.end_stream()
+        else:
+            await envelope.reply(
+                [wholes[index].pieces(openings.get(index // body.n)) for index in sorted(wholes)]
+            )
 
 
-def _prepared(body: CompletionRequest, served: Served, request_id: str) -> PreparedRequest:
-    options = served.options
+def _prepare(
+    served: Served, exchange: Exchange
+) -> tuple[CompletionRequest, PreparedRequest, list[GrammarSpec]]:
+    body, options = served.read(exchange, CompletionRequest), served.options
     if body.max_tokens == 0 and not body.echo:
         raise ApiError("max_tokens", "it must be at least 1, unless `echo` is set.")
     logprobs = body.logprobs or 0
     check_limit("logprobs", logprobs, "alternatives", options.max_logprobs, "--max-logprobs")
     stops = stop_strings(body.stop, options)
-    answer, param = requested_format(body.response_format, body.structured_outputs)
-    grammar = None
-    if answer:
-        check_schema(param, answer.value, options)
-        grammar = tried(param, partial(build, served.tokenizer.added, None, answer))
+    content, param = requested_format(body.response_format, body.structured_outputs, options)
+    grammars = []
+    if content:
+        size = check_schema(param, content.value, options)
+        grammars.append(
+            GrammarSpec(param, size, partial(build, served.tokenizer.added, None, content))
+        )
 
     prompts = _prompts(body)
     choices_param = "n" if body.n > 1 else "prompt"
     check_limit(
         choices_param, len(prompts) * body.n, "choices", options.max_choices, "--max-choices"
     )
+    scored = body.logprobs if body.echo else None
+    shared = sampling(body, served.source, body.min_tokens, bool(content), body.logprobs, scored)
     generations = []
     for prompt in prompts:
         tokens = _tokens(prompt, body, served)
@@ -86,10 +114,15 @@ def _prepared(body: CompletionRequest, served: Served, request_id: str) -> Prepa
         max_tokens = served.reply_length(count(tokens), asked, "prompt", "max_tokens")
         if asked is None:
             max_tokens = min(max_tokens, max(_DEFAULT_MAX_TOKENS, body.min_tokens))
-        scored = body.logprobs if body.echo else None
-        chosen = sampling(body, served.source, max_tokens, grammar, body.logprobs, scored)
-        generations.append(Generation(request_id, tokens, chosen, body.n, body.cache_salt))
-    return PreparedRequest(generations, body, stops)
+        check_min_tokens(body, max_tokens)
+        own = replace(shared, max_tokens=max_tokens, seed=choose_seed(body))
+        generations.append(Generation(exchange.id, tokens, own, body.n, body.cache_salt))
+    repeats = body.n * (1 if scored is None else 1 + max(scored, 1))
+    if repeats > 1 and (body.echo or body.return_token_ids):
+        echoed = repeats * sum(count(each.prompt) for each in generations)
+        param, unit = "echo" if body.echo else "return_token_ids", "repeated tokens and logprobs"
+        check_limit(param, echoed, unit, options.max_echo_tokens, "--max-echo-tokens")
+    return body, PreparedRequest(generations, body, stops), grammars
 
 
 def _is_one_list_of_tokens(prompt: Any) -> bool:
@@ -115,14 +148,13 @@ def _tokens(prompt: Any, body: CompletionRequest, served: Served) -> bytes:
 
 
 class _Writer:
-    """Writes the chunks of one choice. The first one also has what is told of the prompt."""
+    """Writes the chunks of one choice."""
 
     def __init__(self, body: CompletionRequest, tokenizer: Tokenizer) -> None:
         self._body = body
         self._tokenizer = tokenizer
         hidden = tokenizer.special_ids if body.skip_special_tokens else frozenset()
         self.offsets = Detokenizer(tokenizer, hidden)
-        self.opening: dict[str, Any] | None = None
 
     def choice(self, output: ChoiceOutput) -> dict[str, Any]:
         body = self._body
@@ -140,8 +172,6 @@ class _Writer:
             choice["logprobs"] = self.logprobs(output.tokens, output.logprobs or [])
         if body.return_token_ids:
             choice["token_ids"] = output.tokens
-        if self.opening:
-            choice, self.opening = _joined([self.opening, choice]), None
         return choice
 
     def logprobs(self, tokens: list[int], scores: list[Any]) -> dict[str, list[Any]]:
@@ -169,42 +199,43 @@ class _Writer:
         }
 
 
-def _writers(
-    body: CompletionRequest, prepared: PreparedRequest, run: Run, tokenizer: Tokenizer
-) -> list[_Writer]:
-    writers = []
-    for given, generation, reply in zip(
-        _prompts(body), prepared.generations, run.replies, strict=True
-    ):
-        own = [_Writer(body, tokenizer) for _ in range(body.n)]
-        opening: dict[str, Any] = {}
-        if body.return_token_ids:
-            opening["prompt_token_ids"] = unpack(generation.prompt).tolist()
-        if body.echo:
-            opening["text"] = given if isinstance(given, str) else tokenizer.decode(given)
-            if body.logprobs is not None:
-                scorer = _Writer(body, tokenizer)
-                # Control tokens show in the echo, but not one that the tokenizer put in front.
-                tokens = unpack(generation.prompt).tolist()
-                unseen = not opening["text"].startswith(tokenizer.decode(tokens[:1]))
-                added = frozenset(tokens[:unseen]) & tokenizer.special_ids
-                scorer.offsets = Detokenizer(tokenizer, added)
-                opening["logprobs"] = scorer.logprobs(
-                    tokens, [None, *(reply.prompt_logprobs or [])]
-                )
-        for writer in own:
-            writer.opening = opening
-            writer.offsets.length = len(opening.get("text", ""))
-        writers += own
-    return writers
+class _Opening(Joined):
+    """What every choice of one prompt begins with."""
+
+    length = 0  # of its text
 
 
-def _joined(chunks: list[dict[str, Any]]) -> dict[str, Any]:
-    whole = chunks[0] | chunks[-1]
-    whole["text"] = "".join(chunk.get("text", "") for chunk in chunks)
-    if "token_ids" in whole:
-        whole["token_ids"] = [token for chunk in chunks for token in chunk.get("token_ids", [])]
-    if whole["logprobs"]:
-        tables = [chunk["logprobs"] for chunk in chunks if "logprobs" in chunk]
-        whole["logprobs"] = {key: [x for table in tables for x in table[key]] for key in tables[0]}
-    return whole
+async def _open(
+    body: CompletionRequest,
+    prepared: PreparedRequest,
+    prompt: int,
+    scores: list[Logprobs],
+    served: Served,
+) -> _Opening:
+    packed, given = prepared.generations[prompt].prompt, _prompts(body)[prompt]
+    lane = served.body_lanes.of(len(packed) * (1 + (body.logprobs or 0)))
+    work = partial(_opening, body, given, packed, scores, served.tokenizer)
+    return await lane.run(work, may_refuse=False)  # the request is running by now
+
+
+def _opening(
+    body: CompletionRequest, given: Any, packed: bytes, scores: list[Logprobs], tokenizer: Tokenizer
+) -> _Opening:
+    opening, tokens = _Opening(), unpack(packed).tolist()
+    if body.return_token_ids:
+        opening.add({"prompt_token_ids": tokens})
+    if not body.echo:
+        return opening
+    text = given if isinstance(given, str) else tokenizer.decode(given)
+    opening.add({"text": text})
+    opening.length = len(text)
+    if body.logprobs is not None:
+        scorer = _Writer(body, tokenizer)
+        # Control tokens show in the echo, but not one that the tokenizer put in front.
+        unseen = not text.startswith(tokenizer.decode(tokens[:1]))
+        scorer.offsets = Detokenizer(tokenizer, frozenset(tokens[:unseen]) & tokenizer.special_ids)
+        aligned = [None, *scores]
+        for start in range(0, len(tokens), _SCORED_AT_ONCE):
+            part = slice(start, start + _SCORED_AT_ONCE)
+            opening.add({"logprobs": scorer.logprobs(tokens[part], aligned[part])})
+    return opening

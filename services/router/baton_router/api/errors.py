@@ -4,6 +4,7 @@ import logging
 import traceback
 from typing import Any
 
+from baton.lanes import LaneFull
 from baton_router.generation import GenerationError
 
 log = logging.getLogger(__name__)
@@ -50,10 +51,16 @@ class ApiError(Exception):
         return on_server if self.status >= 500 else _TYPES.get(self.status, "invalid_request_error")
 
 
+def overloaded(problem: str) -> ApiError:
+    return ApiError(None, problem, 429, headers={"retry-after": "1"})
+
+
 def explain(error: Exception, request_id: str) -> ApiError:
     """What to tell the client about any exception."""
     if isinstance(error, ApiError):
         return error
+    if isinstance(error, LaneFull):
+        return overloaded(str(error))
     if isinstance(error, GenerationError):
         wait = error.retry_after_s
         headers = {} if wait is None else {"retry-after": str(wait)}

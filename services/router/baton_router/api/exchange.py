@@ -7,17 +7,31 @@ import asyncio
 import re
 import secrets
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 from time import monotonic
 from typing import Any
 
 import msgspec
 from starlette.types import Receive, Scope, Send
 
-from baton_router.api.errors import ApiError, explain
+from baton_router.api.errors import ApiError, explain, overloaded
 from baton_router.api.options import ApiOptions
 
 _REQUEST_ID = re.compile(rb"[\w.:=+/-]{1,128}")
+_WRITE_BYTES = 2**18
+# What a request holds up to here is bounded by the number of requests, and is never refused.
+_UNCOUNTED_BYTES = 2**20
 encode = msgspec.json.Encoder().encode
+
+Pieces = list[bytes | memoryview]  # of one text, which joining would copy
+
+
+@dataclass
+class Room:
+    """The memory that all large requests share, from their first byte to their reply's last."""
+
+    limit: int
+    held: int = 0
 
 
 def data_event(value: Any) -> bytes:
@@ -29,7 +43,9 @@ def named_event(value: dict[str, Any]) -> bytes:
 
 
 class Exchange:
-    def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
+    def __init__(
+        self, scope: Scope, receive: Receive, send: Send, room: Room | None = None
+    ) -> None:
         self.scope = scope
         self._receive = receive
         self._send = send
@@ -37,14 +53,28 @@ class Exchange:
         self.id = given.decode() if _REQUEST_ID.fullmatch(given) else secrets.token_hex(16)
         self.headers = {"x-request-id": self.id}
         self.body = b""
+        self._room = room or Room(0)
+        self._size = 0
+        self._held = 0  # the part of `_size` that `room` counts
         self._failure_event: Callable[[ApiError], bytes] | None = None
         self._waiting_since: float | None = None  # for the client to send or to read
 
+    def hold(self, more: int) -> None:
+        """Count bytes that stay in memory until the request ends, or refuse the request."""
+        self._size += more
+        if (growth := self._size - _UNCOUNTED_BYTES - self._held) > 0:
+            self._check_room(growth)
+            self._room.held += growth
+            self._held += growth
+
     async def reply(self, value: Any, status: int = 200) -> None:
-        body = encode(value)
-        self.headers |= {"content-type": "application/json", "content-length": str(len(body))}
+        await self.reply_encoded([encode(value)], status)
+
+    async def reply_encoded(self, pieces: Pieces, status: int = 200) -> None:
+        length = sum(map(len, pieces))
+        self.headers |= {"content-type": "application/json", "content-length": str(length)}
         await self._start(status)
-        await self.write(body, last=True)
+        await self.write_pieces(pieces, last=True)
 
     async def refuse(self, error: ApiError) -> None:
         if self._failure_event:
@@ -67,6 +97,18 @@ class Exchange:
         self._waiting_since = monotonic()
         await self._send({"type": "http.response.body", "body": data, "more_body": not last})
         self._waiting_since = None
+
+    async def write_pieces(self, pieces: Pieces, last: bool = False) -> None:
+        """A part at a time, with a turn for the other requests after each."""
+        part = bytearray()
+        for piece in pieces:
+            for start in range(0, len(piece), _WRITE_BYTES):
+                if len(part) >= _WRITE_BYTES:
+                    await self.write(bytes(part))
+                    await asyncio.sleep(0)
+                    part.clear()
+                part += piece[start : start + _WRITE_BYTES]
+        await self.write(bytes(part), last)
 
     async def serve(self, handler: "Handler", options: ApiOptions) -> None:
         loop = asyncio.get_running_loop()
@@ -101,6 +143,7 @@ class Exchange:
                 self.headers["connection"] = "close"
                 await self.refuse(ApiError(None, "The body stopped arriving.", 408))
         finally:
+            self._room.held -= self._held
             timer.cancel()
             if listener:
                 listener.cancel()
@@ -114,16 +157,26 @@ class Exchange:
             if not more:
                 self.body = b"".join(chunks)
                 return True
+            # Only what has arrived is held, or a client could take all the room with a header.
+            if declared > max(size, _UNCOUNTED_BYTES):
+                self._check_room(declared - _UNCOUNTED_BYTES - self._held)
             self._waiting_since = monotonic()
             message = await self._receive()
             self._waiting_since = None
             if message["type"] == "http.disconnect":
                 return False
             chunks.append(message.get("body", b""))
+            self.hold(len(chunks[-1]))
             size, more = size + len(chunks[-1]), message.get("more_body", False)
         raise ApiError(
             None, f"The body is over the limit of {limit} bytes (--max-body-bytes).", 413
         )
+
+    def _check_room(self, more: int) -> None:
+        room = self._room
+        if room.held + more > room.limit and room.held > self._held:  # alone, it always fits
+            problem = f"large requests hold {room.held} bytes (--max-held-bytes)"
+            raise overloaded(f"The server is overloaded: {problem}.")
 
     async def _start(self, status: int) -> None:
         headers = [(name.encode(), value.encode()) for name, value in self.headers.items()]
@@ -139,9 +192,10 @@ Handler = Callable[[Exchange], Awaitable[None]]
 class Endpoint:
     """Starlette hands a request straight to an endpoint that is not a function."""
 
-    def __init__(self, handler: Handler, options: ApiOptions) -> None:
+    def __init__(self, handler: Handler, options: ApiOptions, room: Room) -> None:
         self._handler = handler
+        self._room = room
         self._options = options
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await Exchange(scope, receive, send).serve(self._handler, self._options)
+        await Exchange(scope, receive, send, self._room).serve(self._handler, self._options)

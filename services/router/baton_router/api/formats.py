@@ -1,16 +1,14 @@
 """The forms that a reply can be held to: `response_format`, and vLLM's `structured_outputs`."""
 
-from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from baton_router.api.body import check_limit, load
+from baton_router.api.body import Loader, check_limit
 from baton_router.api.errors import ApiError
 from baton_router.api.exchange import encode
 from baton_router.api.options import ApiOptions
-from baton_router.text import trial
-from baton_router.text.grammar import ContentFormat, Grammar, GrammarTooLarge
+from baton_router.text.grammar import ContentFormat
 from baton_router.text.schema import Schema, depth
 
 ANY_OBJECT = ContentFormat("json", {"type": "object"})
@@ -20,7 +18,7 @@ class JsonSchema(Struct, kw_only=True):
     schema: Schema | None = None
     strict: bool | None = None
 
-    def answer(self, param: str) -> ContentFormat:
+    def content_format(self, param: str) -> ContentFormat:
         if self.schema is None:
             raise ApiError(f"{param}.schema", "this field is required.")
         return ContentFormat("json", self.schema, lenient=self.strict is False)
@@ -39,44 +37,39 @@ class StructuredOutputs(Struct, kw_only=True, forbid_unknown_fields=True):
 
 
 def requested_format(
-    format: ResponseFormat | None, structured: StructuredOutputs | None
+    format: ResponseFormat | None, structured: StructuredOutputs | None, options: ApiOptions
 ) -> tuple[ContentFormat | None, str]:
     """The form that is asked for, and the field that asks."""
-    answers = []
+    formats = []
     if format and format.type == "json_object":
-        answers.append(ANY_OBJECT)
+        formats.append(ANY_OBJECT)
     elif format and format.type == "json_schema":
-        answers.append((format.json_schema or JsonSchema()).answer("response_format.json_schema"))
+        formats.append(
+            (format.json_schema or JsonSchema()).content_format("response_format.json_schema")
+        )
     if not structured:
-        return next(iter(answers), None), "response_format"
+        return next(iter(formats), None), "response_format"
 
     if (schema := structured.json) is not None:
-        schema = load(schema, "structured_outputs.json") if isinstance(schema, str) else schema
+        if isinstance(schema, str):
+            schema = Loader(options).load(schema, "structured_outputs.json")
         if not isinstance(schema, dict):
             raise ApiError("structured_outputs.json", "expected a JSON schema.")
-        answers.append(ContentFormat("json", schema))
+        formats.append(ContentFormat("json", schema))
     if structured.regex:
-        answers.append(ContentFormat("regex", structured.regex))
+        formats.append(ContentFormat("regex", structured.regex))
     if structured.choice:
-        answers.append(ContentFormat("choice", structured.choice))
+        formats.append(ContentFormat("choice", structured.choice))
     if structured.json_object:
-        answers.append(ANY_OBJECT)
-    if len(answers) > 1:
+        formats.append(ANY_OBJECT)
+    if len(formats) > 1:
         raise ApiError("structured_outputs", "a reply can be held to only one form.")
-    return next(iter(answers), None), "structured_outputs"
+    return next(iter(formats), None), "structured_outputs"
 
 
-def check_schema(param: str, schema: Any, options: ApiOptions) -> None:
+def check_schema(param: str, schema: Any, options: ApiOptions) -> int:
+    """Returns its size in bytes."""
     check_limit(param, depth(schema), "levels", options.max_schema_depth, "--max-schema-depth")
-    check_limit(param, len(encode(schema)), "bytes", options.max_schema_bytes, "--max-schema-bytes")
-
-
-def tried(param: str, build: Callable[[], Grammar]) -> Grammar:
-    """Blocks: call it from a thread."""
-    try:
-        grammar = build()
-    except GrammarTooLarge:
-        raise ApiError(param, "Baton cannot enforce this: its grammar is too large.") from None
-    if fault := trial.fault(grammar.lark):
-        raise ApiError(param, f"Baton cannot enforce this: {fault}")
-    return grammar
+    size = len(encode(schema))
+    check_limit(param, size, "bytes", options.max_schema_bytes, "--max-schema-bytes")
+    return size

@@ -3,7 +3,11 @@
 import base64
 import binascii
 import hashlib
+import string
 import time
+from collections.abc import Callable
+from functools import partial
+from typing import TypeVar
 
 import httpx
 from msgspec.structs import replace
@@ -12,26 +16,53 @@ from baton.loading.images import ImageError, open_image
 from baton.protocol.images import Image
 from baton_router.api.body import check_limit
 from baton_router.api.errors import ApiError
+from baton_router.api.exchange import Exchange
 from baton_router.api.options import ApiOptions
 from baton_router.api.served import Served
 from baton_router.text.chat import ImagePart
 from baton_router.text.prompt import Prompt
 
 FETCH_S = 10.0  # for all of a request's images
+_SLICE_CHARS = 2**20
+_NOT_BASE64 = bytes(set(range(256)) - set(f"{string.ascii_letters}{string.digits}+/-_".encode()))
+
+T = TypeVar("T")
+Downloads = dict[str, bytes]  # files by their URLs
 
 
-def load_images(parts: list[ImagePart], served: Served) -> list[Image]:
-    """Each as an Image whose `start` is not known yet. Call it off the event loop."""
+class _NotDownloaded(Exception):
+    def __init__(self, parts: list[ImagePart]) -> None:
+        self.parts = parts
+
+
+async def prepare_with_images(
+    work: Callable[[Downloads], T], served: Served, exchange: Exchange
+) -> T:
+    """Work that meets URLs gives up its thread, and starts over once they have been fetched."""
+    try:
+        return await served.prepare(exchange, partial(work, {}))
+    except _NotDownloaded as missing:
+        parts = missing.parts
+    downloads = await served.fetch_lane.run(partial(_download, parts, served.options))
+    size = sum(len(downloads[part.url]) for part in parts)
+    exchange.hold(size)
+    return await served.body_lanes.of(len(exchange.body) + size).run(partial(work, downloads))
+
+
+def load_images(parts: list[ImagePart], served: Served, downloads: Downloads) -> list[Image]:
+    """Each as an Image whose `start` is not known yet. Call it inside `prepare_with_images`."""
     settings, options = served.source.images, served.options
     if not parts:
         return []
     if settings is None or not (served.prompter and served.prompter.template.image_marker):
         raise ApiError(parts[0].param, "this model is served for text only.")
     check_limit(parts[-1].param, len(parts), "images", options.max_images, "--max-images")
-    images, room, deadline = [], options.max_body_bytes, time.monotonic() + FETCH_S
+    if not downloads and (remote := [part for part in parts if part.url[:5].lower() != "data:"]):
+        raise _NotDownloaded(remote)
+    images = []
     for part in parts:
         try:
-            data = _read(part.url, options, room, deadline)
+            data = downloads[part.url] if part.url in downloads else _decode(part.url)
             width, height = open_image(data).size
             if width * height > options.max_image_pixels:
                 limit = f"{options.max_image_pixels} (--max-image-pixels)"
@@ -39,7 +70,6 @@ def load_images(parts: list[ImagePart], served: Served) -> list[Image]:
             columns, rows = settings.grid(width, height)
         except ImageError as error:
             raise ApiError(part.param, f"{error}.") from None
-        room -= len(data)
         digest = hashlib.sha256(data).digest()
         images.append(Image(0, columns * rows, max(columns, rows), digest, data))
     return images
@@ -62,16 +92,34 @@ def place_images(prompt: Prompt, images: list[Image], marker: int, param: str) -
     return Prompt(tokens + prompt.tokens[done:], hints, prompt.reasoning, tuple(placed))
 
 
-def _read(url: str, options: ApiOptions, room: int, deadline: float) -> bytes:
-    if url[:5].lower() != "data:":
-        return _fetch(url, options, room, deadline)
-    head, _, payload = url.partition(",")
-    if not head.lower().endswith(";base64"):
+def _decode(url: str) -> bytes:
+    """In slices, because the decoder holds the GIL."""
+    payload = url.find(",") + 1
+    if url[max(payload - 8, 0) : payload].lower() != ";base64,":
         raise ImageError("a data URL must be in base64")
+    parts, rest = [], b""
     try:
-        return base64.urlsafe_b64decode(payload + "==")
+        for start in range(payload, len(url), _SLICE_CHARS):
+            text = url[start : start + _SLICE_CHARS].encode("ascii")
+            text = rest + text.translate(None, _NOT_BASE64)
+            whole = len(text) // 4 * 4
+            parts.append(base64.urlsafe_b64decode(text[:whole]))
+            rest = text[whole:]
+        return b"".join([*parts, base64.urlsafe_b64decode(rest + b"==")])
     except (binascii.Error, ValueError):
         raise ImageError("its base64 is malformed") from None
+
+
+def _download(parts: list[ImagePart], options: ApiOptions) -> Downloads:
+    downloads: Downloads = {}
+    room, deadline = options.max_body_bytes, time.monotonic() + FETCH_S
+    for part in parts:
+        try:
+            downloads[part.url] = _fetch(part.url, options, room, deadline)
+        except ImageError as error:
+            raise ApiError(part.param, f"{error}.") from None
+        room -= len(downloads[part.url])
+    return downloads
 
 
 def _fetch(text: str, options: ApiOptions, room: int, deadline: float) -> bytes:

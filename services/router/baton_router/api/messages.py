@@ -9,8 +9,9 @@ import msgspec
 from baton_router.api.blocks import Block, Event, send_blocks
 from baton_router.api.errors import ApiError
 from baton_router.api.exchange import Exchange
+from baton_router.api.images import Downloads, prepare_with_images
 from baton_router.api.messages_request import CountTokensRequest, MessagesRequest
-from baton_router.api.prepare import prepared, render
+from baton_router.api.prepare import prepare_chat, render
 from baton_router.api.run import ChoiceOutput, Run, running
 from baton_router.api.served import Served
 from baton_router.api.tokens import MOST_TOKENS
@@ -24,18 +25,21 @@ _DELTAS = {
 
 
 async def create_message(served: Served, exchange: Exchange) -> None:
-    body = served.read(exchange, MessagesRequest)
-    planned = await prepared(body.to_spec(served.options), served, exchange)
+    read = partial(served.read, exchange, MessagesRequest)
+    body, prepared = await prepare_chat(read, served, exchange)
     exchange.headers["request-id"] = exchange.id
-    async with running(planned, served, exchange) as run:
+    async with running(prepared, served, exchange) as run:
         await send_blocks(run, _Messages(body, run), exchange, body.stream)
 
 
 async def count_tokens(served: Served, exchange: Exchange) -> None:
-    chat = served.read(exchange, CountTokensRequest).chat()
-    work = partial(render, chat, served, "messages", MOST_TOKENS, with_hints=False)
-    prompt = await served.prepare(exchange, work, slow=bool(chat.images))
-    await exchange.reply({"input_tokens": len(prompt.tokens)})
+    def count(downloads: Downloads) -> int:
+        chat = served.read(exchange, CountTokensRequest).chat()
+        return len(
+            render(chat, served, downloads, "messages", MOST_TOKENS, with_hints=False).tokens
+        )
+
+    await exchange.reply({"input_tokens": await prepare_with_images(count, served, exchange)})
 
 
 class _Messages:

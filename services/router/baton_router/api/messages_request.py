@@ -11,7 +11,7 @@ from msgspec import Meta, Struct
 from baton_router.api.body import Name, Positive
 from baton_router.api.errors import ApiError
 from baton_router.api.options import ApiOptions
-from baton_router.api.prepare import ChatSpec, Params, ToolChoice, call_arguments, function_tool
+from baton_router.api.prepare import ChatSpec, Params, ToolChoice, check_depth, function_tool
 from baton_router.api.sampling import SamplingBody, stop_strings
 from baton_router.text.chat import Call, Chat, ImagePart, Turn
 from baton_router.text.grammar import ContentFormat
@@ -139,8 +139,8 @@ class MessagesRequest(CountTokensRequest, kw_only=True):
             stops=stop_strings(self.stop_sequences or self.stop, options, "stop_sequences"),
             max_tokens=self.max_tokens,
             tool_choice=self._tool_choice(),
-            answer=ContentFormat("json", format.schema) if format else None,
-            params=Params(answer="output_config.format"),
+            content_format=ContentFormat("json", format.schema) if format else None,
+            params=Params(content_format="output_config.format"),
             fit_reply=True,
         )
 
@@ -159,7 +159,7 @@ def _turns(message: InputMessage, at: str) -> list[Turn]:
     if isinstance(message.content, str):
         return [Turn(message.role, [message.content])]
     own = Turn(message.role)
-    results = []
+    results, thoughts = [], []
     for index, block in enumerate(message.content):
         param = f"{at}.content[{index}]"
         if isinstance(block, Text):
@@ -174,10 +174,11 @@ def _turns(message: InputMessage, at: str) -> list[Turn]:
                 parts[0] = f"Error: {parts[0]}"
             results.append(Turn("tool", parts, call_id=block.tool_use_id))
         elif isinstance(block, ToolUse):
-            arguments = call_arguments(block.input, f"{param}.input")
-            own.calls.append(Call(block.id, block.name, arguments))
+            check_depth(f"{param}.input", block.input)
+            own.calls.append(Call(block.id, block.name, block.input or {}))
         elif isinstance(block, Thinking):
-            own.reasoning = (own.reasoning or "") + block.thinking
+            thoughts.append(block.thinking)
+    own.reasoning = "".join(thoughts) if thoughts else None
     return results if results and not own.parts else [*results, own]
 
 

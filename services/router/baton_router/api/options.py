@@ -6,7 +6,7 @@ from msgspec import Meta, Struct
 
 
 class ApiOptions(Struct, frozen=True, kw_only=True):
-    """What clients see of the model, who may call, and how much one request may spec."""
+    """What clients see of the model, who may call, and how much one request may ask for."""
 
     served_model_name: Annotated[
         tuple[str, ...],
@@ -37,6 +37,24 @@ class ApiOptions(Struct, frozen=True, kw_only=True):
         bool, Meta(description="Let the model choose whether to call a tool.")
     ] = True
     max_body_bytes: Annotated[int, Meta(ge=1, description="Largest request body.")] = 32 * 2**20
+    max_body_values: Annotated[
+        int,
+        Meta(
+            ge=1,
+            description="Most JSON values in a body. A string, key, array or object counts as 16.",
+        ),
+    ] = 5_000_000
+    max_reply_bytes: Annotated[
+        int, Meta(ge=1, description="Largest reply that is not streamed.")
+    ] = 2**28
+    max_held_bytes: Annotated[
+        int,
+        Meta(ge=1, description="Answer 429 while large requests and replies take this much room."),
+    ] = 2**30
+    max_preparing_requests: Annotated[
+        int,
+        Meta(ge=1, description="Answer 429 while this many wait for one kind of preparation."),
+    ] = 1024
     max_messages: Annotated[int, Meta(ge=1, description="Most messages in a chat.")] = 10_000
     max_tools: Annotated[int, Meta(ge=1, description="Most tools in a request.")] = 1024
     max_images: Annotated[int, Meta(ge=0, description="Most images in a request.")] = 64
@@ -53,6 +71,13 @@ class ApiOptions(Struct, frozen=True, kw_only=True):
     max_logprobs: Annotated[
         int, Meta(ge=0, description="Most alternatives reported beside a token.")
     ] = 20
+    max_echo_tokens: Annotated[
+        int,
+        Meta(
+            ge=1,
+            description="Most prompt tokens and logprobs that a reply's choices repeat.",
+        ),
+    ] = 2**21
     max_stop_strings: Annotated[int, Meta(ge=0, description="Most stop strings in a request.")] = 64
     max_stop_chars: Annotated[int, Meta(ge=1, description="Longest stop string.")] = 1024
     max_schema_bytes: Annotated[

@@ -1,17 +1,20 @@
 """The one chat request that the three chat routes are translated to, and its checks."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, Protocol, TypeVar
 
 from msgspec.structs import replace
 
 from baton.protocol.tokens import pack
-from baton_router.api.body import check_limit, load
+from baton_router.api.body import Loader, check_limit
 from baton_router.api.errors import ApiError
-from baton_router.api.exchange import Exchange
-from baton_router.api.formats import check_schema, tried
-from baton_router.api.images import load_images, place_images
+from baton_router.api.exchange import Exchange, encode
+from baton_router.api.formats import check_schema
+from baton_router.api.grammars import GrammarSpec, enforce
+from baton_router.api.images import Downloads, load_images, place_images, prepare_with_images
+from baton_router.api.options import ApiOptions
 from baton_router.api.run import PreparedRequest
 from baton_router.api.sampling import SamplingBody, sampling
 from baton_router.api.served import Served
@@ -34,7 +37,7 @@ class Params:
 
     messages: str = "messages"
     max_tokens: str = "max_tokens"
-    answer: str = "response_format"
+    content_format: str = "response_format"
 
 
 @dataclass
@@ -51,11 +54,18 @@ class ChatSpec:
     stops: list[str]
     max_tokens: int | None
     tool_choice: ToolChoice
-    answer: ContentFormat | None
+    content_format: ContentFormat | None
     params: Params = field(default_factory=Params)
     n: int = 1
     logprobs: int | None = None
     fit_reply: bool = False  # lower max_tokens to what the context leaves, and do not refuse it
+
+
+class ChatBody(Protocol):
+    def to_spec(self, options: ApiOptions) -> ChatSpec: ...
+
+
+C = TypeVar("C", bound=ChatBody)
 
 
 def function_tool(name: str, description: str | None, schema: Any, strict: bool | None) -> Any:
@@ -65,11 +75,15 @@ def function_tool(name: str, description: str | None, schema: Any, strict: bool 
     return {"type": "function", "function": function}
 
 
-def call_arguments(given: str | dict[str, Any] | None, param: str) -> dict[str, Any]:
-    arguments = (load(given, param) if given.strip() else None) if isinstance(given, str) else given
+def call_arguments(
+    given: str | dict[str, Any] | None, param: str, loader: Loader
+) -> dict[str, Any]:
+    arguments = given
+    if isinstance(given, str):
+        arguments = loader.load(given, param) if given.strip() else None
     if not isinstance(arguments, dict | None):
         raise ApiError(param, "expected a JSON object.")
-    _check_depth(param, arguments)
+    check_depth(param, arguments)
     return arguments or {}
 
 
@@ -79,7 +93,9 @@ def thinking_variables(effort: str | None, given: dict[str, Any]) -> dict[str, A
     return {"enable_thinking": effort != "none", "reasoning_effort": effort} | given
 
 
-def render(chat: Chat, served: Served, param: str, limit: int, with_hints: bool) -> Prompt:
+def render(
+    chat: Chat, served: Served, downloads: Downloads, param: str, limit: int, with_hints: bool
+) -> Prompt:
     options, prompter = served.options, served.prompter
     if prompter is None:
         problem = "the model has no chat template. Use /v1/completions, or set --chat-template."
@@ -90,14 +106,14 @@ def render(chat: Chat, served: Served, param: str, limit: int, with_hints: bool)
     check_limit("tools", len(chat.tools), "tools", options.max_tools, "--max-tools")
     for index, tool in enumerate(chat.tools):
         check_schema(f"tools[{index}]", tool["function"].get("parameters"), options)
-    _check_depth("chat_template_kwargs", chat.variables)
+    check_depth("chat_template_kwargs", chat.variables)
     if taken := sorted(prompter.template.reserved & chat.variables.keys()):
         raise ApiError(f"chat_template_kwargs.{taken[0]}", "this name is reserved.")
     for turn in chat.turns:
         shown = [part for part in turn.parts if isinstance(part, ImagePart)]
         if shown and turn.role not in ("user", "tool"):
             raise ApiError(shown[0].param, "only a user or a tool can show an image.")
-    images = load_images(chat.images, served)
+    images = load_images(chat.images, served, downloads)
     try:
         prompt = prompter.prompt(
             chat, limit - sum(image.length - 1 for image in images), with_hints
@@ -111,8 +127,22 @@ def render(chat: Chat, served: Served, param: str, limit: int, with_hints: bool)
     return prompt
 
 
-async def prepared(spec: ChatSpec, served: Served, exchange: Exchange) -> PreparedRequest:
-    options, choice = served.options, spec.tool_choice
+async def prepare_chat(
+    read: Callable[[], C], served: Served, exchange: Exchange
+) -> tuple[C, PreparedRequest]:
+    def work(downloads: Downloads) -> tuple[C, PreparedRequest, list[GrammarSpec]]:
+        body = read()
+        return body, *_prepare(body.to_spec(served.options), served, downloads, exchange.id)
+
+    served.check_room()
+    body, prepared, grammars = await prepare_with_images(work, served, exchange)
+    return body, await enforce(prepared, grammars, served, exchange)
+
+
+def _prepare(
+    spec: ChatSpec, served: Served, downloads: Downloads, request_id: str
+) -> tuple[PreparedRequest, list[GrammarSpec]]:
+    options, body, params, choice = served.options, spec.body, spec.params, spec.tool_choice
     check_limit("n", spec.n, "choices", options.max_choices, "--max-choices")
     logprobs = spec.logprobs or 0
     check_limit("top_logprobs", logprobs, "alternatives", options.max_logprobs, "--max-logprobs")
@@ -120,51 +150,41 @@ async def prepared(spec: ChatSpec, served: Served, exchange: Exchange) -> Prepar
     functions = _callable(spec, served)
     declared = (tool["function"] for tool in spec.chat.tools)
     strict = frozenset(f["name"] for f in declared if f.get("strict") and f["name"] in functions)
-    enforced = bool(spec.answer or strict or choice.only or choice.mode == "required")
+    enforced = bool(spec.content_format or strict or choice.only or choice.mode == "required")
     if enforced and spec.chat.continue_last:
         problem = "a format or a call cannot be enforced on a message that is continued."
-        raise ApiError(spec.params.messages, problem)
-    work = partial(_prepared, spec, served, exchange.id, functions, strict if enforced else None)
-    return await served.prepare(exchange, work, slow=enforced or bool(spec.chat.images))
+        raise ApiError(params.messages, problem)
+    content = spec.content_format
+    format_size = check_schema(params.content_format, content.value, options) if content else 0
 
-
-def _prepared(
-    spec: ChatSpec,
-    served: Served,
-    request_id: str,
-    functions: Functions,
-    strict: frozenset[str] | None,
-) -> PreparedRequest:
-    """`strict` is None where the reply needs no grammar."""
-    body, params, choice = spec.body, spec.params, spec.tool_choice
-    if spec.answer:
-        check_schema(params.answer, spec.answer.value, served.options)
-    prompt = render(spec.chat, served, params.messages, served.max_model_len, with_hints=True)
+    limit = served.max_model_len
+    prompt = render(spec.chat, served, downloads, params.messages, limit, with_hints=True)
     assert served.prompter
     length, asked = len(prompt.tokens), spec.max_tokens
     if asked and spec.fit_reply:
-        asked = min(asked, served.max_model_len - length)
+        asked = min(asked, limit - length)
     max_tokens = served.reply_length(length, asked, params.messages, params.max_tokens)
 
     added = served.tokenizer.added
     syntax = Syntax(prompt.reasoning, served.prompter.template.calls, functions, choice.parallel)
-    grammar = None
-    if strict is not None:
-        if spec.answer and functions:  # tried alone first, so that a fault names the right field
-            tried(params.answer, partial(build, added, None, spec.answer))
-        whole = partial(build, added, syntax, spec.answer, choice.mode == "required", strict)
-        grammar = tried("tools" if functions else params.answer, whole)
+    grammars = []
+    if content:
+        alone = partial(build, added, None if functions else syntax, content)
+        grammars.append(GrammarSpec(params.content_format, format_size, alone))
+    if enforced and functions:
+        whole = partial(build, added, syntax, content, choice.mode == "required", strict)
+        grammars.append(GrammarSpec("tools", format_size + len(encode(functions)), whole))
     if spec.chat.tools and choice.mode == "none" and syntax.calls.opener in added:
         # The tools stay in the prompt, for the cache's sake, so the model may still try one.
         body = replace(body, logit_bias={added[syntax.calls.opener]: -100.0} | body.logit_bias)
 
-    chosen = sampling(body, served.source, max_tokens, grammar, spec.logprobs)
+    chosen = sampling(body, served.source, max_tokens, enforced, spec.logprobs)
     tokens = pack(prompt.tokens)
     generation = Generation(
         request_id, tokens, chosen, spec.n, body.cache_salt, prompt.hints, prompt.images
     )
     plain = syntax.reasoning == "closed" and not functions
-    return PreparedRequest([generation], body, spec.stops, None if plain else syntax)
+    return PreparedRequest([generation], body, spec.stops, None if plain else syntax), grammars
 
 
 def _callable(spec: ChatSpec, served: Served) -> Functions:
@@ -182,6 +202,6 @@ def _callable(spec: ChatSpec, served: Served) -> Functions:
     return {} if choice.mode == "none" else functions
 
 
-def _check_depth(param: str, value: Any) -> None:
+def check_depth(param: str, value: Any) -> None:
     if depth(value) > _DEEPEST_VALUE:
         raise ApiError(param, f"it is nested more than {_DEEPEST_VALUE} levels deep.")

@@ -3,13 +3,14 @@
 import itertools
 import secrets
 import time
+from functools import partial
 from typing import Any
 
 from baton.protocol.messages import Sampling
 from baton_router.api.blocks import Block, Event, send_blocks
 from baton_router.api.errors import ApiError
 from baton_router.api.exchange import Exchange
-from baton_router.api.prepare import prepared
+from baton_router.api.prepare import prepare_chat
 from baton_router.api.responses_request import ResponsesRequest
 from baton_router.api.run import ChoiceOutput, Run, running
 from baton_router.api.served import Served
@@ -23,10 +24,10 @@ _TEXT_EVENTS = {
 
 
 async def respond(served: Served, exchange: Exchange) -> None:
-    body = served.read(exchange, ResponsesRequest)
-    planned = await prepared(body.to_spec(served.options), served, exchange)
-    async with running(planned, served, exchange) as run:
-        dialect = _Responses(body, planned.generations[0].sampling, run)
+    read = partial(served.read, exchange, ResponsesRequest)
+    body, prepared = await prepare_chat(read, served, exchange)
+    async with running(prepared, served, exchange) as run:
+        dialect = _Responses(body, prepared.generations[0].sampling, run)
         await send_blocks(run, dialect, exchange, body.stream)
 
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec import Meta, Struct
 
-from baton_router.api.body import Name, Positive
+from baton_router.api.body import Loader, Name, Positive
 from baton_router.api.chat_request import Effort
 from baton_router.api.errors import ApiError
 from baton_router.api.formats import ANY_OBJECT, JsonSchema
@@ -116,8 +116,9 @@ class ResponsesRequest(SamplingBody, kw_only=True):
         if isinstance(self.input, str):
             turns.append(Turn("user", [self.input]))
         else:
+            loader = Loader(options)
             for index, item in enumerate(self.input):
-                _add(turns, item, f"input[{index}]")
+                _add(turns, item, f"input[{index}]", loader)
         tools = [function_tool(t.name, t.description, t.parameters, t.strict) for t in self.tools]
         effort = self.reasoning.effort if self.reasoning else None
         return ChatSpec(
@@ -126,7 +127,7 @@ class ResponsesRequest(SamplingBody, kw_only=True):
             stops=stop_strings(self.stop, options),
             max_tokens=self.max_output_tokens,
             tool_choice=self._tool_choice(),
-            answer=self._answer(),
+            content_format=self._content_format(),
             params=Params("input", "max_output_tokens", "text.format"),
         )
 
@@ -139,14 +140,14 @@ class ResponsesRequest(SamplingBody, kw_only=True):
             return ToolChoice(choice.mode, names, self.parallel_tool_calls)
         return ToolChoice(choice, None, self.parallel_tool_calls)
 
-    def _answer(self) -> ContentFormat | None:
+    def _content_format(self) -> ContentFormat | None:
         format = self.text.format if self.text else None
         if format is None or format.type == "text":
             return None
-        return ANY_OBJECT if format.type == "json_object" else format.answer("text.format")
+        return ANY_OBJECT if format.type == "json_object" else format.content_format("text.format")
 
 
-def _add(turns: list[Turn], item: InputItem, at: str) -> None:
+def _add(turns: list[Turn], item: InputItem, at: str, loader: Loader) -> None:
     """An assistant's reasoning, text and calls are separate items, but one turn."""
     kind = item.type or "message"
     if kind == "function_call_output":
@@ -171,7 +172,7 @@ def _add(turns: list[Turn], item: InputItem, at: str) -> None:
     elif item.name is None:
         raise ApiError(f"{at}.name", "this field is required.")
     else:
-        arguments = call_arguments(item.arguments, f"{at}.arguments")
+        arguments = call_arguments(item.arguments, f"{at}.arguments", loader)
         last.calls.append(Call(item.call_id or "", item.name, arguments))
 
 

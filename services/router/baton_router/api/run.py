@@ -2,8 +2,9 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import aclosing, asynccontextmanager
+from contextlib import aclosing, asynccontextmanager, closing
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 from baton.protocol import tokens as packed
@@ -11,12 +12,15 @@ from baton.protocol.messages import Logprobs
 from baton_router.api.exchange import Exchange
 from baton_router.api.sampling import SamplingBody
 from baton_router.api.served import Served
-from baton_router.generation import Backend, Delta, Generation, Reply
+from baton_router.generation import Delta, Generation, Reply
 from baton_router.text.detokenizer import Detokenizer
 from baton_router.text.parser import END_THINK, THINK, Parser, Syntax
 from baton_router.text.scanner import Piece
 
 Finish = Literal["stop", "length", "tool_calls"]
+
+# A reader that never has to wait for its client or its worker lets others run this often.
+_TURN_TOKENS = 256
 
 
 @dataclass(frozen=True)
@@ -86,90 +90,54 @@ class _Choice:
 
 
 class Run:
-    """A prepared whose every prompt has produced a token, so that its status can be 200."""
+    """A request that has produced its first token, so that its status can be 200."""
 
-    def __init__(self, prepared: PreparedRequest, served: Served, replies: list[Reply]) -> None:
-        self.replies = replies
+    def __init__(self, prepared: PreparedRequest, served: Served, reply: Reply) -> None:
+        self.reply = reply
         self.n = prepared.generations[0].n
         hidden = served.tokenizer.special_ids if prepared.body.skip_special_tokens else frozenset()
         if syntax := prepared.syntax:
             markers = [THINK, END_THINK] if syntax.reasoning != "closed" else []
             markers += [syntax.calls.opener, syntax.calls.closer] if syntax.functions else []
             hidden -= {served.tokenizer.added.get(marker) for marker in markers}
-        self._choices = [_Choice(i, prepared, served, hidden) for i in range(self.n * len(replies))]
+        self._new_choice = partial(_Choice, prepared=prepared, served=served, hidden=hidden)
         self.prompt_tokens = sum(packed.count(each.prompt) for each in prepared.generations)
-        self.cached_tokens = sum(reply.cached_tokens for reply in replies)
-        self.outputs = self._steps(0) if len(replies) == 1 else self._merged_steps()
+        self.completion_tokens = 0
+        self.reasoning_tokens = 0
+        self.outputs = self._outputs()
 
     @property
-    def completion_tokens(self) -> int:
-        return sum(choice.tokens for choice in self._choices)
+    def cached_tokens(self) -> int:
+        return self.reply.cached_tokens
 
-    @property
-    def reasoning_tokens(self) -> int:
-        return sum(choice.reasoning_tokens for choice in self._choices)
-
-    async def _steps(self, prompt: int) -> AsyncGenerator[ChoiceOutput, None]:
-        reply, choices = self.replies[prompt], self._choices[prompt * self.n :]
-        async for delta in reply:
-            output = choices[delta.choice].output(delta)
+    async def _outputs(self) -> AsyncGenerator[ChoiceOutput, None]:
+        choices: dict[int, _Choice] = {}
+        turn_ends = _TURN_TOKENS
+        async for delta in self.reply:
+            if delta.choice not in choices:
+                choices[delta.choice] = self._new_choice(delta.choice)
+            choice = choices[delta.choice]
+            reasoning_before = choice.reasoning_tokens
+            output = choice.output(delta)
+            self.completion_tokens += len(output.tokens)
+            self.reasoning_tokens += choice.reasoning_tokens - reasoning_before
             if output.finish and not delta.finish:
-                reply.stop(delta.choice)
+                self.reply.stop(delta.choice)
             yield output
-
-    async def _merged_steps(self) -> AsyncGenerator[ChoiceOutput, None]:
-        queue: asyncio.Queue[ChoiceOutput | Exception] = asyncio.Queue(len(self.replies))
-
-        async def forward(prompt: int) -> None:
-            try:
-                async for output in self._steps(prompt):
-                    await queue.put(output)
-            except Exception as error:
-                await queue.put(error)
-
-        tasks = [asyncio.create_task(forward(prompt)) for prompt in range(len(self.replies))]
-        unfinished = len(self._choices)
-        try:
-            while unfinished:
-                output = await queue.get()
-                if isinstance(output, Exception):
-                    raise output
-                unfinished -= output.finish is not None
-                yield output
-        finally:
-            for task in tasks:
-                task.cancel()
+            if self.completion_tokens >= turn_ends:
+                turn_ends = self.completion_tokens + _TURN_TOKENS
+                await asyncio.sleep(0)
 
 
 @asynccontextmanager
 async def running(
     prepared: PreparedRequest, served: Served, exchange: Exchange
 ) -> AsyncIterator[Run]:
-    replies: dict[int, Reply] = {}
-    try:
-        await _start(prepared.generations, served.backend, replies)
-        run = Run(prepared, served, [replies[prompt] for prompt in sorted(replies)])
-        exchange.headers["x-baton-decode"] = replies[0].decode_id
-        if replies[0].prefill_id:
-            exchange.headers["x-baton-prefill"] = replies[0].prefill_id
+    exchange.body = b""
+    with closing(await served.backend.start(*prepared.generations)) as reply:
+        run = Run(prepared, served, reply)
+        exchange.headers["x-baton-decode"] = reply.decode_id
+        if reply.prefill_id:
+            exchange.headers["x-baton-prefill"] = reply.prefill_id
         async with aclosing(run.outputs):
             yield run
-    finally:
-        for reply in replies.values():
-            reply.close()
-
-
-async def _start(generations: list[Generation], backend: Backend, into: dict[int, Reply]) -> None:
-    """Replies go straight `into` the caller's hands, so that a failure of another leaks none."""
-
-    async def start(prompt: int) -> None:
-        into[prompt] = await backend.start(generations[prompt])
-
-    if len(generations) == 1:
-        return await start(0)
-    try:
-        async with asyncio.TaskGroup() as group:
-            for prompt in range(len(generations)):
-                group.create_task(start(prompt))
-    except ExceptionGroup as failures:
-        raise failures.exceptions[0] from None

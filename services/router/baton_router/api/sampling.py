@@ -13,7 +13,6 @@ from baton.protocol.messages import Sampling
 from baton_router.api.body import Body, Count, Token, check_limit
 from baton_router.api.errors import ApiError
 from baton_router.api.options import ApiOptions
-from baton_router.text.grammar import Grammar
 
 Share = Annotated[float, Meta(ge=0, le=1)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
@@ -68,19 +67,29 @@ def check_tokens(param: str, highest: int, source: ModelSource) -> None:
         raise ApiError(param, f"token {highest} is outside the vocabulary of {source.vocab_size}.")
 
 
+def check_min_tokens(body: SamplingBody, max_tokens: int) -> None:
+    if body.min_tokens > max_tokens:
+        raise ApiError("min_tokens", f"the reply may have only {max_tokens} tokens.")
+
+
+def choose_seed(body: SamplingBody) -> int:
+    seed = random.getrandbits(64) if body.seed in (None, -1) else body.seed or 0
+    return (seed + 2**63) % 2**64 - 2**63
+
+
 def sampling(
     body: SamplingBody,
     source: ModelSource,
     max_tokens: int,
-    grammar: Grammar | None = None,
+    constrained: bool,
     logprobs: int | None = None,
     prompt_logprobs: int | None = None,
 ) -> Sampling:
+    """Without the grammar, which a `constrained` reply gets once it has been tried."""
     check_tokens("logit_bias", max(body.logit_bias, default=0), source)
     check_tokens("stop_token_ids", max(body.stop_token_ids, default=0), source)
-    if body.min_tokens > max_tokens:
-        raise ApiError("min_tokens", f"the reply may have only {max_tokens} tokens.")
-    if body.min_tokens and grammar:
+    check_min_tokens(body, max_tokens)
+    if body.min_tokens and constrained:
         raise ApiError("min_tokens", "it cannot be kept while a format or a call is enforced.")
 
     chosen: dict[str, Any] = {}
@@ -95,18 +104,15 @@ def sampling(
         chosen["top_k"] = 0
 
     # Once a grammar is complete it allows nothing but an end token.
-    ends = () if body.ignore_eos and not grammar else source.eos_tokens
-    seed = random.getrandbits(64) if body.seed in (None, -1) else body.seed or 0
+    ends = () if body.ignore_eos and not constrained else source.eos_tokens
     return Sampling(
         max_tokens=max_tokens,
-        seed=(seed + 2**63) % 2**64 - 2**63,
+        seed=choose_seed(body),
         min_tokens=body.min_tokens,
         stop_tokens=tuple(dict.fromkeys([*ends, *body.stop_token_ids])),
         frequency_penalty=body.frequency_penalty,
         logit_bias=body.logit_bias,
         logprobs=logprobs if logprobs is None else min(logprobs, source.vocab_size),
         prompt_logprobs=prompt_logprobs,
-        grammar=grammar.lark if grammar else None,
-        grammar_after=grammar.after if grammar else None,
         **chosen,
     )

@@ -1,11 +1,10 @@
 """What every route needs: the model's text side, the limits, and the way to the fleet."""
 
-import asyncio
 import time
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
+from baton.lanes import Lane, Lanes
 from baton.loading.source import ModelSource
 from baton_router.api.body import B, decode
 from baton_router.api.errors import ApiError
@@ -18,8 +17,11 @@ from baton_router.text.tokenizer import Tokenizer
 
 T = TypeVar("T")
 
-# A request up to this size is prepared in about a millisecond, with no wait for a thread.
-_SMALL_BYTES = 2048
+# Threads, by the size in bytes above which work goes to them. The largest bodies get one, which
+# bounds the memory that they take while they are decoded and tokenized.
+_BODY_THREADS = {0: 2, 2**15: 4, 2**21: 1}
+_GRAMMAR_THREADS = {0: 2, 2**14: 1}
+_FETCH_THREADS = 16
 
 
 class Served:
@@ -34,7 +36,11 @@ class Served:
         if text := find_source(self.tokenizer, options.chat_template):
             formats = options.tool_call_parser, options.reasoning_parser
             self.prompter = Prompter(self.tokenizer, ChatTemplate(self.tokenizer, text, *formats))
-        self._threads = ThreadPoolExecutor(8, "prepare")
+        capacity = options.max_preparing_requests
+        self.body_lanes = Lanes("bodies", _BODY_THREADS, capacity)
+        self.grammar_lanes = Lanes("schemas", _GRAMMAR_THREADS, capacity)
+        self.trial_lanes = Lanes("grammars", _GRAMMAR_THREADS, capacity)
+        self.fetch_lane = Lane("downloads", _FETCH_THREADS, capacity)
 
     @property
     def max_model_len(self) -> int:
@@ -42,7 +48,8 @@ class Served:
         return min(own, self.backend.max_model_len or own)
 
     def read(self, exchange: Exchange, kind: type[B]) -> B:
-        body = decode(exchange.body, kind)
+        """Call it inside `prepare`."""
+        body = decode(exchange.body, kind, self.options)
         body.model = self.named(body.model or self.names[0])
         return body
 
@@ -52,11 +59,13 @@ class Served:
             raise ApiError("model", problem, 404, "model_not_found")
         return name
 
-    async def prepare(self, exchange: Exchange, work: Callable[[], T], slow: bool = False) -> T:
-        """Do work that grows with the request where it stalls no stream."""
-        if not slow and len(exchange.body) <= _SMALL_BYTES:
-            return work()
-        return await asyncio.get_running_loop().run_in_executor(self._threads, work)
+    def check_room(self) -> None:
+        """Refuse a request that the fleet has no room for, before any work is spent on it."""
+        self.backend.check_room(preparing=self.body_lanes.of(0).pending)
+
+    async def prepare(self, exchange: Exchange, work: Callable[[], T]) -> T:
+        """Do work that grows with the body where it stalls no stream."""
+        return await self.body_lanes.of(len(exchange.body)).run(work)
 
     def shown_ids(self, tokens: Iterable[int]) -> list[int]:
         """A prompt's ids as clients know them: an image is a run of the model's image token."""

@@ -3,7 +3,6 @@
 # msgspec copies an empty default for each instance.
 # ruff: noqa: RUF012
 
-from functools import partial
 from typing import Annotated, Any
 
 from msgspec import Meta
@@ -11,7 +10,8 @@ from msgspec import Meta
 from baton_router.api.body import Body, Token
 from baton_router.api.chat_request import ChatMessage, Tool, to_chat
 from baton_router.api.errors import ApiError
-from baton_router.api.exchange import Exchange
+from baton_router.api.exchange import Exchange, encode
+from baton_router.api.images import Downloads, prepare_with_images
 from baton_router.api.prepare import render
 from baton_router.api.sampling import check_tokens
 from baton_router.api.served import Served
@@ -37,12 +37,13 @@ class DetokenizeRequest(Body, kw_only=True):
 
 
 async def tokenize(served: Served, exchange: Exchange) -> None:
-    body = served.read(exchange, TokenizeRequest)
-    work = partial(_tokenize, body, served)
-    await exchange.reply(await served.prepare(exchange, work, slow=body.messages is not None))
+    def work(downloads: Downloads) -> bytes:
+        return encode(_tokenize(served.read(exchange, TokenizeRequest), served, downloads))
+
+    await _reply(await prepare_with_images(work, served, exchange), exchange)
 
 
-def _tokenize(body: TokenizeRequest, served: Served) -> dict[str, Any]:
+def _tokenize(body: TokenizeRequest, served: Served, downloads: Downloads) -> dict[str, Any]:
     tokenizer = served.tokenizer
     if body.prompt is not None and body.messages is None:
         try:
@@ -60,8 +61,9 @@ def _tokenize(body: TokenizeRequest, served: Served) -> dict[str, Any]:
             body.chat_template_kwargs,
             body.add_generation_prompt,
             body.continue_final_message,
+            served.options,
         )
-        prompt = render(chat, served, "messages", MOST_TOKENS, with_hints=False)
+        prompt = render(chat, served, downloads, "messages", MOST_TOKENS, with_hints=False)
         tokens = served.shown_ids(prompt.tokens)
     else:
         raise ApiError("prompt", "give either `prompt` or `messages`.")
@@ -74,7 +76,14 @@ def _tokenize(body: TokenizeRequest, served: Served) -> dict[str, Any]:
 
 
 async def detokenize(served: Served, exchange: Exchange) -> None:
-    tokens = served.read(exchange, DetokenizeRequest).tokens
-    check_tokens("tokens", max(tokens, default=0), served.source)
-    text = await served.prepare(exchange, partial(served.tokenizer.decode, tokens))
-    await exchange.reply({"prompt": text})
+    def work() -> bytes:
+        tokens = served.read(exchange, DetokenizeRequest).tokens
+        check_tokens("tokens", max(tokens, default=0), served.source)
+        return encode({"prompt": served.tokenizer.decode(tokens)})
+
+    await _reply(await served.prepare(exchange, work), exchange)
+
+
+async def _reply(encoded: bytes, exchange: Exchange) -> None:
+    exchange.hold(len(encoded))
+    await exchange.reply_encoded([memoryview(encoded)])

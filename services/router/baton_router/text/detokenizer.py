@@ -1,9 +1,9 @@
 """Turns a reply's tokens into text as they come: whole characters only, cut at a stop string."""
 
+from bisect import bisect_right
 from codecs import utf_8_decode
 from collections.abc import Sequence
 
-from baton_router.text.scanner import unfinished
 from baton_router.text.tokenizer import Tokenizer
 
 
@@ -17,7 +17,7 @@ class Detokenizer:
     ) -> None:
         self._spell = tokenizer.spell
         self._hidden = hidden
-        self._stops = stops
+        self._stops = sorted(stops)
         self._keep_stop = keep_stop
         self._partial = b""  # the first bytes of a character
         self._held = ""  # what may be the start of a stop string
@@ -46,6 +46,13 @@ class Detokenizer:
             end, minus_length = min(ends)
             self.stop = text[end + minus_length : end]
             return text[: end if self._keep_stop else end + minus_length]
-        certain = min(unfinished(text, stop) for stop in self._stops)
+        # What is held only loses its front, so each character is tried as a beginning about once.
+        certain = 0
+        while certain < len(text) and not self._begins_a_stop(text[certain:]):
+            certain += 1
         self._held = text[certain:]
         return text[:certain]
+
+    def _begins_a_stop(self, text: str) -> bool:
+        after = bisect_right(self._stops, text)
+        return after < len(self._stops) and self._stops[after].startswith(text)

@@ -44,17 +44,17 @@ class Grammar:
 def build(
     added: dict[str, int],
     syntax: Syntax | None,
-    answer: ContentFormat | None,
+    content_format: ContentFormat | None,
     must_call: bool = False,
     strict: frozenset[str] = frozenset(),
 ) -> Grammar:
     """`added` has the tokenizer's added tokens, and `strict` names the strict functions."""
     writer = _Writer(added)
     options = []
-    if answer and not must_call:
-        options.append(writer.answer(answer))
+    if content_format and not must_call:
+        options.append(writer.content_format(content_format))
     if syntax and syntax.functions:
-        calls = writer.calls(syntax, strict, after_prose=not answer and not must_call)
+        calls = writer.calls(syntax, strict, after_prose=not content_format and not must_call)
         options.append(calls)
     start = writer.rule(" | ".join(options))
 
@@ -110,12 +110,12 @@ class _Writer:
             "%json " + json.dumps(_enforceable(schema, lenient) | {"x-guidance": options})
         )
 
-    def answer(self, answer: ContentFormat) -> str:
-        if answer.kind == "json":
-            return self.json(answer.value, answer.lenient)
-        if answer.kind == "regex":
-            return self.lexeme(f"/{regex_to_lark(answer.value, 'dw')}/")
-        return self.lexeme(" | ".join(map(_quote, answer.value)))
+    def content_format(self, content_format: ContentFormat) -> str:
+        if content_format.kind == "json":
+            return self.json(content_format.value, content_format.lenient)
+        if content_format.kind == "regex":
+            return self.lexeme(f"/{regex_to_lark(content_format.value, 'dw')}/")
+        return self.lexeme(" | ".join(map(_quote, content_format.value)))
 
     def calls(self, syntax: Syntax, strict: frozenset[str], after_prose: bool) -> str:
         calls = syntax.calls

@@ -6,6 +6,7 @@ import secrets
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from baton.errors import SetupError
 # them. The normalizer, which runs after that search, takes it out again. Clients cannot guess it.
 _DISGUISE = "z" + secrets.token_hex(8)
 _SLICE_CHARS = 2**19
+_SEARCH_CHARS = 2**16
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
 
 
@@ -115,16 +117,29 @@ class Disguise:
                 starts.setdefault(token[0], []).append(re.escape(token[1:]))
         choices = [f"{re.escape(first)}(?={'|'.join(rests)})" for first, rests in starts.items()]
         self._pattern = re.compile("|".join(choices) or "(?!)")
+        self._longest = max((len(rest) for rests in starts.values() for rest in rests), default=0)
 
     def __call__(self, value: Any) -> Any:
         """Takes any JSON value."""
         if isinstance(value, str):
-            return self._pattern.sub(rf"\g<0>{_DISGUISE}", value)
+            return self._disguised(value)
         if isinstance(value, dict):
             return {self(key): self(item) for key, item in value.items()}
         if isinstance(value, list):
             return [self(item) for item in value]
         return value
+
+    def _disguised(self, text: str) -> str:
+        """In slices, because a search holds the GIL until it finds something."""
+        parts = []
+        for start in range(0, len(text), _SEARCH_CHARS):
+            end = start + _SEARCH_CHARS
+            cuts = [
+                match.end() for match in self._pattern.finditer(text, start, end + self._longest)
+            ]
+            edges = [start, *(cut for cut in cuts if cut <= end), end]
+            parts.append(_DISGUISE.join([text[a:b] for a, b in pairwise(edges)]))
+        return "".join(parts)
 
 
 def _load(folder: Path) -> Any:

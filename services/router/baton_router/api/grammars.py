@@ -1,0 +1,50 @@
+"""Gives a prepared request its grammar, in lanes that no request without one waits in."""
+
+import dataclasses
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from baton_router.api.errors import ApiError
+from baton_router.api.exchange import Exchange
+from baton_router.api.run import PreparedRequest
+from baton_router.api.served import Served
+from baton_router.text import trial
+from baton_router.text.grammar import Grammar, GrammarTooLarge
+
+
+class GrammarSpec(NamedTuple):
+    param: str  # the field to blame if it cannot be enforced
+    size: int  # of its schemas, in bytes
+    build: Callable[[], Grammar]
+
+
+async def enforce(
+    prepared: PreparedRequest, specs: list[GrammarSpec], served: Served, exchange: Exchange
+) -> PreparedRequest:
+    """The last of `specs` is enforced. Any before it are its parts, to find the one at fault."""
+    if not specs:
+        return prepared
+    for spec in specs:
+        grammar, has_passed = await served.grammar_lanes.of(spec.size).run(partial(_build, spec))
+        lane = served.trial_lanes.of(len(grammar.lark))
+        if not has_passed and (fault := await lane.run(partial(trial.fault, grammar.lark))):
+            raise ApiError(spec.param, f"Baton cannot enforce this: {fault}")
+    exchange.hold(len(grammar.lark))
+    generations = [
+        dataclasses.replace(
+            each, sampling=replace(each.sampling, grammar=grammar.lark, grammar_after=grammar.after)
+        )
+        for each in prepared.generations
+    ]
+    return dataclasses.replace(prepared, generations=generations)
+
+
+def _build(spec: GrammarSpec) -> tuple[Grammar, bool]:
+    try:
+        grammar = spec.build()
+    except GrammarTooLarge:
+        raise ApiError(spec.param, "Baton cannot enforce this: its grammar is too large.") from None
+    return grammar, trial.has_passed(grammar.lark)
