@@ -94,6 +94,16 @@ def test_preempted_streams_with_images_match(folder, server):
         assert_sees(folder, response, image)
 
 
+def test_every_choice_of_a_request_sees_its_image_and_keeps_its_rules(folder, server):
+    image, pattern = noise(30, 30, 9), "[0-9]{5}"
+    fields = {"n": 5, "logit_bias": {22: 100}, "structured_outputs": {"regex": pattern}}
+    choices = ask(server, part(saved(image)), **fields).json()["choices"]
+    assert [choice["token_ids"][:5] for choice in choices] == [[22] * 5] * 5
+    response = ask(server, part(saved(image)), n=5, max_tokens=70)
+    assert len({tuple(choice["token_ids"]) for choice in response.json()["choices"]}) == 1
+    assert_sees(folder, response, image)
+
+
 def test_the_other_chat_routes_take_images_and_count_their_tokens(server):
     data = saved(noise(40, 24))
     tokens = ask(server, part(data)).json()["usage"]["prompt_tokens"]

@@ -8,6 +8,11 @@ import pytest
 import torch
 from tokenizers import Tokenizer
 
+from baton.engine import logits_processor
+from baton.engine.logits_processor import LogitsProcessor
+from baton.protocol.messages import Job, Sampling
+from baton.protocol.tokens import pack
+from baton.scheduler.sequence import Sequence
 from tests.engine.driver import Driver
 from tests.support.checkpoints import END_OF_TEXT, END_OF_TURN, TOKEN_IDS
 from tests.support.reference import assert_matches, distributions, load, random_prompt, score
@@ -60,6 +65,30 @@ def test_each_row_of_a_batch_gets_its_own_penalties_and_reports_raw_logprobs(qwe
         bias_alone = {"logit_bias": rules.get("logit_bias", {})}
         assert reply.tokens != greedy_under(qwen_folder, reply.tokens, bias_alone)
         assert_matches(qwen_folder, PROMPT, reply.tokens, reply.logprobs, sampled=True)
+
+
+def test_choices_share_one_copy_of_a_large_bias_and_of_the_prompts_penalty(
+    qwen_folder, driver, monkeypatch
+):
+    monkeypatch.setattr(logits_processor, "COPIED_ENTRIES", 100)
+    uploaded, upload = [], logits_processor.upload
+    monkeypatch.setattr(
+        logits_processor, "upload", lambda a, d: uploaded.append(a.size) or upload(a, d)
+    )
+    bias = {token: token % 7 / 3 for token in range(2000)}
+    rules = {"repetition_penalty": 0.5, "frequency_penalty": 0.5, "logit_bias": bias}
+    sampling = Sampling(max_tokens=12, temperature=0, **rules)
+    fields = {"tokens": pack(PROMPT), "prompt_len": 40, "sampling": sampling, "group": "g"}
+    choices = [Sequence(Job(request=f"g{n}", attempt=0, **fields), "") for n in range(6)]
+    for choice in choices:
+        choice.processor = LogitsProcessor(choice.job, driver.engine.runner.grammars)
+        driver.scheduler.add(choice)
+    assert len({id(each.processor.bias) for each in choices}) == 1
+    assert len({id(each.processor.prompt_penalty) for each in choices}) == 1
+    driver.finish()
+    assert max(uploaded) == len(bias)
+    (reply,) = {tuple(choice.tokens[40:]) for choice in choices}
+    assert list(reply) == greedy_under(qwen_folder, list(reply), rules)
 
 
 @pytest.mark.parametrize("rules", [*RULES, {"grammar": DIGITS, "stop_tokens": ENDS}])

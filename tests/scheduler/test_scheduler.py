@@ -4,10 +4,11 @@ from itertools import count
 import pytest
 
 from baton.cache.memory import Memory
+from baton.protocol.images import Image
 from baton.protocol.messages import Job, Sampling, Started
 from baton.protocol.tokens import pack
 from baton.scheduler.marks import choose_marks
-from baton.scheduler.scheduler import Scheduler
+from baton.scheduler.scheduler import AWAITING_IMAGES, Scheduler
 from baton.scheduler.sequence import Phase, Sequence
 from tests.scheduler.device import LAYOUTS, VOCAB, Device
 
@@ -144,3 +145,63 @@ def test_a_hint_near_the_end_is_not_crowded_out_by_the_default_mark():
     assert choose_marks(500, empty, ()) == [492]
     assert choose_marks(500, empty, (120, 495)) == [120, 495]
     assert choose_marks(30_000, empty, ()) == [8192, 16384, 24576, 29992]
+
+
+@pytest.mark.parametrize("scarce", [{"seats": 8}, {"slots": 8}, {"pages": 24}])
+def test_a_requests_choices_leave_room_for_another_request(scarce):
+    bench = Bench(**scarce)
+    choices = [bench.add(text(70, 0), max_tokens=400, group="many") for _ in range(20)]
+    for turns in (10, 300):  # before and after the choices have grown
+        for _ in range(turns):
+            bench.turn()
+        light = bench.add(text(20, turns))
+        for _ in range(6):
+            bench.turn()
+        assert light.phase is Phase.ENDED
+        assert sum(each.phase is Phase.RUNNING for each in choices) > 1
+    assert not any(each.phase is Phase.ENDED for each in choices[:1])
+    bench.finish()
+    assert {each.generated for each in choices} == {400}
+
+
+def test_choices_that_have_their_share_keep_no_arrival_out():
+    bench = Bench(pages=12)
+    for _ in range(4):
+        bench.add(text(10, 0), max_tokens=400, group="many")
+    while not bench.scheduler.preemptions:
+        bench.turn()
+    for _ in range(3):
+        bench.turn()
+    assert bench.scheduler.waiting[0].started
+    assert bench.scheduler.reserve(sequence_of(text(10, 1)), 10, [])
+
+
+def test_choices_of_a_long_prompt_count_its_pages_once():
+    bench = Bench(pages=40)
+    choices = [bench.add(text(1000, 0), max_tokens=20, group="many") for _ in range(6)]
+    for _ in range(8):
+        bench.turn()
+    assert {each.phase for each in choices} == {Phase.RUNNING}
+
+
+def test_a_requests_prompts_take_turns_with_other_requests():
+    bench = Bench(budget=100)
+    prompts = [bench.add(text(100, n), group="many").job.request for n in range(4)]
+    others = [bench.add(text(100, 10 + n)).job.request for n in range(2)]
+    bench.finish()
+    order = [item.request for _, item in bench.scheduler.outbox if isinstance(item, Started)]
+    assert order == [prompts[0], *others, *prompts[1:]]
+
+
+def test_a_prefill_stops_before_an_image_that_is_not_encoded_and_holds_up_no_text():
+    bench = Bench(seats=AWAITING_IMAGES + 1, budget=64)
+    images = [Image(10, 80, 10, bytes([n]), b"") for n in range(10)]
+    seeing = [bench.add(text(100, n), images=(image,)) for n, image in enumerate(images)]
+    plain = bench.add(text(100, "plain"))
+    while bench.turn():
+        pass
+    assert plain.phase is Phase.ENDED
+    assert [each.computed for each in bench.scheduler.seated] == [10] * AWAITING_IMAGES
+    bench.scheduler.encoded |= {image.digest for image in images}
+    bench.finish()
+    assert all(each.generated == 2 for each in seeing)

@@ -1,7 +1,8 @@
 """Constrains replies to llguidance grammars."""
 
+import threading
 from collections.abc import Sequence
-from functools import cached_property, lru_cache
+from functools import cached_property
 
 import numpy as np
 from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer
@@ -10,18 +11,35 @@ from numpy.typing import NDArray
 
 from baton.loading.source import ModelSource
 
+# Compiled grammars are kept up to both of these. A running reply has a copy of its own.
+KEPT_GRAMMARS = 256
+KEPT_CHARS = 2**23
+
 
 class Grammars:
     def __init__(self, source: ModelSource) -> None:
-        self._source = source
         # Not left to the first grammar: it holds the GIL, for seconds with a large vocabulary.
         self._tokenizer = _load_tokenizer(source)
-        # Slow, and safe on any thread: call it ahead of the step that needs the result.
-        self.compile = lru_cache(maxsize=64)(self._compile)
+        self.vocab_size = source.vocab_size
+        self._kept: dict[str, LLMatcher | str] = {}  # the longest unused first
+        self._keeping = threading.Lock()
+
+    def has(self, grammar: str) -> bool:
+        return grammar in self._kept
+
+    def compile(self, grammar: str) -> LLMatcher | str:
+        """A matcher to copy, or why there is none. Slow for a new one, and safe on any thread."""
+        compiled = self._kept.get(grammar) or self._compile(grammar)
+        with self._keeping:
+            self._kept.pop(grammar, None)
+            self._kept[grammar] = compiled
+            while len(self._kept) > KEPT_GRAMMARS or sum(map(len, self._kept)) > KEPT_CHARS:
+                del self._kept[next(iter(self._kept))]
+        return compiled
 
     def masks(self, matchers: list[LLMatcher]) -> NDArray[np.int32]:
         """One bit for each token that a matcher allows next."""
-        masks = allocate_token_bitmask(len(matchers), self._source.vocab_size)
+        masks = allocate_token_bitmask(len(matchers), self.vocab_size)
         numbered = [(matcher, row) for row, matcher in enumerate(matchers)]
         fill_next_token_bitmask_par(self._executor, numbered, masks)
         return masks
@@ -31,12 +49,13 @@ class Grammars:
         return LLExecutor()
 
     def _compile(self, grammar: str) -> LLMatcher | str:
-        """A matcher to copy, or why there is none."""
         if isinstance(self._tokenizer, str):
             return self._tokenizer
         # A verbose error would quote the reply, and errors reach the logs.
         limits = LLParserLimits(verbose_errors=False)
         matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits)
+        # The first mask can cost far more than later ones, and shows a grammar that is too wide.
+        matcher.compute_bitmask()
         return matcher.get_error() if matcher.is_error() else matcher
 
 

@@ -1,8 +1,10 @@
 """Changes that requests ask for in their logits: biases, penalties, min_tokens and grammars."""
 
 from array import array
-from collections.abc import Iterable
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
@@ -11,97 +13,136 @@ from torch import Tensor
 
 from baton.engine.grammar import Constraint, Grammars
 from baton.engine.staging import upload
-from baton.protocol.messages import Logprobs, Sampling
+from baton.protocol.messages import Job, Logprobs, Sampling
+from baton.protocol.tokens import cut, unpack
 from baton.scheduler.sequence import Sequence
 
+# Up to this many, a request's entries join the other rows' on the host, which saves launches.
+COPIED_ENTRIES = 2**14
 
-class Penalties:
-    """The tokens whose logits one request changes, as parallel arrays that grow with its reply."""
 
-    def __init__(self, sampling: Sampling, prompt: Iterable[int]) -> None:
+@dataclass(eq=False)
+class Entries:
+    """A value for each of some tokens, no token twice. A request's choices share one of these."""
+
+    tokens: NDArray[np.int64]
+    values: NDArray[np.float32]
+
+
+_shared: WeakValueDictionary[Hashable, Entries] = WeakValueDictionary()
+
+
+class ReplyPenalties:
+    """The tokens of a reply so far, and what is added to each one's logit for having come."""
+
+    def __init__(self, sampling: Sampling) -> None:
         self._sampling = sampling
-        repeats = sampling.repetition_penalty != 1
-        self._tokens = array("i", {token for token in prompt if token >= 0} if repeats else ())
-        self._index = {token: index for index, token in enumerate(self._tokens)}
-        self._scale = array("f", [sampling.repetition_penalty]) * len(self._tokens)
-        self._shift = array("f", [0.0]) * len(self._tokens)
-        self._replied: set[int] = set()
-        for token, bias in sampling.logit_bias.items():
-            self._shift[self._entry(token)] = bias
+        self._index: dict[int, int] = {}
+        self._tokens = array("q")
+        self._shifts = array("f")
 
     def advance(self, tokens: Iterable[int]) -> None:
-        sampling = self._sampling
         for token in tokens:
-            index = self._entry(token)
-            self._scale[index] = sampling.repetition_penalty
-            self._shift[index] -= sampling.frequency_penalty
-            if token not in self._replied:
-                self._replied.add(token)
-                self._shift[index] -= sampling.presence_penalty
+            if token not in self._index:
+                self._index[token] = len(self._tokens)
+                self._tokens.append(token)
+                self._shifts.append(-self._sampling.presence_penalty)
+            self._shifts[self._index[token]] -= self._sampling.frequency_penalty
 
     def columns(self) -> tuple[NDArray[Any], ...]:
-        return np.array(self._tokens), np.array(self._scale), np.array(self._shift)
-
-    def _entry(self, token: int) -> int:
-        if token not in self._index:
-            self._index[token] = len(self._tokens)
-            self._tokens.append(token)
-            self._scale.append(1.0)
-            self._shift.append(0.0)
-        return self._index[token]
+        scales = np.full(len(self._tokens), self._sampling.repetition_penalty, np.float32)
+        return np.array(self._tokens), scales, np.array(self._shifts)
 
 
 class LogitsProcessor:
-    """The sampler's notes on one sequence. A handoff sends none: its tokens rebuild them."""
+    """The sampler's notes on one sequence. A handoff sends none: its tokens rebuild them.
 
-    def __init__(self, sequence: Sequence, grammars: Grammars) -> None:
-        sampling, prompt_len = sequence.job.sampling, sequence.job.prompt_len
+    Making one is slow if the job `changes_logits`, and safe on any thread.
+    """
+
+    def __init__(self, job: Job, grammars: Grammars) -> None:
+        sampling = job.sampling
         self.prompt_logprobs: list[Logprobs] = []
         self.error: str | None = None
-        self.penalties: Penalties | None = None
+        self.any = changes_logits(sampling)
+        self.bias: Entries | None = None
+        self.stops: Entries | None = None  # which `min_tokens` bars
+        self.prompt_penalty: Entries | None = None
+        self.penalties: ReplyPenalties | None = None
         self.constraint: Constraint | None = None
-        self._seen = prompt_len
-        shifts = sampling.presence_penalty or sampling.frequency_penalty or sampling.logit_bias
-        if shifts or sampling.repetition_penalty != 1:
-            self.penalties = Penalties(sampling, sequence.tokens[:prompt_len])
+        if sampling.logit_bias:
+            try:
+                self.bias = _once(job, "bias", lambda: _bias(sampling, grammars.vocab_size))
+            except ValueError as error:
+                self.error = str(error)
+        if sampling.min_tokens:
+            self.stops = _once(job, "stops", lambda: _each(sampling.stop_tokens, -np.inf))
+        if repeats := sampling.repetition_penalty != 1:
+            prompt = cut(job.tokens, 0, job.prompt_len)
+            tokens = np.frombuffer(prompt, np.int32)
+            self.prompt_penalty = _once(
+                job, prompt, lambda: _each(tokens, sampling.repetition_penalty)
+            )
+        if repeats or sampling.presence_penalty or sampling.frequency_penalty:
+            self.penalties = ReplyPenalties(sampling)
         if sampling.grammar is not None:
             compiled = grammars.compile(sampling.grammar)
             if isinstance(compiled, str):
                 self.error = compiled
             else:
                 self.constraint = Constraint(compiled, sampling.grammar_after)
-        self.any = bool(self.penalties or self.constraint or sampling.min_tokens)
+        self._seen = job.prompt_len
+        if self.any:
+            self.catch_up(unpack(job.tokens))
 
-    def catch_up(self, sequence: Sequence) -> None:
-        tokens, self._seen = sequence.tokens[self._seen :], len(sequence.tokens)
+    def catch_up(self, tokens: "array[int]") -> None:
+        new, self._seen = tokens[self._seen :], len(tokens)
         if self.penalties:
-            self.penalties.advance(tokens)
+            self.penalties.advance(new)
         if self.constraint:
-            self.constraint.advance(tokens)
+            self.constraint.advance(new)
+
+
+def changes_logits(sampling: Sampling) -> bool:
+    shifts = sampling.presence_penalty or sampling.frequency_penalty or sampling.logit_bias
+    bars = sampling.min_tokens or sampling.grammar is not None
+    return bool(shifts or bars or sampling.repetition_penalty != 1)
 
 
 def process_logits(logits: Tensor, rows: dict[int, Sequence], grammars: Grammars) -> None:
     """Change the rows of `logits` in place. Their sequences' tokens must all be confirmed."""
     vocab, flat = logits.shape[1], logits.view(-1)
-    changes, banned, constrained = [], [], {}
+    replied, constrained = [], {}
+    scaled: list[tuple[int, Entries]] = []
+    biased: list[tuple[int, Entries]] = []
+    barred: list[tuple[int, Entries]] = []
     for row, sequence in rows.items():
         processor: LogitsProcessor = sequence.processor
-        processor.catch_up(sequence)
+        processor.catch_up(sequence.tokens)
         if processor.penalties:
-            tokens, scale, shift = processor.penalties.columns()
-            changes.append((tokens.astype(np.int64) + row * vocab, scale, shift))
-        if sequence.generated < sequence.job.sampling.min_tokens:
-            banned += [row * vocab + token for token in sequence.job.sampling.stop_tokens]
+            tokens, scales, shifts = processor.penalties.columns()
+            replied.append((tokens + row * vocab, scales, shifts))
+        if processor.prompt_penalty:
+            scaled.append((row, processor.prompt_penalty))
+        if processor.bias:
+            biased.append((row, processor.bias))
+        if processor.stops and sequence.generated < sequence.job.sampling.min_tokens:
+            barred.append((row, processor.stops))
         if processor.constraint and processor.constraint.active:
             constrained[row] = processor.constraint.matcher
 
-    if changes:
-        columns = zip(*changes, strict=True)
-        at, scales, shifts = (upload(np.concatenate(column), flat.device) for column in columns)
-        values = flat[at]
-        flat[at] = torch.where(values > 0, values / scales, values * scales) + shifts
-    if banned:
-        flat.index_fill_(0, upload(np.array(banned), flat.device), -torch.inf)
+    if replied:
+        columns = zip(*replied, strict=True)
+        places, factors, terms = (upload(np.concatenate(each), flat.device) for each in columns)
+        # From the model's own logits, so that a token of both prompt and reply is scaled once.
+        penalized = _scaled(flat[places], factors) + terms
+        for at, values in _on_device(scaled, logits):
+            flat[at] = _scaled(flat[at], values)
+        flat[places] = penalized
+    for at, values in _on_device(biased, logits):
+        flat[at] += values
+    for at, values in _on_device(barred, logits):
+        flat[at] = values
     if constrained:
         masks = upload(grammars.masks(list(constrained.values())).view(np.uint8), flat.device)
         bits = torch.arange(8, dtype=torch.uint8, device=flat.device)
@@ -111,3 +152,46 @@ def process_logits(logits: Tensor, rows: dict[int, Sequence], grammars: Grammars
         for row, matcher in constrained.items():
             if matcher.is_error():
                 rows[row].processor.error = f"the grammar failed: {matcher.get_error()}"
+
+
+def _scaled(logits: Tensor, penalty: Tensor) -> Tensor:
+    return torch.where(logits > 0, logits / penalty, logits * penalty)
+
+
+def _on_device(rows: list[tuple[int, Entries]], logits: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    """Indices into the flat logits, with their values. Large entries go up once for all rows."""
+    starts: dict[Entries, list[int]] = {}
+    for row, entries in rows:
+        starts.setdefault(entries, []).append(row * logits.shape[1])
+    copied = []
+    for entries, own in starts.items():
+        if len(own) * len(entries.tokens) <= COPIED_ENTRIES:
+            copied += [(entries.tokens + start, entries.values) for start in own]
+        else:
+            parts = np.array(own), entries.tokens, entries.values
+            first, tokens, values = (upload(part, logits.device) for part in parts)
+            yield first[:, None] + tokens, values
+    if copied:
+        at, values = (upload(np.concatenate(c), logits.device) for c in zip(*copied, strict=True))
+        yield at, values
+
+
+def _once(job: Job, what: Hashable, build: Callable[[], Entries]) -> Entries:
+    """Built for the first choice of a request, and kept while any of them needs it."""
+    if not job.group:
+        return build()
+    key = job.group, what
+    return _shared.get(key) or _shared.setdefault(key, build())
+
+
+def _bias(sampling: Sampling, vocab: int) -> Entries:
+    bias = sampling.logit_bias
+    if min(bias) < 0 or max(bias) >= vocab:
+        raise ValueError(f"logit_bias has a token outside the vocabulary of {vocab}")
+    return Entries(np.fromiter(bias, np.int64), np.fromiter(bias.values(), np.float32))
+
+
+def _each(tokens: Any, value: float) -> Entries:
+    unique = np.unique(np.array(tokens, np.int64))
+    unique = unique[unique >= 0]  # an image's are negative
+    return Entries(unique, np.full(len(unique), value, np.float32))

@@ -71,7 +71,7 @@ class Sampler:
         greedy = True
         for row, (sequence, length) in enumerate(rows):
             sampling = sequence.job.sampling
-            sequence.processor = sequence.processor or LogitsProcessor(sequence, self._grammars)
+            sequence.processor = sequence.processor or LogitsProcessor(sequence.job, self._grammars)
             if length == len(sequence.tokens) and sequence.phase is not Phase.ENDED:
                 if sequence.processor.any:
                     processed[row] = sequence

@@ -31,6 +31,6 @@ class Departure:
     room: int = 0
     accept: Accept | None = None
     sent: int = 0  # pages, those that the peer held included
-    pinned: Holding | None = None  # pinned while a write reads it
+    pinned: Holding | None = None  # what the write under way reads
     write_failed: bool = False
     active_at: float = 0.0  # when it last wrote

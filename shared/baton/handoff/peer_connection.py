@@ -19,10 +19,9 @@ class PeerConnection:
         hello: Hello,
         loop: asyncio.AbstractEventLoop,
         received: Callable[["PeerConnection", FromReceiver], None],
-        lost: Callable[
-            ["PeerConnection", str, bool], None
-        ],  # with the reason, and if the peer is gone
+        lost: Callable[["PeerConnection", str, bool], None],
     ) -> None:
+        """`lost` is told the reason, and whether the peer is gone for good."""
         self.peer = peer
         self._loop = loop
         self._received = received

@@ -106,16 +106,22 @@ class Receiver:
     def advance(self) -> None:
         """Accept waiting offers in order, as far as there is room."""
         full = False
+        held_back: set[str] = set()  # groups that have their share, and must not hold up the rest
         for arrival in [each for each in self.arrivals.values() if each.agent is None]:
             offer = arrival.offer
             if arrival.sequence.key in self._scheduler.sequences:
                 reason = "the receiver still has this sequence"
             elif self.quarantine.blocks(offer.sender.id):
                 reason = "too much memory is in quarantine for this sender"
-            elif not full and self._accept(arrival):
+            elif full or offer.job.group in held_back:
+                reason = "the receiver has no room"
+            elif not self._is_within_share(arrival):
+                reason = "its request has its share of the receiver"
+                held_back.add(offer.job.group)
+            elif self._accept(arrival):
                 continue
             else:
-                reason, full = "the receiver has no room", full or offer.cargo == "prefilled"
+                reason, full = "the receiver has no room", offer.cargo == "prefilled"
             if offer.cargo != "prefilled":
                 del self.arrivals[arrival.key]
                 arrival.reply(Decline(offer.id, reason))
@@ -126,13 +132,24 @@ class Receiver:
     def queued(self) -> int:
         return sum(arrival.agent is None for arrival in self.arrivals.values())
 
+    def _needs(self, arrival: Arrival) -> tuple[int, list[int]]:
+        """The tokens to make room for, and the leading pages that the cache has of them."""
+        match = self._memory.tree.match(arrival.offer.job.salt, arrival.sequence.packed(-1))
+        held = match.pages[: match.shared // self._memory.layout.page_tokens]
+        return min(arrival.offer.room, self._info.max_model_len), list(held)
+
+    def _is_within_share(self, arrival: Arrival) -> bool:
+        scheduler = self._scheduler
+        return not arrival.offer.job.group or scheduler.shares.allows(
+            arrival.sequence, *self._needs(arrival), scheduler.seated
+        )
+
     def _accept(self, arrival: Arrival) -> bool:
         sequence, offer = arrival.sequence, arrival.offer
-        match = self._memory.tree.match(offer.job.salt, sequence.packed(-1))
-        held = match.shared // self._memory.layout.page_tokens
-        room = min(offer.room, self._info.max_model_len)
-        if not self._scheduler.reserve(sequence, room, list(match.pages[:held])):
+        room, shared = self._needs(arrival)
+        if not self._scheduler.reserve(sequence, room, shared):
             return False
+        held = len(shared)
         holding, target = sequence.holding, self.quarantine.target
         assert holding
         arrival.held, arrival.agent = held, target.agent

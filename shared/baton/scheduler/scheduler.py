@@ -10,9 +10,11 @@ from baton.protocol.messages import Failed, Notice, Output, Started
 from baton.scheduler.marks import choose_marks
 from baton.scheduler.prefill import cut_chunk, find_leader, follow, mark_branch
 from baton.scheduler.sequence import Phase, Sequence
+from baton.scheduler.shares import Shares, step_back
 from baton.scheduler.step import Decode, Sampled, Settle, Step
 
 LOOKAHEAD = 64  # waiting sequences that a starting one compares itself with
+AWAITING_IMAGES = 4  # the most sequences that hold memory while they wait for the vision tower
 
 
 class Scheduler:
@@ -23,6 +25,8 @@ class Scheduler:
         self.waiting: list[Sequence] = []
         self.seated: list[Sequence] = []  # all that hold memory, oldest first
         self.outbox: list[tuple[str, Output | Notice]] = []  # with the router that each is for
+        self.encoded: set[bytes] = set()  # digests of the images that a step may use
+        self.shares = Shares(memory, max_sequences)
         self.prefilled_tokens = 0
         self.preemptions = 0
         self._seats = list(range(max_sequences, 0, -1))
@@ -31,6 +35,7 @@ class Scheduler:
         self._settling: set[int] = set()
         self._full = False  # the last admission stopped for want of a seat or of memory
         self._overtaken = False  # and since then an arrival has been given room
+        self._held_back: set[str] = set()  # groups that it found to have their share
 
     # What the worker asks of it.
 
@@ -61,7 +66,8 @@ class Scheduler:
     def reserve(self, sequence: Sequence, tokens: int, shared: list[int]) -> bool:
         """Seat a sequence that a peer will fill. `activate` or `unseat` must follow."""
         # A preempted sequence comes first. Other waiting ones take turns with arrivals.
-        yields = self.waiting and (self.waiting[0].started or (self._full and self._overtaken))
+        first = next((s for s in self.waiting if s.job.group not in self._held_back), None)
+        yields = first and (first.started or (self._full and self._overtaken))
         if yields or not self._seats:
             return False
         holding = self.memory.allocate(tokens, shared, self._spare_pages())
@@ -106,6 +112,8 @@ class Scheduler:
 
     def plan(self) -> Step | None:
         """The next step, or None if there is nothing to run. Steps are confirmed in order."""
+        if victim := self.shares.outgrown(self.seated):
+            self._preempt(victim)
         decodes = self._plan_decodes()
         self._admit()
         step, self._next = self._next, Step()
@@ -113,9 +121,19 @@ class Scheduler:
         budget = self.max_prefill_tokens
         for sequence in self.seated:
             if budget and sequence.launched < sequence.prefill_end and sequence.prefilling:
-                chunk = cut_chunk(sequence, budget, self.memory, step)
+                if not (ready := self._ready_tokens(sequence)):
+                    continue
+                chunk = cut_chunk(sequence, min(budget, ready), self.memory, step)
                 budget -= chunk.end - chunk.start
         return step if step.decodes or step.chunks or step.settles else None
+
+    def _ready_tokens(self, sequence: Sequence) -> int:
+        """Of a prefill, those that a step could take now."""
+        reach = min(sequence.reach(sequence.launched, self.encoded), sequence.prefill_end)
+        return reach - sequence.launched
+
+    def _awaits_image(self, sequence: Sequence, start: int) -> bool:
+        return sequence.reach(start, self.encoded) < len(sequence.tokens)
 
     def _plan_decodes(self) -> list[Decode]:
         decodes = []
@@ -142,25 +160,32 @@ class Scheduler:
                 return True
             if any(other.phase in (Phase.WAITING, Phase.ENDED) for other in self.seated):
                 break  # memory comes back with the step in flight
-            victim = next(s for s in reversed(self.seated) if s.phase is Phase.RUNNING)
-            victim.phase = Phase.WAITING
-            self.waiting.insert(0, victim)
-            self.preemptions += 1
-            self._vacate_if_idle(victim)
+            self._preempt(next(s for s in reversed(self.seated) if s.phase is Phase.RUNNING))
         return False
+
+    def _preempt(self, victim: Sequence) -> None:
+        victim.phase = Phase.WAITING
+        self.waiting.insert(0, victim)
+        self.preemptions += 1
+        self._vacate_if_idle(victim)
 
     def _admit(self) -> None:
         self._full = False
+        self._held_back.clear()
         if not self.waiting:
             return
         prefilling = [sequence for sequence in self.seated if sequence.prefilling]
-        budget = self.max_prefill_tokens - sum(s.prefill_end - s.launched for s in prefilling)
-        for sequence in list(self.waiting):
-            if budget <= 0 or sequence.holding:
-                break
+        budget = self.max_prefill_tokens - sum(map(self._ready_tokens, prefilling))
+        awaiting_images = sum(self._awaits_image(s, s.launched) for s in prefilling)
+        queue = self.waiting[::-1]
+        while queue and budget > 0 and not (sequence := queue.pop()).holding:
             if not self._seats:
                 self._full = True
                 break
+            if sequence.job.group in self._held_back:
+                continue
+            if awaiting_images >= AWAITING_IMAGES and self._awaits_image(sequence, sequence.found):
+                continue
             if sequence.awaits:
                 leader, position = sequence.awaits
                 if leader.prefilling and leader.computed < position:
@@ -168,12 +193,19 @@ class Scheduler:
             match = self._match(sequence, prefilling)
             if sequence.awaits:
                 continue
+            whole = match.pages[: match.resume // self.memory.layout.page_tokens]
+            if not self.shares.allows(sequence, len(sequence.tokens), whole, self.seated):
+                self._held_back.add(sequence.job.group)
+                continue
             if not self._start(sequence, match):
                 self._full = True
                 break
             self._overtaken = False
             prefilling.append(sequence)
-            budget -= sequence.prefill_end - sequence.launched
+            budget -= self._ready_tokens(sequence)
+            awaiting_images += self._awaits_image(sequence, sequence.launched)
+            if step_back(self.waiting, sequence):
+                queue = self.waiting[::-1]
 
     def _match(self, sequence: Sequence, prefilling: list[Sequence]) -> Match:
         """What the cache has of a sequence. Sets `awaits` if another is about to add to that."""

@@ -1,6 +1,7 @@
 """One request's tokens, memory and progress on one worker."""
 
 from array import array
+from collections.abc import Container
 from enum import Enum, auto
 from typing import Any
 
@@ -65,6 +66,13 @@ class Sequence:
     @property
     def scores_prompt(self) -> bool:
         return self.job.sampling.prompt_logprobs is not None and not self.generated
+
+    def reach(self, start: int, encoded: Container[bytes]) -> int:
+        """How far a prefill from `start` can go before it meets an image that is not encoded."""
+        for image in self.job.images:
+            if image.end > start and image.digest not in encoded:
+                return max(image.start, start)
+        return len(self.tokens)
 
     def packed(self, end: int | None = None) -> bytes:
         return self.tokens[:end].tobytes()

@@ -1,4 +1,7 @@
-"""What a worker checks of a job itself, since one bad index on a GPU would end every stream."""
+"""What a worker checks of a job itself, since one bad index on a GPU would end every stream.
+
+A logit_bias is checked where it is built, which is once for all the choices of a request.
+"""
 
 import numpy as np
 
@@ -6,7 +9,7 @@ from baton.protocol.messages import Job
 from baton.protocol.tokens import TOKEN_BYTES, count
 
 
-def objection_to(job: Job, vocab: int, max_model_len: int) -> str | None:
+def objection_to(job: Job, vocab: int, max_model_len: int, sees: bool) -> str | None:
     sampling, length = job.sampling, count(job.tokens)
     if len(job.tokens) % TOKEN_BYTES or not 0 < job.prompt_len <= length:
         return "the prompt is empty or malformed"
@@ -14,6 +17,8 @@ def objection_to(job: Job, vocab: int, max_model_len: int) -> str | None:
         return "max_tokens leaves nothing to generate"
     if job.prompt_len + sampling.max_tokens > max_model_len:
         return f"the prompt and max_tokens together are over the limit of {max_model_len} tokens"
+    if job.images and not sees:
+        return "the worker has loaded no vision tower"
     text, end = np.frombuffer(job.tokens, np.uint32).copy(), 0
     for image in job.images:
         if (
@@ -24,8 +29,8 @@ def objection_to(job: Job, vocab: int, max_model_len: int) -> str | None:
         text[image.start : image.end], end = 0, image.end
     if text.max() >= vocab:
         return f"the prompt has a token id outside the vocabulary of {vocab}"
-    if not all(0 <= token < vocab for token in (*sampling.logit_bias, *sampling.stop_tokens)):
-        return f"logit_bias or a stop token is outside the vocabulary of {vocab}"
+    if not all(0 <= token < vocab for token in sampling.stop_tokens):
+        return f"a stop token is outside the vocabulary of {vocab}"
     if min(sampling.logprobs or 0, sampling.prompt_logprobs or 0) < 0:
         return "logprobs cannot be negative"
     if not (

@@ -1,57 +1,74 @@
-"""Does a job's slow preparation off the engine's thread, and holds up as little else as it can."""
+"""Does a job's slow preparation off the engine's thread, and holds up no other job meanwhile."""
 
 import asyncio
 from collections.abc import Callable, Hashable
+from functools import partial
+from weakref import WeakValueDictionary
 
-from baton.engine.runner import Runner
-from baton.protocol.messages import Cancel, Command, Generate, Job, Migrate
+from baton.engine.grammar import Grammars
+from baton.engine.logits_processor import LogitsProcessor, changes_logits
+from baton.lanes import LaneFull, Lanes
+from baton.protocol.messages import Job
+from baton.protocol.tokens import count
+
+# Threads, by the size above which work goes to them: characters of a grammar, and tokens.
+COMPILING_THREADS = {0: 2, 2**14: 1}
+BUILDING_THREADS = {0: 1, 2**14: 1}
+WAITING_GRAMMARS = 256  # different ones, in each lane
+
+# None where there was nothing to prepare.
+Prepared = LogitsProcessor | LaneFull | None
+
+
+class Preparer:
+    """A worker's threads for this, which all its connections share."""
+
+    def __init__(self, grammars: Grammars) -> None:
+        self._grammars = grammars
+        self._compiling = Lanes("grammars", COMPILING_THREADS, WAITING_GRAMMARS)
+        self._building = Lanes("jobs", BUILDING_THREADS, 0)
+        # Jobs with one grammar, and jobs of one request, take one place in a lane between them.
+        # The first does the work that they share, and the others find it done.
+        self._turns: WeakValueDictionary[Hashable, asyncio.Lock] = WeakValueDictionary()
+
+    async def prepare(self, job: Job, may_refuse: bool) -> LogitsProcessor:
+        if (grammar := job.sampling.grammar) is not None:
+            async with self._turns.setdefault(("grammar", grammar), asyncio.Lock()):
+                if not self._grammars.has(grammar):
+                    compile = partial(self._grammars.compile, grammar)
+                    await self._compiling.of(len(grammar)).run(compile, may_refuse)
+        lane = self._building.of(count(job.tokens) + len(job.sampling.logit_bias))
+        async with self._turns.setdefault(("group", job.group or job.request), asyncio.Lock()):
+            # This is quick beside the job's prefill, so the routers' queues are bound enough.
+            return await lane.run(partial(LogitsProcessor, job, self._grammars), may_refuse=False)
 
 
 class Intake:
-    """One router's commands stay in order for each request, for grammars, and for images."""
+    """The jobs that came over one connection and are being prepared."""
 
-    def __init__(
-        self, runner: Runner, tasks: asyncio.TaskGroup, obey: Callable[[Command, str | None], None]
-    ) -> None:
-        self._runner = runner
+    def __init__(self, preparer: Preparer, tasks: asyncio.TaskGroup) -> None:
+        self._preparer = preparer
         self._tasks = tasks
-        self._obey = obey
-        self._last: dict[Hashable, asyncio.Task[None]] = {}
+        self._pending: dict[Hashable, asyncio.Task[None]] = {}
 
-    def take(self, command: Command) -> None:
-        lanes: list[Hashable] = []
-        if isinstance(command, Generate):
-            job = command.job
-            needs = {"grammar": job.sampling.grammar is not None, "images": bool(job.images)}
-            lanes = [kind for kind, needed in needs.items() if needed]
-            if lanes:
-                lanes.append((job.request, job.attempt))
-        elif isinstance(command, Cancel | Migrate):
-            key = command.request, command.attempt
-            lanes = [key] if key in self._last else []
-        if not lanes:
-            self._obey(command, None)
-            return
-        before = [self._last[lane] for lane in lanes if lane in self._last]
-        task = self._tasks.create_task(self._prepare(command, before, lanes))
-        self._last |= dict.fromkeys(lanes, task)
-
-    async def _prepare(
-        self, command: Command, before: list[asyncio.Task[None]], lanes: list[Hashable]
+    def take(
+        self, key: Hashable, job: Job, may_refuse: bool, deliver: Callable[[Prepared], None]
     ) -> None:
-        if before:
-            await asyncio.wait(before)
-        objection = None
-        if isinstance(command, Generate):
-            await compile_grammar(self._runner, command.job)
-            if command.job.images:
-                objection = await asyncio.to_thread(self._runner.images.prepare, command.job)
-        self._obey(command, objection)
-        for lane in lanes:
-            if self._last[lane] is asyncio.current_task():
-                del self._last[lane]
+        async def prepare() -> None:
+            prepared: Prepared
+            try:
+                prepared = await self._preparer.prepare(job, may_refuse)
+            except LaneFull as refusal:
+                prepared = refusal
+            del self._pending[key]
+            deliver(prepared)
 
+        if not changes_logits(job.sampling):
+            deliver(None)
+        elif key not in self._pending:
+            self._pending[key] = self._tasks.create_task(prepare())
 
-async def compile_grammar(runner: Runner, job: Job) -> None:
-    if job.sampling.grammar is not None:
-        await asyncio.to_thread(runner.grammars.compile, job.sampling.grammar)
+    def drop(self, key: Hashable) -> None:
+        """A job that is still being prepared is never delivered."""
+        if task := self._pending.pop(key, None):
+            task.cancel()

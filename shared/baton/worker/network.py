@@ -20,15 +20,19 @@ from baton.protocol.messages import (
     HEARTBEAT_S,
     ROUTER_SILENCE_S,
     VERSION,
+    Cancel,
     Command,
+    Generate,
     Hello,
     Ping,
     Refusal,
     Update,
     Welcome,
 )
-from baton.protocol.peers import PEER_SILENCE_S, FromSender, Offer
-from baton.worker.intake import Intake, compile_grammar
+from baton.protocol.peers import PEER_SILENCE_S, Commit, Ended, FromSender, Offer
+from baton.protocol.tokens import count
+from baton.worker.checks import objection_to
+from baton.worker.intake import Intake, Prepared, Preparer
 
 if TYPE_CHECKING:
     from baton.worker.worker import Worker
@@ -40,7 +44,7 @@ CLOSE_S = 2.0
 
 
 class Network:
-    """It hands everything that arrives to the worker's own thread, in order."""
+    """It hands what arrives to the worker's own thread: in order, but for jobs to be prepared."""
 
     def __init__(self, token: str) -> None:
         self.loop = uvloop.new_event_loop()
@@ -54,7 +58,7 @@ class Network:
         return asyncio.run_coroutine_threadsafe(coroutine, self.loop)
 
     def serve(self, listener: socket.socket, worker: "Worker") -> None:
-        accept = partial(self._accept, worker)
+        accept = partial(self._accept, worker, Preparer(worker.engine.runner.grammars))
         self.start(asyncio.start_server(accept, sock=listener, backlog=1024)).result()
 
     def close(self) -> None:
@@ -74,7 +78,11 @@ class Network:
         self._thread.join(CLOSE_S)
 
     async def _accept(
-        self, worker: "Worker", reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+        self,
+        worker: "Worker",
+        preparer: Preparer,
+        reader: asyncio.StreamReader,
+        writer: asyncio.StreamWriter,
     ) -> None:
         connection = Connection(reader, writer)
         self._connections.add(connection)
@@ -89,7 +97,8 @@ class Network:
                 return
             connection.send(Welcome(worker.info, restores_jobs=True))
             serve = self._serve_router if hello.kind == "router" else self._serve_peer
-            await serve(worker, connection, hello.sender)
+            async with asyncio.TaskGroup() as tasks:
+                await serve(worker, connection, hello.sender, Intake(preparer, tasks))
         except* (ConnectionError, TimeoutError):
             pass
         finally:
@@ -103,7 +112,9 @@ class Network:
             return f"protocol version {hello.version} does not work with this worker's {VERSION}"
         return None
 
-    async def _serve_router(self, worker: "Worker", connection: Connection, router: str) -> None:
+    async def _serve_router(
+        self, worker: "Worker", connection: Connection, router: str, intake: Intake
+    ) -> None:
         latest: Update | None = None
 
         def deliver(update: Update) -> None:
@@ -111,8 +122,17 @@ class Network:
             latest = update
             connection.send(update)
 
-        def obey(command: Command, objection: str | None) -> None:
-            worker.post(partial(worker.obey, router, command, objection))
+        def take(command: Generate) -> None:
+            def generate(prepared: Prepared | str) -> None:
+                worker.post(partial(worker.generate, router, command, prepared))
+
+            job, model = command.job, worker.engine.runner.model
+            limits = model.vocab, worker.info.max_model_len, model.vision is not None
+            if objection := objection_to(job, *limits):
+                generate(objection)
+            else:
+                is_new = count(job.tokens) == job.prompt_len  # a stream is never shed
+                intake.take((job.request, job.attempt), job, is_new, generate)
 
         async def beat() -> None:
             while True:
@@ -126,29 +146,40 @@ class Network:
         worker.post(partial(worker.router_joined, router, send))
         beats = asyncio.create_task(beat())
         try:
-            async with asyncio.TaskGroup() as tasks:
-                intake = Intake(worker.engine.runner, tasks, obey)
-                while True:
-                    command = await asyncio.wait_for(connection.receive(Command), ROUTER_SILENCE_S)
-                    if not isinstance(command, Ping):
-                        intake.take(command)
+            while True:
+                command = await asyncio.wait_for(connection.receive(Command), ROUTER_SILENCE_S)
+                if isinstance(command, Cancel):
+                    intake.drop((command.request, command.attempt))
+                if isinstance(command, Generate):
+                    take(command)
+                elif not isinstance(command, Ping):
+                    worker.post(partial(worker.obey, router, command))
         finally:
             beats.cancel()
             worker.post(partial(worker.router_left, router, send))
 
-    async def _serve_peer(self, worker: "Worker", connection: Connection, sender: str) -> None:
+    async def _serve_peer(
+        self, worker: "Worker", connection: Connection, sender: str, intake: Intake
+    ) -> None:
         if worker.receiver is None:
             return
         reply: Callable[[Struct], Any] = partial(self.loop.call_soon_threadsafe, connection.send)
+
+        def hear(message: Offer | Commit | Ended, prepared: Prepared = None) -> None:
+            worker.post(partial(worker.hear_peer, sender, message, reply, prepared))
+
         worker.post(partial(worker.receiver.connected, sender, reply))
         pings = asyncio.create_task(keep_pinging(connection))
         try:
             while True:
                 message = await asyncio.wait_for(connection.receive(FromSender), PEER_SILENCE_S)
+                if isinstance(message, Ended):
+                    intake.drop(message.id)
                 if isinstance(message, Offer):
-                    await compile_grammar(worker.engine.runner, message.job)
-                if not isinstance(message, Ping):
-                    worker.post(partial(worker.hear_peer, sender, message, reply))
+                    # The sender's seats bound its offers, and it has done their prefill.
+                    intake.take(message.id, message.job, False, partial(hear, message))
+                elif not isinstance(message, Ping):
+                    hear(message)
         finally:
             pings.cancel()
             worker.post(partial(worker.receiver.disconnected, reply))

@@ -8,11 +8,13 @@ from functools import partial
 
 from msgspec.structs import replace
 
+from baton.engine.logits_processor import LogitsProcessor
 from baton.engine.loop import Engine
 from baton.handoff.peers import Peers
 from baton.handoff.quarantine import CHECK_S, Quarantine
 from baton.handoff.receiver import Receiver, Reply
 from baton.handoff.sender import Sender
+from baton.lanes import LaneFull
 from baton.options import WorkerOptions
 from baton.protocol import messages
 from baton.protocol.messages import (
@@ -38,14 +40,16 @@ from baton.protocol.messages import (
 from baton.protocol.peers import Commit, Ended, Offer
 from baton.request_log import note
 from baton.scheduler.sequence import Phase, Sequence
-from baton.worker.checks import objection_to
 from baton.worker.checksum import checksum
 from baton.worker.drain import Draining
+from baton.worker.intake import Prepared
 from baton.worker.network import Network
 from baton.worker.ranks.group import RankGroup
 from baton.worker.ranks.movers import GroupMovers
 
 log = logging.getLogger(__name__)
+
+CANCELLED = "the request was cancelled"
 
 Send = Callable[[Update], None]
 
@@ -84,7 +88,10 @@ class Worker:
     def run(self) -> None:
         """Serve until drained."""
         while not (self._draining and self._draining.is_over(bool(self._routers))):
-            if not self.engine.step(self._attend):
+            stepped = self.engine.step(self._attend)
+            # Only here: `attend` also runs while a planned step has yet to read its images.
+            encoded = self.engine.runner.images.advance(self._scheduler, self._wake)
+            if not stepped and not encoded:
                 self._attend(CHECK_S)
             self._attend(0)
         for sequence in list(self._scheduler.sequences.values()):
@@ -123,14 +130,16 @@ class Worker:
     def router_left(self, router: str, send: Send) -> None:
         if self._routers.get(router) is send:
             del self._routers[router]
-            self._cancel(lambda sequence: sequence.router == router)
+            if self.receiver:
+                self.receiver.decline(lambda each: each.offer.router == router, CANCELLED)
+            for sequence in list(self._scheduler.sequences.values()):
+                if sequence.router == router:
+                    self._cancel(sequence.key)
 
-    def obey(self, router: str, command: Command, objection: str | None) -> None:
+    def obey(self, router: str, command: Command) -> None:
         match command:
-            case Generate():
-                self._generate(router, command, objection)
             case Cancel(request, attempt):
-                self._cancel(lambda sequence: sequence.key == (request, attempt))
+                self._cancel((request, attempt))
             case Migrate(request, attempt, peer):
                 if sequence := self._scheduler.sequences.get((request, attempt)):
                     self._migrate(sequence, peer)
@@ -143,17 +152,21 @@ class Worker:
             case PushPrefixes(peer) if self._draining:
                 self._draining.name_successor(peer)
 
-    def _generate(self, router: str, command: Generate, objection: str | None) -> None:
+    def generate(self, router: str, command: Generate, prepared: Prepared | str) -> None:
+        """A text in place of what was prepared says why the job cannot run."""
         self._accepted_jobs += 1
         job, peer = command.job, command.decode
-        vocab = self.engine.runner.model.vocab
-        if objection := objection or objection_to(job, vocab, self.info.max_model_len):
-            failed = Failed(job.request, job.attempt, objection, bad_request=True)
+        if isinstance(prepared, LogitsProcessor) and prepared.error:
+            prepared = prepared.error
+        if isinstance(prepared, str | LaneFull):
+            full = isinstance(prepared, LaneFull)
+            failed = Failed(job.request, job.attempt, str(prepared), not full, overloaded=full)
             self._scheduler.outbox.append((router, failed))
             return
         sequence = Sequence(job, router, leaves=peer is not None and self.sender is not None)
         if sequence.key in self._scheduler.sequences:
             return
+        sequence.processor = prepared
         self._scheduler.add(sequence)
         note(job.request, f"was taken in with {len(sequence.tokens)} tokens, attempt {job.attempt}")
         if self._draining:
@@ -161,10 +174,10 @@ class Worker:
         elif peer and self.sender and sequence.generated + 1 < job.sampling.max_tokens:
             self.sender.send(sequence, peer)
 
-    def _cancel(self, unwanted: Callable[[Sequence], bool]) -> None:
+    def _cancel(self, key: tuple[str, int]) -> None:
         if self.receiver:
-            self.receiver.decline(lambda each: unwanted(each.sequence), "the request was cancelled")
-        for sequence in [each for each in self._scheduler.sequences.values() if unwanted(each)]:
+            self.receiver.decline(lambda each: each.sequence.key == key, CANCELLED)
+        if sequence := self._scheduler.sequences.get(key):
             note(sequence.job.request, "was dropped")
             self._scheduler.end(sequence)
 
@@ -190,15 +203,19 @@ class Worker:
     def _give_back(self, sequence: Sequence, reason: str) -> None:
         returned = Returned(*sequence.key, "draining", reason)
         self._scheduler.outbox.append((sequence.router, returned))
-        self._cancel(lambda other: other is sequence)
+        self._cancel(sequence.key)
 
     # What peers say.
 
-    def hear_peer(self, sender: str, message: Offer | Commit | Ended, reply: Reply) -> None:
+    def hear_peer(
+        self, sender: str, message: Offer | Commit | Ended, reply: Reply, prepared: Prepared
+    ) -> None:
         assert self.receiver
         match message:
             case Offer():
                 self.receiver.on_offer(message, reply, self._objection_to_offer(message))
+                if arrival := self.receiver.arrivals.get((sender, message.id)):
+                    arrival.sequence.processor = prepared
             case Commit():
                 self.receiver.on_commit(sender, message, reply)
             case Ended():
@@ -214,6 +231,9 @@ class Worker:
         return None if offer.router in self._routers else "the receiver has no link to the router"
 
     # Between and during steps.
+
+    def _wake(self) -> None:
+        self.post(lambda: None)
 
     def _attend(self, seconds: float) -> None:
         """Act on what the other threads have posted. With `seconds`, only if something comes."""
