@@ -106,6 +106,14 @@ def test_a_refusal_names_only_flags_that_would_help(fit):
     assert "no other process on the GPU" in advice(fit("qwen3.5-4b", "L4", taken=14))
 
 
+def test_the_vision_tower_takes_its_working_memory_from_a_small_cards_pools(fit):
+    def pages(**model):
+        return fit("qwen3.5-4b", "L4", model=model, gpu_memory_utilization=1).require().pages
+
+    assert pages(language_model_only=True) - pages() > 700  # of 2 MiB; its weights are 160 of them
+    assert "--language-model-only" in advice(fit("qwen3.5-4b", "L4", taken=10))
+
+
 def test_flags_that_help_only_together_are_named_together(fit):
     both = advice(fit("qwen3.5-4b", "L4", state_slots=1000, kv_cache_tokens=10**6))
     assert "a lower --kv-cache-tokens together with a lower --state-slots" in both

@@ -10,6 +10,7 @@ import torch
 from msgspec.structs import replace
 
 from baton.engine.devices import choose_dtype
+from baton.engine.images import image_memory
 from baton.engine.sizing import GIB, DeviceMemory, Footprint, Plan, Sizes, plan_memory
 from baton.errors import SetupError
 from baton.loading.source import ModelSource
@@ -34,7 +35,7 @@ def footprint(model: Model, source: ModelSource) -> Footprint:
         journal=layout.journal_bytes,
         hidden_state=model.hidden * itemsize,
         logits=model.vocab * 4,
-        images=0,
+        images=image_memory(source, itemsize, source.max_model_len) if model.vision else 0,
         widened=0,
         page_tokens=layout.page_tokens,
         max_model_len=source.max_model_len,
