@@ -4,13 +4,11 @@ The state after some tokens is a hash of the salt and all of them, so two states
 if their prefixes are. A page entry holds the state at the last token that it stands for.
 """
 
-from functools import lru_cache
 from itertools import accumulate
 
 from baton.cache.layout import CacheLayout, CacheTensor
-from baton.scheduler.step import MAX_SEGMENTS, Sampled
+from baton.scheduler.step import JOURNAL_STEPS, MAX_SEGMENTS, Sampled
 
-JOURNAL_STEPS = 8
 VOCAB = 40
 
 KEYS = CacheTensor("keys", "bfloat16", 8, (4, 256))
@@ -40,10 +38,20 @@ def advance(state, token):
     return hash((state, token))
 
 
-@lru_cache(maxsize=4096)
+_known = {}
+
+
 def states(salt, tokens):
-    """Item n is the state after n tokens."""
-    return list(accumulate(tokens, advance, initial=len(salt)))
+    """Item n is the state after n tokens. Most calls ask for one token more than an earlier one."""
+    if (found := _known.get((salt, tokens))) is None:
+        if len(_known) > 4096:
+            _known.clear()
+        if before := _known.get((salt, tokens[:-1])):
+            found = [*before, advance(before[-1], tokens[-1])]
+        else:
+            found = list(accumulate(tokens, advance, initial=len(salt)))
+        _known[salt, tokens] = found
+    return found
 
 
 def next_token(state):
@@ -85,9 +93,10 @@ class Device:
     def launch(self, step):
         """Note all that the device is told. It may not look at a sequence's memory later."""
         rows = []
-        for sequence, position, unsettled in step.decodes:
+        for decode in step.decodes:
+            sequence, position = decode.sequence, decode.position
             known = list(sequence.tokens[position : position + 1])
-            rows.append((sequence, *self._place(sequence), position, known, unsettled, None))
+            rows.append((sequence, *self._place(sequence), position, known, decode.journaled, None))
         for chunk in step.chunks:
             tokens = list(chunk.sequence.tokens[chunk.start : chunk.end])
             assert sum(segment.length for segment in chunk.segments) == len(tokens) > 0
@@ -105,8 +114,11 @@ class Device:
                 writes.setdefault(write, set()).add(seat)
         for slot in writes.keys() - {0}:
             assert len(writes[slot] | reads.get(slot, set())) == 1, "rows race for a slot"
-        slots = {*reads, *writes, *(settle.slot for settle in step.settles)}
-        self.queue.append({"step": step, "rows": rows, "pages": pages, "slots": slots})
+        folds = step.journals_due()
+        slots = {*reads, *writes, *(slot for _, slot, _ in folds)}
+        self.queue.append(
+            {"step": step, "folds": folds, "rows": rows, "pages": pages, "slots": slots}
+        )
 
     def _place(self, sequence):
         return sequence.seat, sequence.holding.slot, list(sequence.holding.pages)
@@ -115,14 +127,14 @@ class Device:
         """Run the oldest step. The sequences in `spoiled` compute NaN."""
         launch = self.queue.pop(0)
         step = launch["step"]
-        for seat, slot, unsettled in step.settles:
-            self._fold(seat, slot, unsettled % JOURNAL_STEPS)
+        for seat, slot, steps in launch["folds"]:
+            self._fold(seat, slot, steps)
         for source, target in step.page_copies:
             self.pages[target] = {r: list(entries) for r, entries in self.pages[source].items()}
             self.overwritable.add(target)
         return step, [self._run(*row, nan=row[0] in spoiled) for row in launch["rows"]]
 
-    def _run(self, sequence, seat, slot, pages, start, tokens, unsettled, segments, nan):
+    def _run(self, sequence, seat, slot, pages, start, tokens, journaled, segments, nan):
         # The step before is confirmed by now, so the host knows the token that it sampled.
         tokens = tokens or [self.newest[seat]]
         prefix = (*sequence.tokens[:start], *tokens)
@@ -142,12 +154,13 @@ class Device:
                 position += length
                 self.slots[write] = truth[position]
         elif self.layout.slot:
-            steps = unsettled % JOURNAL_STEPS if self.layout.journal else 0
+            steps = journaled if self.layout.journal else 0
             journal = self.journals[seat] = self.journals.get(seat, [])[:steps] + tokens
+            assert len(journal) == steps + 1 <= JOURNAL_STEPS, "a step lies outside its journal"
             if not nan:
                 found = list(accumulate(journal, advance, initial=self.slots.get(slot, 0)))[-1]
                 assert found == truth[-1], "a decode read the wrong state"
-            if nan or not self.layout.journal or len(journal) == JOURNAL_STEPS:
+            if nan or not self.layout.journal:
                 self.slots[slot] = truth[-1]
         self.newest[seat] = 0 if nan else next_token(truth[-1])
         return Sampled([self.newest[seat]], error="NaN" if nan else None)
@@ -168,8 +181,9 @@ class Device:
 
     def check_pages(self, pages, truth):
         for ratio in self.ratios:
-            wanted = truth[ratio::ratio]
-            found = [entry for page in pages for entry in self.pages[page][ratio]]
+            wanted, found = truth[ratio::ratio], []
+            for page in pages:
+                found += self.pages[page][ratio]
             assert found[: len(wanted)] == wanted, "the pages hold other tokens"
 
     def check_state(self, salt, tokens, pages, slot, settled=True):

@@ -16,7 +16,7 @@ from baton.protocol.tokens import pack, unpack
 from baton.scheduler.scheduler import Scheduler
 from baton.scheduler.sequence import Phase, Sequence
 from baton_router.index import PrefixIndex
-from tests.scheduler.device import LAYOUTS, VOCAB, Device, next_token, states
+from tests.scheduler.device import LAYOUTS, VOCAB, Device, advance, next_token, states
 
 EXAMPLES = int(os.environ.get("PROPERTY_EXAMPLES", 100))
 STOP = 0
@@ -25,8 +25,10 @@ MAX_TURNS = 20_000
 
 def reference(job):
     tokens = list(unpack(job.tokens))
+    state = states(job.salt, tuple(tokens))[-1]
     while len(tokens) - job.prompt_len < job.sampling.max_tokens:
-        tokens.append(next_token(states(job.salt, tuple(tokens))[-1]))
+        tokens.append(next_token(state))
+        state = advance(state, tokens[-1])
         if tokens[-1] in job.sampling.stop_tokens:
             break
     return tokens
@@ -139,7 +141,13 @@ class World:
                 sequence.phase = Phase.RUNNING
 
     def reserve(self, rng):
-        sequence = Sequence(self._job(rng), "router")
+        job = self._job(rng)
+        longest = max(self.tree.checkpoints.values(), key=lambda each: each.node.end, default=None)
+        if longest and rng.random() < 0.5:  # or hardly any would share one of the larger pages
+            prompt = [*unpack(longest.tokens()), 1, 2][: self.room - job.sampling.max_tokens]
+            job = replace(job, tokens=pack(prompt), prompt_len=len(prompt), salt=longest.salt)
+            job = replace(job, hints=())
+        sequence = Sequence(job, "router")
         match = self.tree.match(sequence.job.salt, sequence.packed(-1))
         held = match.shared // self.memory.layout.page_tokens
         if self.scheduler.reserve(sequence, len(sequence.tokens), list(match.pages[:held])):
@@ -369,5 +377,6 @@ def test_nothing_leaks_and_every_state_is_exact_whatever_happens(name):
         world.wind_down(random.Random(0))
 
     check()
+    print(dict(seen))
     assert len(seen) == 8
     assert min(seen.values()) >= 1, f"the examples missed something: {dict(seen)}"
