@@ -193,6 +193,28 @@ def test_a_requests_prompts_take_turns_with_other_requests():
     assert order == [prompts[0], *others, *prompts[1:]]
 
 
+def test_short_prompts_get_half_of_each_step_of_a_long_prefill_and_a_long_one_waits():
+    bench = Bench(budget=100)
+    first, second = bench.add(text(3000, 0)), bench.add(text(3000, 1))
+    bench.turn()
+    short = [bench.add(text(100, 10 + n)) for n in range(5)]
+    for _ in range(10):
+        bench.turn()
+    assert [each.launched >= 100 for each in short] == [True] * 5
+    assert (first.launched, second.phase) == (600, Phase.WAITING)
+    bench.finish()
+
+
+def test_long_prompts_with_no_short_one_beside_them_get_whole_steps_in_their_order():
+    bench = Bench(budget=100)
+    first, second = bench.add(text(1050, 0)), bench.add(text(1050, 1))
+    for steps in range(1, 22):
+        bench.turn()
+        assert min(first.launched, 1050) == min(100 * steps, 1050)
+        assert second.launched == max(100 * steps - 1050, 0)
+    bench.finish()
+
+
 def test_a_prefill_stops_before_an_image_that_is_not_encoded_and_holds_up_no_text():
     bench = Bench(seats=AWAITING_IMAGES + 1, budget=64)
     images = [Image(10, 80, 10, bytes([n]), b"") for n in range(10)]

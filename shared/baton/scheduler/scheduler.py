@@ -15,6 +15,7 @@ from baton.scheduler.step import Decode, Sampled, Settle, Step
 
 LOOKAHEAD = 64  # waiting sequences that a starting one compares itself with
 AWAITING_IMAGES = 4  # the most sequences that hold memory while they wait for the vision tower
+LONG_STEPS = 4  # a prefill with more than this many to go leaves half of each to shorter ones
 
 
 class Scheduler:
@@ -118,19 +119,29 @@ class Scheduler:
         self._admit()
         step, self._next = self._next, Step()
         step.decodes = decodes
+        prefilling = [s for s in self.seated if s.launched < s.prefill_end and s.prefilling]
         budget = self.max_prefill_tokens
-        for sequence in self.seated:
-            if budget and sequence.launched < sequence.prefill_end and sequence.prefilling:
-                if not (ready := self._ready_tokens(sequence)):
-                    continue
-                chunk = cut_chunk(sequence, min(budget, ready), self.memory, step)
+        for_short = min(self._short_tokens(prefilling), budget // 2)
+        for sequence in prefilling:
+            is_long = self._is_long(sequence, sequence.launched)
+            tokens = min(self._ready_tokens(sequence), budget - for_short if is_long else budget)
+            if tokens > 0:
+                chunk = cut_chunk(sequence, tokens, self.memory, step)
                 budget -= chunk.end - chunk.start
+                if not is_long:
+                    for_short = max(for_short - (chunk.end - chunk.start), 0)
         return step if step.decodes or step.chunks or step.settles else None
 
     def _ready_tokens(self, sequence: Sequence) -> int:
         """Of a prefill, those that a step could take now."""
         reach = min(sequence.reach(sequence.launched, self.encoded), sequence.prefill_end)
         return reach - sequence.launched
+
+    def _is_long(self, sequence: Sequence, start: int) -> bool:
+        return len(sequence.tokens) - start > LONG_STEPS * self.max_prefill_tokens
+
+    def _short_tokens(self, prefilling: list[Sequence]) -> int:
+        return sum(self._ready_tokens(s) for s in prefilling if not self._is_long(s, s.launched))
 
     def _awaits_image(self, sequence: Sequence, start: int) -> bool:
         return sequence.reach(start, self.encoded) < len(sequence.tokens)
@@ -176,13 +187,16 @@ class Scheduler:
             return
         prefilling = [sequence for sequence in self.seated if sequence.prefilling]
         budget = self.max_prefill_tokens - sum(map(self._ready_tokens, prefilling))
+        for_short = self.max_prefill_tokens // 2 - self._short_tokens(prefilling)
         awaiting_images = sum(self._awaits_image(s, s.launched) for s in prefilling)
         queue = self.waiting[::-1]
-        while queue and budget > 0 and not (sequence := queue.pop()).holding:
+        while queue and max(budget, for_short) > 0 and not (sequence := queue.pop()).holding:
             if not self._seats:
                 self._full = True
                 break
             if sequence.job.group in self._held_back:
+                continue
+            if budget <= 0 and self._is_long(sequence, sequence.found):
                 continue
             if awaiting_images >= AWAITING_IMAGES and self._awaits_image(sequence, sequence.found):
                 continue
@@ -191,7 +205,7 @@ class Scheduler:
                 if leader.prefilling and leader.computed < position:
                     continue
             match = self._match(sequence, prefilling)
-            if sequence.awaits:
+            if sequence.awaits or (budget <= 0 and self._is_long(sequence, match.resume)):
                 continue
             whole = match.pages[: match.resume // self.memory.layout.page_tokens]
             if not self.shares.allows(sequence, len(sequence.tokens), whole, self.seated):
@@ -203,6 +217,7 @@ class Scheduler:
             self._overtaken = False
             prefilling.append(sequence)
             budget -= self._ready_tokens(sequence)
+            for_short -= self._short_tokens([sequence])
             awaiting_images += self._awaits_image(sequence, sequence.launched)
             if step_back(self.waiting, sequence):
                 queue = self.waiting[::-1]
