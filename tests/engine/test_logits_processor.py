@@ -137,6 +137,12 @@ def test_a_grammar_that_fails_ends_its_request_only_and_does_not_quote_the_reply
     assert healthy.finish == "length"
 
 
+def test_a_grammar_that_is_too_wide_after_its_forced_text_fails_before_any_step(driver):
+    words = " | ".join(f'"x{n}" "!"' for n in range(2500))
+    wide = f'start: "a long text that is forced: " ({words})'
+    assert "items" in driver.engine.runner.grammars.compile(wide)
+
+
 def test_prompt_logprobs_span_chunks_and_a_cached_prompt(qwen_folder, driver):
     driver.generate(PROMPT, 1)
     scored = driver.generate(PROMPT, 1, prompt_logprobs=3).prompt_logprobs

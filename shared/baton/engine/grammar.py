@@ -54,9 +54,13 @@ class Grammars:
         # A verbose error would quote the reply, and errors reach the logs.
         limits = LLParserLimits(verbose_errors=False)
         matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits)
-        # The first mask can cost far more than later ones, and shows a grammar that is too wide.
+        # The first masks can cost far more than later ones, and show a grammar that is too wide.
+        # So that no step meets that once for each choice, a copy goes on to the first free token.
         matcher.compute_bitmask()
-        return matcher.get_error() if matcher.is_error() else matcher
+        ahead = matcher.deep_copy()
+        ahead.consume_tokens(ahead.compute_ff_tokens())
+        ahead.compute_bitmask()
+        return ahead.get_error() if ahead.is_error() else matcher
 
 
 def _load_tokenizer(source: ModelSource) -> LLTokenizer | str:
