@@ -58,6 +58,11 @@ def test_new_weights_serve_and_another_model_does_not(fleet):
     assert {reply.decode_id for reply in replies} == {listed[str(tuned)]["id"]}
 
 
+def test_a_worker_is_listed_with_the_size_of_its_weights(fleet, llama_folder):
+    saved = (llama_folder / "model.safetensors").stat().st_size
+    assert fleet[2][str(llama_folder)]["weight_bytes"] == pytest.approx(saved, rel=0.05)
+
+
 def test_status_shows_each_model_and_why_a_worker_is_unused(fleet, qwen_folder, llama_folder):
     server, _, listed, tuned = fleet
     said = baton("status", "--url", server.url).stdout

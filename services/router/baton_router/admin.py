@@ -45,6 +45,7 @@ def _describe(fleet: Fleet, view: WorkerView) -> dict[str, Any]:
         "pid": view.info.pid,
         "address": view.info.address,
         "model": view.info.model or None,
+        "weight_bytes": view.info.weight_bytes or None,
         "state": state_of(view),
         "unused_reason": fleet.why_unused(view),
         **load,

@@ -79,6 +79,7 @@ class WorkerInfo(Struct, frozen=True, kw_only=True):
     can_hand_off: bool  # false without NIXL
     model: str = ""  # the Hub id or folder that it was started with
     identity: dict[str, str] = {}  # of its model: see `baton.loading.identity`
+    weight_bytes: int = 0  # in the memory of all its ranks
 
 
 class Hello(Struct, tag=True):

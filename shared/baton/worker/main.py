@@ -72,7 +72,7 @@ def run_worker(
     with torch.inference_mode():
         engine = group.start_engine(source, options)
         calibrate(engine)
-        info = _describe(role, address, source, engine)
+        info = _describe(role, address, source, engine, group.rank.degree)
         worker = Worker(engine, group, info, options, network)
         signal.signal(signal.SIGTERM, lambda *_: worker.post(worker.drain))
         sys.setswitchinterval(SWITCH_INTERVAL_S)
@@ -96,7 +96,9 @@ def run_worker(
         sys.exit("Too much of the worker's memory was in quarantine, and only a restart frees it.")
 
 
-def _describe(role: Role, address: str, source: ModelSource, engine: Engine) -> WorkerInfo:
+def _describe(
+    role: Role, address: str, source: ModelSource, engine: Engine, ranks: int
+) -> WorkerInfo:
     runner, memory = engine.runner, engine.scheduler.memory
     layout = memory.layout
     return WorkerInfo(
@@ -119,6 +121,7 @@ def _describe(role: Role, address: str, source: ModelSource, engine: Engine) -> 
         can_hand_off=nixl_available(),
         model=source.options.model,
         identity=identify(source),
+        weight_bytes=runner.model.weight_bytes * ranks,
     )
 
 
