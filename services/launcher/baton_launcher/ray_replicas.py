@@ -20,12 +20,12 @@ from baton.fleet.redis import LEASE_S, PERIOD_S, TIMEOUT_S
 from baton.loading.identity import identify
 from baton.loading.source import resolve
 from baton.protocol.connection import dial, join_address
+from baton.protocol.listener import listen
 from baton.protocol.messages import VERSION, Hello
 from baton_launcher.child import Assignment, Child
 from baton_launcher.logs import start_logging
 from baton_launcher.options import LogOptions
 from baton_launcher.roles import RouterService, WorkerService
-from baton_launcher.supervisor import listen
 from baton_router import admin
 from baton_router.api.app import create_app
 from baton_router.dispatch import Dispatcher

@@ -14,12 +14,13 @@ from msgspec.structs import replace
 from baton.loading.source import is_folder
 from baton.options import EngineOptions, WorkerOptions
 from baton.protocol.connection import join_address
+from baton.protocol.listener import listen
 from baton_launcher.capacity import fit_fleet
 from baton_launcher.child import Assignment
 from baton_launcher.machine import survey
 from baton_launcher.options import FleetOptions, LogOptions
 from baton_launcher.roles import LOOPBACK, RouterService, WorkerService
-from baton_launcher.supervisor import ManagedProcess, Supervisor, listen
+from baton_launcher.supervisor import ManagedProcess, Supervisor
 
 log = logging.getLogger(__name__)
 

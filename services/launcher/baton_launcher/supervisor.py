@@ -1,7 +1,6 @@
 """Keeps a router and its workers running on this machine. `serve` decides what they are."""
 
 import asyncio
-import errno
 import http.client
 import json
 import logging
@@ -12,6 +11,7 @@ from dataclasses import dataclass, field
 
 from baton.errors import SetupError
 from baton.protocol.connection import dial, join_address
+from baton.protocol.listener import listen
 from baton.protocol.messages import VERSION, Hello
 from baton_launcher.child import Assignment, Child
 from baton_launcher.roles import RouterService, WorkerService
@@ -24,22 +24,9 @@ PROGRESS_EVERY_S = 20.0
 POLL_S = 0.05
 
 
-def listen(host: str, port: int) -> socket.socket:
-    try:
-        family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        return socket.create_server(address, family=family, backlog=2048)
-    except OSError as error:
-        if error.errno == errno.EADDRINUSE:
-            raise SetupError(f"Port {port} is in use: choose another with --port.") from None
-        reason = (error.strerror or "").partition(" (")[0]
-        raise SetupError(
-            f"Cannot listen on {join_address(host, port)} ({reason}): change --host or --port."
-        ) from None
-
-
 @dataclass
 class ManagedProcess:
-    """A place in the fleet, with its port, which one process after another fills."""
+    """The router or one worker. It keeps its name and port while its child process is restarted."""
 
     assignment: Assignment
     listener: socket.socket
