@@ -15,9 +15,7 @@ from baton.errors import SetupError
 if TYPE_CHECKING:
     import httpx
 
-
-class _Refused(Exception):
-    """The server did not answer this message, but may answer the next."""
+    from baton_launcher.client import RouterClient
 
 
 def chat(
@@ -35,27 +33,20 @@ def chat(
     max_tokens: Annotated[int | None, typer.Option(help="Most tokens in a reply.")] = None,
 ) -> None:
     """Chat with a running server. Ctrl-C stops a reply, /clear starts anew, Ctrl-D exits."""
-    import httpx  # here, because every other command would pay for it at its start
+    # Here, because every other command would pay for httpx at its start.
+    from baton_launcher.client import RouterClient
 
-    address = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
-    headers = {"authorization": f"Bearer {api_key}"} if api_key else {}
     opening = [{"role": "system", "content": system_prompt}] if system_prompt else []
-    try:
-        timeout = httpx.Timeout(None, connect=10)
-        with httpx.Client(base_url=f"{address}/v1", headers=headers, timeout=timeout) as client:
-            model = model_name or _checked(client.get("models")).json()["data"][0]["id"]
-            fields = {"model": model, "temperature": temperature, "max_tokens": max_tokens}
-            if quick is None:
-                _converse(client, fields, opening)
-            else:
-                _reply(client, fields, [*opening, {"role": "user", "content": quick}])
-    except (httpx.TransportError, httpx.InvalidURL) as error:
-        raise SetupError(f"No answer from {address} ({error}): check --url.") from None
-    except _Refused as refusal:
-        raise SetupError(str(refusal)) from None
+    with contextlib.closing(RouterClient(url, api_key)) as client:
+        model = model_name or client.call("/v1/models")["data"][0]["id"]
+        fields = {"model": model, "temperature": temperature, "max_tokens": max_tokens}
+        if quick is None:
+            _converse(client, fields, opening)
+        else:
+            _reply(client, fields, [*opening, {"role": "user", "content": quick}])
 
 
-def _converse(client: httpx.Client, fields: dict[str, Any], opening: list[Any]) -> None:
+def _converse(client: RouterClient, fields: dict[str, Any], opening: list[Any]) -> None:
     interactive = sys.stdin.isatty()
     if interactive:
         with contextlib.suppress(ImportError):
@@ -73,24 +64,24 @@ def _converse(client: httpx.Client, fields: dict[str, Any], opening: list[Any]) 
             asked = [*messages, {"role": "user", "content": line}]
             try:
                 messages = [*asked, _reply(client, fields, asked)]
-            except _Refused as refusal:
+            except SetupError as refusal:
                 if not interactive:
                     raise
                 typer.secho(str(refusal), fg="red", err=True)
 
 
-def _reply(client: httpx.Client, fields: dict[str, Any], messages: list[Any]) -> dict[str, str]:
+def _reply(client: RouterClient, fields: dict[str, Any], messages: list[Any]) -> dict[str, str]:
     """Reasoning goes to standard error, so that a pipe gets only the answer."""
     content = reasoning = ""
     body = fields | {"messages": messages, "stream": True}
     with (
         contextlib.suppress(KeyboardInterrupt),
-        client.stream("POST", "chat/completions", json=body) as response,
+        client.stream("/v1/chat/completions", body) as response,
     ):
-        for line in _lines(_checked(response)):
+        for line in _lines(response):
             event = json.loads(line.removeprefix(b"data: "))
             if "error" in event:
-                raise _Refused(event["error"]["message"])
+                raise SetupError(event["error"]["message"])
             for delta in (choice["delta"] for choice in event["choices"]):
                 if thought := delta.get("reasoning"):
                     reasoning += thought
@@ -110,15 +101,3 @@ def _lines(response: httpx.Response) -> Iterator[bytes]:
     for data in response.iter_bytes():
         *lines, rest = (rest + data).split(b"\n")
         yield from (line for line in lines if line.startswith(b"data: {"))
-
-
-def _checked(response: httpx.Response) -> httpx.Response:
-    if response.is_success:
-        return response
-    try:
-        message = json.loads(response.read())["error"]["message"]
-    except (ValueError, KeyError, TypeError):
-        message = f"{response.url} answered {response.status_code}: check --url."
-    raise _Refused(
-        "The server needs a key: give --api-key." if response.status_code == 401 else message
-    )

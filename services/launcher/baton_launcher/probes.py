@@ -2,12 +2,13 @@
 
 import asyncio
 import secrets
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import dataclass
-from typing import Any
-
-import httpx
+from itertools import repeat
 
 from baton.errors import SetupError
+from baton_launcher.client import RouterClient
 
 REPLY_TOKENS = 24
 COLD_LENGTHS = (1, 2, 40, 65, 257, 700)
@@ -25,6 +26,8 @@ TEXT = "".join(
 
 @dataclass(frozen=True)
 class Probe:
+    """One request, and what the server answered."""
+
     name: str
     prompt: list[int]
     reply: list[int]
@@ -39,68 +42,55 @@ class Findings:
 
 
 async def ask(url: str, api_key: str | None, tokens: list[int]) -> Findings:
+    with closing(RouterClient(url, api_key, timeout=TIMEOUT_S)) as client:
+        return await asyncio.to_thread(_probe, client, tokens)
+
+
+def _probe(client: RouterClient, tokens: list[int]) -> Findings:
     """Cold prompts in one batch, then prompts that resume from what those left in the cache."""
-    headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
-    base = url.rstrip("/").removesuffix("/v1")
-    async with httpx.AsyncClient(headers=headers, timeout=TIMEOUT_S) as client:
+    served = client.call("/v1/models")["data"][0]
 
-        async def call(path: str, body: dict[str, Any] | None = None) -> Any:
-            try:
-                response = await client.request("POST" if body else "GET", base + path, json=body)
-                if response.status_code == 401:
-                    raise SetupError(f"{url} wants a key: give --api-key, or set BATON_API_KEY.")
-                if response.status_code != 200:
-                    text = " ".join(response.text.split())[:200]
-                    raise SetupError(f"{base}{path} answered {response.status_code}: {text}")
-                return response.json()
-            except (httpx.HTTPError, httpx.InvalidURL, ValueError) as error:
-                raise SetupError(f"No answer from {url} ({error}): check --url.") from None
-
-        served = (await call("/v1/models"))["data"][0]
-
-        async def complete(name: str, prompt: list[int], salt: str) -> Probe:
-            body = {
-                "model": served["id"],
-                "prompt": prompt,
-                "max_tokens": REPLY_TOKENS,
-                "temperature": 0,
-                "repetition_penalty": 1,
-                "presence_penalty": 0,
-                "ignore_eos": True,
-                "logprobs": 0,
-                "return_token_ids": True,
-                "cache_salt": salt,
-            }
-            answer = await call("/v1/completions", body)
-            choice = answer["choices"][0]
-            cached = (answer["usage"].get("prompt_tokens_details") or {}).get("cached_tokens", 0)
-            logprobs = choice["logprobs"]["token_logprobs"]
-            return Probe(name, prompt, choice["token_ids"], logprobs, cached)
-
-        # The longest request is a prompt, its reply, as much text again, and a second reply.
-        room = min(served.get("max_model_len") or len(tokens), len(tokens)) - 3 * REPLY_TOKENS
-        if room < 2:
-            raise SetupError(
-                f"The check needs a --max-model-len of {3 * REPLY_TOKENS + 2} or more."
-            )
-        lengths = sorted({min(length, room) for length in COLD_LENGTHS})
-        # New salts keep the cold prompts apart from each other and from any earlier run.
-        salts = [secrets.token_hex(16) for _ in lengths]
-        cold = await asyncio.gather(
-            *(complete("cold", tokens[:n], salt) for n, salt in zip(lengths, salts, strict=True))
-        )
-
-        first, more = cold[-1], tokens[-REPLY_TOKENS:]
-        half = first.prompt[: len(first.prompt) // 2]
-        follow_ups = {
-            "repeated": first.prompt,
-            "next turn": first.prompt + first.reply + more,
-            "first branch": half + more,
-            "second branch": half + more[::-1],
+    def complete(name: str, prompt: list[int], salt: str) -> Probe:
+        body = {
+            "model": served["id"],
+            "prompt": prompt,
+            "max_tokens": REPLY_TOKENS,
+            "temperature": 0,
+            "repetition_penalty": 1,
+            "presence_penalty": 0,
+            "ignore_eos": True,
+            "logprobs": 0,
+            "return_token_ids": True,
+            "cache_salt": salt,
         }
-        warm = [await complete(*follow_up, salts[-1]) for follow_up in follow_ups.items()]
-        try:
-            dtypes = {worker["fingerprint"]["dtype"] for worker in await call("/admin/workers")}
-        except SetupError:
-            dtypes = set()  # only the router's own machine, or its admin, may ask
-        return Findings(cold + warm, dtypes.pop() if len(dtypes) == 1 else None)
+        answer = client.call("/v1/completions", body)
+        choice = answer["choices"][0]
+        cached = (answer["usage"].get("prompt_tokens_details") or {}).get("cached_tokens", 0)
+        logprobs = choice["logprobs"]["token_logprobs"]
+        return Probe(name, prompt, choice["token_ids"], logprobs, cached)
+
+    # The longest request is a prompt, its reply, as much text again, and a second reply.
+    room = min(served.get("max_model_len") or len(tokens), len(tokens)) - 3 * REPLY_TOKENS
+    if room < 2:
+        raise SetupError(f"The check needs a --max-model-len of {3 * REPLY_TOKENS + 2} or more.")
+    lengths = sorted({min(length, room) for length in COLD_LENGTHS})
+    # New salts keep the cold prompts apart from each other and from any earlier run.
+    salts = [secrets.token_hex(16) for _ in lengths]
+    with ThreadPoolExecutor(len(lengths)) as threads:
+        prompts = [tokens[:length] for length in lengths]
+        cold = list(threads.map(complete, repeat("cold"), prompts, salts))
+
+    first, more = cold[-1], tokens[-REPLY_TOKENS:]
+    half = first.prompt[: len(first.prompt) // 2]
+    follow_ups = {
+        "repeated": first.prompt,
+        "next turn": first.prompt + first.reply + more,
+        "first branch": half + more,
+        "second branch": half + more[::-1],
+    }
+    warm = [complete(*follow_up, salts[-1]) for follow_up in follow_ups.items()]
+    try:
+        dtypes = {worker["fingerprint"]["dtype"] for worker in client.call("/admin/workers")}
+    except SetupError:
+        dtypes = set()  # only the router's own machine, or its admin, may ask
+    return Findings(cold + warm, dtypes.pop() if len(dtypes) == 1 else None)

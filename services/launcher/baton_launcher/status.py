@@ -1,15 +1,16 @@
 """`baton status`: a router's view of the fleet, as a table."""
 
 import time
+from contextlib import closing
 from typing import Any
 
-import httpx
 from rich.console import Console, Group
 from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
 from baton.errors import SetupError
+from baton_launcher.client import RouterClient
 from baton_launcher.options import StatusOptions
 
 _COLOURS = {"ready": "green", "draining": "yellow", "stalled": "red", "foreign": "red"}
@@ -19,46 +20,18 @@ def show(options: StatusOptions) -> None:
     console = Console()
     if not console.is_terminal:
         console.width = 240  # a pipe has no width, and rich would cut the ids to fit 80
-    if not options.watch:
-        console.print(_render(_fetch(options)))
-        return
-    with Live(_render(_fetch(options)), console=console, auto_refresh=False) as live:
-        while True:
-            time.sleep(1)
-            try:
-                live.update(_render(_fetch(options)), refresh=True)
-            except SetupError as error:
-                live.update(Text(str(error), "red"), refresh=True)
-
-
-def _fetch(options: StatusOptions) -> list[dict[str, Any]]:
-    base = options.url.rstrip("/").removesuffix("/v1")
-    # Both keys, because a router with no admin key wants its API key from its own machine.
-    keys = [key.split()[0] for key in (options.admin_key, options.api_key) if key and key.strip()]
-    headers = [("Authorization", f"Bearer {key}") for key in keys[:1]]
-    headers += [("X-Api-Key", key) for key in keys[1:]]
-    try:
-        response = httpx.get(f"{base}/admin/workers", headers=headers, timeout=10)
-        if response.status_code in (401, 403):
-            raise SetupError(f"{base} {_wanted_key(response)}.")
-        if response.status_code == 404:
-            raise SetupError(f"{base} has no /admin: give a router's own URL, not an ingress's.")
-        workers: list[dict[str, Any]] = response.raise_for_status().json()
-    except (httpx.HTTPError, httpx.InvalidURL, ValueError) as error:
-        problem = str(error).partition("\n")[0]
-        raise SetupError(f"No answer from {base} ({problem}): check --url.") from None
-    return workers
-
-
-def _wanted_key(refusal: httpx.Response) -> str:
-    if refusal.status_code == 403:
-        return (
-            "has no admin key, so it answers only its own machine: run this there, "
-            "or restart it with --admin-key"
-        )
-    if "API key" in refusal.text:
-        return "wants its API key: give --api-key, or set BATON_API_KEY"
-    return "wants its admin key: give --admin-key, or set BATON_ADMIN_KEY"
+    with closing(RouterClient(options.url, options.api_key, options.admin_key, 10)) as router:
+        first = _render(router.call("/admin/workers"))
+        if not options.watch:
+            console.print(first)
+            return
+        with Live(first, console=console, auto_refresh=False) as live:
+            while True:
+                time.sleep(1)
+                try:
+                    live.update(_render(router.call("/admin/workers")), refresh=True)
+                except SetupError as error:
+                    live.update(Text(str(error), "red"), refresh=True)
 
 
 def _render(workers: list[dict[str, Any]]) -> Group:
