@@ -1,6 +1,5 @@
 """Shares this machine's devices, memory and cores among workers, without importing torch."""
 
-import ctypes
 import logging
 import os
 import re
@@ -11,6 +10,7 @@ from pathlib import Path
 import psutil
 from msgspec.structs import replace
 
+from baton.engine.prerequisites import require_tools, usable_gpus
 from baton.errors import SetupError
 from baton.options import EngineOptions
 from baton.protocol.messages import Role
@@ -38,8 +38,11 @@ class Share:
 
 
 def survey(device: str) -> Machine:
+    gpus = () if device == "cpu" else usable_gpus()
+    if gpus:
+        require_tools()
     return Machine(
-        gpus=() if device == "cpu" else _find_gpus(),
+        gpus=tuple(gpu.memory for gpu in gpus),
         memory=psutil.virtual_memory().total,
         cores=_count_cores(),
         has_nixl=find_spec("nixl") is not None,
@@ -93,27 +96,6 @@ def _devices(machine: Machine, device: str, degree: int) -> list[str]:
             f"and there are {len(gpus)}: lower it."
         )
     return gpus[: len(gpus) - degree + 1 : degree]
-
-
-def _find_gpus() -> tuple[int, ...]:
-    """Asks the driver, as torch does, so CUDA_VISIBLE_DEVICES and MIG count the same way."""
-    try:
-        driver = ctypes.CDLL("libcuda.so.1")
-    except OSError:
-        return ()
-    count = ctypes.c_int()
-    if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)):
-        return ()
-    torch = find_spec("torch")
-    if torch and torch.origin and not any(Path(torch.origin).parent.glob("lib/libtorch_cuda*")):
-        log.warning("This machine has a GPU, but its torch is a CPU build.")
-        return ()
-    sizes, device, size = [], ctypes.c_int(), ctypes.c_size_t()
-    for index in range(count.value):
-        driver.cuDeviceGet(ctypes.byref(device), index)
-        driver.cuDeviceTotalMem_v2(ctypes.byref(size), device)
-        sizes.append(size.value)
-    return tuple(sizes)
 
 
 def _count_cores() -> int:

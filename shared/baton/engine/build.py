@@ -34,7 +34,7 @@ class Builder:
         self._options = options
         self._rank = rank
         self.device = choose_device(options.device)
-        self._ops = choose_kernels(self.device)  # to miss them before the weights load
+        self._ops = choose_kernels(self.device)
 
     def load(self) -> Sizes:
         """Read this rank's weights, and say what it has room for beside them."""

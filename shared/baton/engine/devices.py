@@ -5,6 +5,7 @@ from typing import cast
 
 import torch
 
+from baton.engine.prerequisites import put_ninja_on_path, require_tools, usable_gpus
 from baton.errors import SetupError
 from baton.kernels import reference
 from baton.kernels.interface import Kernels
@@ -26,6 +27,8 @@ def choose_devices(options: EngineOptions) -> list[torch.device]:
 
 
 def choose_device(name: str) -> torch.device:
+    if name != "cpu":
+        usable_gpus()  # which says why, where torch would only fail to see one
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     kind, _, index = name.partition(":")
@@ -58,6 +61,8 @@ def choose_dtype(source: ModelSource, name: str, device: torch.device) -> torch.
 def choose_kernels(device: torch.device) -> Kernels:
     if device.type != "cuda":
         return cast(Kernels, reference)
+    require_tools()
+    put_ninja_on_path()
     try:
         return cast(Kernels, importlib.import_module("baton.kernels.cuda"))
     except ModuleNotFoundError as error:
