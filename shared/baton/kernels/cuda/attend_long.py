@@ -50,7 +50,7 @@ def start_compiling(device: torch.device, dtype: torch.dtype, dim: int) -> None:
     """On a thread, since nvcc needs longer for this kernel than all the others need together."""
     if not _suits(device, dim):
         return
-    with suppress(ImportError, OSError, RuntimeError):  # which the thread reports
+    with suppress(Exception):  # which the thread reports
         importlib.import_module("flashinfer")  # here, so that two threads do not import it at once
     threading.Thread(
         target=_flashinfer, args=(device, dtype, dim), name="nvcc", daemon=True
@@ -76,7 +76,7 @@ def _compile(device: torch.device, dtype: torch.dtype, dim: int) -> Callable[...
         attend = partial(single_prefill_with_kv_cache, causal=True, backend="fa3")
         with torch.cuda.device(device):
             attend(*torch.zeros((3, 128, 1, dim), dtype=dtype, device=device))
-    except (ImportError, OSError, RuntimeError) as error:
+    except Exception as error:  # a compiler can fail in any way, and Triton's kernel will do
         reason = str(error).partition("\n")[0]
         log.warning("Long prompts will be slower: FlashInfer needs nvcc and ninja (%s)", reason)
         return None

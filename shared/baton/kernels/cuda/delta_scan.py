@@ -1,10 +1,9 @@
 """One round of the gated delta rule: each segment from the slot it reads to the slot it writes."""
 
 import logging
-from collections.abc import Callable
-from functools import cache
 from typing import Any
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -27,18 +26,17 @@ def scan(
     out: Tensor,
 ) -> None:
     _, heads, dim = v.shape
-    if dim == 128 and v.is_cuda and (chunked := _flashinfer()):
-        chunked(
-            *(q, k, v, decay, beta),
-            initial_state=states,
-            output_state=states,
-            output_final_state=True,
-            cu_seqlens=bounds,
-            state_indices=reads,
-            output_state_indices=writes,
-            output=out,
-            use_cp=False,
-        )
+    if dim == 128 and _flashinfer.run(
+        *(q, k, v, decay, beta),
+        initial_state=states,
+        output_state=states,
+        output_final_state=True,
+        cu_seqlens=bounds,
+        state_indices=reads,
+        output_state_indices=writes,
+        output=out,
+        use_cp=False,
+    ):
         return
     block = min(dim, 16)
     launch(
@@ -53,14 +51,30 @@ def scan(
     )
 
 
-@cache
-def _flashinfer() -> Callable[..., Any] | None:
-    try:
-        from flashinfer.gdn_prefill import chunk_gated_delta_rule
-    except ImportError:
-        log.warning("Prefill will be slow without FlashInfer: install Baton's [cuda] extra.")
-        return None
-    return chunk_gated_delta_rule
+class _FlashInferScan:
+    """Given up at its first failure, which comes in the warm-up, where every shape is run."""
+
+    def __init__(self) -> None:
+        self.usable = torch.cuda.is_available()
+
+    def run(self, *arguments: Tensor, **keywords: Any) -> bool:
+        """False if the scan is left to the caller."""
+        if not self.usable:
+            return False
+        try:
+            from flashinfer.gdn_prefill import chunk_gated_delta_rule
+
+            chunk_gated_delta_rule(*arguments, **keywords)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # it finds out at the call that it has no kernel for a chip
+            reason = str(error).strip().partition("\n")[0] or type(error).__name__
+            log.warning("Prefill will be slow, because FlashInfer's scan does not run: %s", reason)
+            self.usable = False
+        return self.usable
+
+
+_flashinfer = _FlashInferScan()
 
 
 @triton.jit
