@@ -92,6 +92,10 @@ class WorkerOptions(Struct, frozen=True, kw_only=True):
     require_rdma: Annotated[
         bool, Meta(description="Do not serve without an RDMA transport for handoffs.")
     ] = False
+    nixl_backend: Annotated[
+        Literal["UCX", "LIBFABRIC"],
+        Meta(description="What carries handoffs, the same on every worker. LIBFABRIC is for EFA."),
+    ] = "UCX"
     numa_bind: Annotated[
         bool, Meta(description="Run on the GPU's NUMA node, unless the CPUs are limited already.")
     ] = True

@@ -234,7 +234,7 @@ def test_bandwidth_is_exported_and_a_slow_link_is_warned_of(fleet):
         for _ in range(4):
             fleet.server.complete(fleet.prompt(512))
     assert 0 < exported() < SLOW_BYTES_PER_S["cpu"]
-    assert "likely fallen back to TCP" in fleet.prefill.output
+    assert "likely go over TCP" in fleet.prefill.output
 
 
 def test_a_worker_killed_three_times_on_one_port_under_load_costs_no_request(fleet):

@@ -29,10 +29,10 @@ def memory():
 def quarantine(memory, monkeypatch):
     monkeypatch.setenv("UCX_NET_DEVICES", "lo")
     monkeypatch.setattr(module, "CHECK_S", 0)
-    mover = GroupMovers(
-        Pools(memory.layout, PAGES, 0, 0, torch.device("cpu")),
-        RankGroup(EngineOptions(device="cpu")),
-    )
+    pools = Pools(memory.layout, PAGES, 0, 0, torch.device("cpu"))
+    group = RankGroup(EngineOptions(device="cpu"))
+    assert group.start_movers(pools, "UCX") is None
+    mover = GroupMovers(pools, group)
     yield Quarantine(memory, mover, lambda call: call())
     mover.close()
 

@@ -4,7 +4,7 @@ import httpx
 import pytest
 
 from baton.worker.hardware import Hardware
-from baton.worker.locality import choose_cpus, choose_devices, rdma_objection, ucx_objection
+from baton.worker.locality import choose_cpus, choose_devices, rdma_objection, transport_objection
 from tests.support.servers import baton, free_port, start_worker
 
 ALL_CPUS = set(range(16))
@@ -126,7 +126,7 @@ def test_settings_that_shut_rdma_out_are_named(machine, variable, value, allowed
 
 @without_rdma
 def test_ucx_is_asked_whether_it_opened_a_device():
-    assert ucx_objection().startswith("UCX opened no RDMA device")
+    assert transport_objection("UCX").startswith("UCX opened no RDMA device")
 
 
 @without_rdma

@@ -2,17 +2,34 @@
 
 import asyncio
 import os
+import random
 import shutil
-from contextlib import aclosing
+from contextlib import aclosing, closing
 from importlib import metadata
 from pathlib import Path
 
+from baton.engine.prerequisites import (
+    ask_driver,
+    driver_problem,
+    missing_tools,
+    put_ninja_on_path,
+    why_cpu,
+)
 from baton.errors import SetupError
 from baton.fleet import redis
 from baton.worker.hardware import Hardware, nearest
+from baton_launcher.client import RouterClient
 from baton_launcher.options import DoctorOptions
-from baton_launcher.transfers import TransferError, choose_pairs, meet, transfer
+from baton_launcher.transfers import (
+    ANSWER_S,
+    SAFE_VOCAB,
+    TransferError,
+    choose_pairs,
+    meet,
+    transfer,
+)
 
+ROLES = "prefill", "decode"
 _CACHES = {
     "Triton": ("TRITON_CACHE_DIR", "~/.triton/cache", ""),
     "FlashInfer": ("FLASHINFER_WORKSPACE_BASE", "~", ".cache/flashinfer"),
@@ -32,23 +49,38 @@ def examine(options: DoctorOptions) -> bool:
     """Prints what it finds. False if anything would keep a fleet from working as asked."""
     report = Report()
     has_fleet = options.redis or options.workers
-    if not has_fleet and (options.min_gb_per_s or not options.machine):
-        raise SetupError("There is no fleet to test: give --redis or --workers.")
+    # Only who has the fleet's token may command its workers. `baton serve` keeps its own secret.
+    direct = has_fleet or (options.url and options.fleet_token)
+    if not (has_fleet or options.url) and (options.min_gb_per_s or not options.machine):
+        raise SetupError("There is no fleet to test: give --url, --redis or --workers.")
+    if options.min_gb_per_s and not direct:
+        raise SetupError("--min-gb-per-s needs the --fleet-token that the fleet was started with.")
     if options.machine:
-        describe_machine(report, Hardware())
-    if has_fleet:
-        asyncio.run(_try_fleet(report, options))
+        describe_machine(report, Hardware(), options.nixl_backend)
+    addresses = set(options.workers)
+    if options.url:
+        router = RouterClient(options.url, options.api_key, options.admin_key, ANSWER_S)
+        with closing(router):
+            addresses |= _try_router(report, router, options.tokens)
+    if direct:
+        asyncio.run(_try_fleet(report, options, addresses))
     return report.healthy
 
 
-def describe_machine(report: Report, hardware: Hardware) -> None:
+def describe_machine(report: Report, hardware: Hardware, backend: str = "UCX") -> None:
     import torch
 
-    from baton.worker.locality import locate, rdma_objection, ucx_objection
+    from baton.handoff.agent import backend_objection, nixl_available
+    from baton.worker.locality import locate, rdma_objection, transport_objection
 
     names = "torch", "nixl", "triton", "flashinfer-python"
     report.say("Software", ", ".join(f"{name} {_version(name)}" for name in names))
-    ports, gpus = hardware.ports(), torch.cuda.device_count()
+    driver = ask_driver()
+    if problem := driver_problem(driver):
+        report.say("Driver", problem, ok=False)
+    elif driver:
+        report.say("Driver", f"runs CUDA {driver.cuda}")
+    ports, gpus = hardware.ports(), 0 if problem else torch.cuda.device_count()
     for index in range(gpus):
         gpu = torch.cuda.get_device_properties(index)
         text = f"cuda:{index} is {gpu.name}, sm_{gpu.major}{gpu.minor}, "
@@ -58,13 +90,17 @@ def describe_machine(report: Report, hardware: Hardware) -> None:
             text += f", NUMA node {place.numa_node}, nearest RDMA ports: {near}"
         report.say("GPU", text)
     if not gpus:
-        report.say("GPU", "none that torch can use")
+        report.say("GPU", why_cpu(driver) or "none that torch can use")
 
     for port in ports:
         text = f"{port.name} {port.problem or 'is active'}: {port.link_layer}, "
         report.say("RDMA", text + f"{port.gigabits:g} Gb/s, NUMA node {port.place.numa_node}")
-    objection = rdma_objection(hardware, os.environ) or ucx_objection()
-    report.say("RDMA", f"not usable: {objection}" if objection else "UCX can use it")
+    if nixl_available():
+        objection = backend_objection(backend)
+        report.say("NIXL", objection or f"its {backend} backend starts", ok=not objection)
+    settings = os.environ if backend == "UCX" else {}
+    objection = rdma_objection(hardware, settings) or transport_objection(backend)
+    report.say("RDMA", f"not usable: {objection}" if objection else f"{backend} can use it")
     if gpus and not objection:
         loaded = "is" if hardware.has_module("nvidia_peermem") else "is not"
         report.say("RDMA", f"nvidia_peermem {loaded} loaded; GPUDirect needs it or dma-buf")
@@ -79,9 +115,15 @@ def _describe_kernels(report: Report) -> None:
     for name in "triton", "flashinfer-python":
         if _version(name) == "missing":
             report.say("Kernels", f"{name} is missing: install Baton's [cuda] extra", ok=False)
+    for tool in missing_tools():
+        report.say("Kernels", f"Triton needs {tool}", ok=False)
     toolkit = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "bin")
-    nvcc = shutil.which("nvcc") or shutil.which("nvcc", path=toolkit)
-    report.say("Kernels", f"nvcc is {nvcc or 'missing, and FlashInfer needs it'}", ok=bool(nvcc))
+    put_ninja_on_path()
+    for tool, found in {
+        "nvcc": shutil.which("nvcc") or shutil.which("nvcc", path=toolkit),
+        "ninja": shutil.which("ninja"),
+    }.items():
+        report.say("Kernels", f"{tool} is {found or 'missing: long prompts are slower on Hopper'}")
     for name, (variable, default, inside) in _CACHES.items():
         folder = Path(os.environ.get(variable, default), inside).expanduser().absolute()
         size = sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
@@ -97,8 +139,36 @@ def _version(package: str) -> str:
         return "missing"
 
 
-async def _try_fleet(report: Report, options: DoctorOptions) -> None:
-    addresses = set(options.workers)
+def _try_router(report: Report, router: RouterClient, tokens: int) -> set[str]:
+    """Sends it one long prompt, as a client would. Returns its workers' addresses."""
+    workers = router.call("/admin/workers")
+    report.say("Router", f"{router.url} has {len(workers)} workers", ok=bool(workers))
+    for worker in workers:
+        unused = worker.get("unused_reason")
+        text = f"{worker['id']} at {worker['address']} is {worker['state']}"
+        ok = worker["state"] in ("ready", "draining") and not unused
+        report.say("Worker", text + (f", and unused: {unused}" if unused else ""), ok)
+    try:
+        model = router.call("/v1/models")["data"][0]
+        length = max(min(tokens, (model.get("max_model_len") or tokens + 2) - 2), 1)
+        body = {"model": model["id"], "prompt": random.choices(range(SAFE_VOCAB), k=length)}
+        body |= {"max_tokens": 2, "ignore_eos": True}  # the second token is the decode worker's
+        with router.stream("/v1/completions", body) as response:
+            response.read()
+    except SetupError as error:
+        report.say("Request", str(error), ok=False)
+    else:
+        prefill, decode = (response.headers.get(f"x-baton-{role}") for role in ROLES)
+        route = f"handed off from {prefill} to" if prefill else "prefilled and decoded on"
+        seconds = response.elapsed.total_seconds()
+        report.say("Request", f"{length} tokens in {seconds:.2f} s, {route} {decode}")
+    for worker in router.call("/admin/workers"):
+        if rate := worker["link_bytes_per_s"]:
+            report.say("Transfer", f"{worker['id']} has been sending at {rate / 1e9:.3f} GB/s")
+    return {worker["address"] for worker in workers}
+
+
+async def _try_fleet(report: Report, options: DoctorOptions, addresses: set[str]) -> None:
     if options.redis:
         async with aclosing(redis.watch(options.redis)) as listings:
             listed = await anext(listings)
@@ -111,7 +181,9 @@ async def _try_fleet(report: Report, options: DoctorOptions) -> None:
         try:
             workers.append(info := await meet(address, options.fleet_token))
         except TransferError as error:
-            report.say("Worker", f"{address}: {error}", ok=False)
+            hint = "; for `baton serve`, which makes its own, give --url and no token"
+            text = f"{address}: {error}{hint if 'token is wrong' in str(error) else ''}"
+            report.say("Worker", text, ok=False)
         else:
             report.say("Worker", f"{info.id} at {address}, revision {info.fingerprint['revision']}")
 

@@ -69,6 +69,14 @@ class StatusOptions(Struct, frozen=True, kw_only=True):
 
 class DoctorOptions(Struct, frozen=True, kw_only=True):
     machine: Annotated[bool, Meta(description="Report on GPUs, RDMA and kernels here.")] = True
+    nixl_backend: Annotated[
+        Literal["UCX", "LIBFABRIC"], Meta(description="The backend to try on this machine.")
+    ] = "UCX"
+    url: Annotated[
+        str | None, Meta(description="A router whose fleet to test, such as `baton serve`'s.")
+    ] = None
+    admin_key: Annotated[str | None, Meta(description="The router's --admin-key.")] = None
+    api_key: Annotated[str | None, Meta(description="The router's --api-key.")] = None
     redis: Annotated[str | None, Meta(description="The Redis of a fleet to test.")] = None
     workers: Annotated[
         tuple[str, ...], Meta(description="A worker's host:port, for a fleet without Redis.")

@@ -1,6 +1,8 @@
 """Runs one router or one worker in this process. Only here does the launcher import a service."""
 
+import logging
 import os
+import re
 import socket
 
 from msgspec import Struct
@@ -9,6 +11,8 @@ from baton.options import EngineOptions, ModelOptions, WorkerOptions
 from baton.protocol.messages import Role
 from baton_router.api.options import ApiOptions
 from baton_router.options import RouterOptions
+
+log = logging.getLogger(__name__)
 
 LOOPBACK = "127.0.0.1"
 
@@ -34,6 +38,8 @@ class WorkerService(Struct, frozen=True, tag=True):
         if self.worker.host in (LOOPBACK, "::1", "localhost"):
             # UCX would otherwise listen on every interface, and it checks no token.
             os.environ.setdefault("UCX_NET_DEVICES", "lo")
+            os.environ.setdefault("FI_TCP_IFACE", "lo")  # and so would libfabric
+        keep_memory_shareable()
         # By default torch's idle threads spin for milliseconds. With one core taken by another
         # process, that makes a step on the CPU ten times slower.
         os.environ.setdefault("GOMP_SPINCOUNT", "10000")
@@ -43,3 +49,15 @@ class WorkerService(Struct, frozen=True, tag=True):
             from baton_decode import run
 
         run(self.model, self.engine, self.worker, listener)
+
+
+def keep_memory_shareable() -> None:
+    """Call it before torch is imported. CUDA IPC cannot share memory in expandable segments."""
+    for variable in "PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF":
+        settings = os.environ.get(variable, "")
+        changed = re.sub(r"expandable_segments\s*:\s*True", "expandable_segments:False", settings)
+        if changed != settings:
+            log.warning(
+                "Ignoring expandable_segments in %s: handoffs would lose CUDA IPC", variable
+            )
+            os.environ[variable] = changed

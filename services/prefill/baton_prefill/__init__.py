@@ -2,8 +2,6 @@
 
 import socket
 
-from baton.errors import SetupError
-from baton.handoff.agent import nixl_available
 from baton.options import EngineOptions, ModelOptions, WorkerOptions
 from baton.worker.main import run_worker
 
@@ -15,6 +13,4 @@ def run(
     listener: socket.socket | None = None,
 ) -> None:
     """Serve until drained. `listener`, if given, takes the place of the host and the port."""
-    if not nixl_available():
-        raise SetupError("A prefill worker needs NIXL, which is for Linux: use --prefill 0.")
     run_worker("prefill", model, engine, worker, listener)

@@ -12,8 +12,16 @@ from baton.engine.pools import Pools
 from baton.handoff.bundles import Bundle
 from baton.protocol.peers import Target
 
-# NIXL's Python wrapper sets this to 0, which makes its progress thread spin when idle.
-PROGRESS_DELAY_US = 100_000
+# How long NIXL's progress thread sleeps. Its Python wrapper sets 0, which spins on a whole core.
+# UCX wakes it early on events, but not every transport has them, and LIBFABRIC never does.
+PROGRESS_DELAY_US = 1000
+# For a UCX agent that only sends: polling a write makes its progress, so the thread can rest.
+SENDER_DELAY_US = 100_000
+
+_ADVICE = {
+    "UCX": "check UCX_TLS and UCX_NET_DEVICES, with UCX_LOG_LEVEL=debug",
+    "LIBFABRIC": "check that libfabric and hwloc are installed, with NIXL_LOG_LEVEL=debug",
+}
 
 Run = tuple[int, int, int]  # the first own id, the peer's first, and how many
 Extent = tuple[int, int, int]  # address, size and device
@@ -25,6 +33,33 @@ class TransferError(Exception):
 
 def nixl_available() -> bool:
     return importlib.util.find_spec("nixl") is not None
+
+
+def start_agent(name: str, backend: str, delay_us: int = PROGRESS_DELAY_US) -> Any:
+    """NIXL's own agent. The error's text says what to check."""
+    if not nixl_available():
+        raise TransferError("NIXL is not installed (it exists for Linux only): install it")
+    try:
+        import nixl._bindings as nixl
+
+        config = nixl.nixlAgentConfig()
+        config.useProgThread = True
+        config.pthrDelay = delay_us
+        agent = nixl.nixlAgent(name, config)
+        agent.createBackend(backend, {})
+    except Exception as error:  # NIXL's errors have no common base
+        raise TransferError(
+            f"NIXL's {backend} backend does not start ({error}): {_ADVICE[backend]}"
+        ) from error
+    return agent
+
+
+def backend_objection(backend: str) -> str | None:
+    try:
+        start_agent(uuid.uuid4().hex, backend)
+    except TransferError as error:
+        return str(error)
+    return None
 
 
 def adjacent_runs(pairs: list[tuple[int, int]]) -> list[Run]:
@@ -39,26 +74,28 @@ def adjacent_runs(pairs: list[tuple[int, int]]) -> list[Run]:
 
 
 class Agent:
-    def __init__(self, pools: Pools) -> None:
+    def __init__(self, pools: Pools, backend: str = "UCX", only_sends: bool = False) -> None:
+        # Never the same name twice: removing and re-adding a peer under one name leaks.
+        name = uuid.uuid4().hex
+        delay = SENDER_DELAY_US if only_sends and backend == "UCX" else PROGRESS_DELAY_US
+        self._agent = start_agent(name, backend, delay)
         import nixl._bindings as nixl
 
         self._nixl = nixl
         self._pools = pools
         self._errors = tuple(error for name, error in vars(nixl).items() if name.endswith("Error"))
-        config = nixl.nixlAgentConfig()
-        config.useProgThread = True
-        config.pthrDelay = PROGRESS_DELAY_US
-        # Never the same name twice: removing and re-adding a peer under one name leaks.
-        name = uuid.uuid4().hex
-        self._agent = nixl.nixlAgent(name, config)
-        self._agent.createBackend("UCX", {})
         self._gpu = gpu = pools.pages.device.index
         regions = [
             (pool.data_ptr(), pool.numel(), gpu or 0, "")
             for pool in (pools.pages, pools.slots)
             if pool.numel()
         ]
-        self._agent.registerMem(nixl.nixlRegDList(self._segment(gpu), regions), [])
+        try:
+            self._call(self._agent.registerMem, nixl.nixlRegDList(self._segment(gpu), regions), [])
+        except TransferError as error:
+            raise TransferError(
+                f"NIXL cannot register the pools ({error}): see `ulimit -l`, and {_ADVICE[backend]}"
+            ) from error
         addresses = pools.pages.data_ptr(), pools.slots.data_ptr()
         self.target = Target(name, self._agent.getLocalMD(), gpu, *addresses)
 

@@ -36,9 +36,11 @@ class Mover:
     With the two apart, that disturbs none of this worker's own writes.
     """
 
-    def __init__(self, pools: Pools) -> None:
+    def __init__(self, pools: Pools, backend: str = "UCX") -> None:
+        """Raises TransferError if NIXL cannot start."""
         self.rate = Rate()  # bytes
         self._pools = pools
+        self._backend = backend
         self._calls: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._writes: dict[int, Write] = {}
         # Bundles go to an agent one leg at a time, so that a frozen peer holds only one buffer.
@@ -51,8 +53,10 @@ class Mover:
         self._inbound: dict[str, Agent] = {}
         self._warned = False
         self._closing = False
-        self._thread = threading.Thread(target=self._run, name="nixl", daemon=True)
+        started: Future[None] = Future()
+        self._thread = threading.Thread(target=self._run, args=(started,), name="nixl", daemon=True)
         self._thread.start()
+        started.result()
 
     def write(self, write: Write) -> None:
         for leg in legs(write, self._pools):
@@ -65,7 +69,7 @@ class Mover:
     def open_inbound(self) -> Future[Target]:
         def create() -> None:
             try:
-                agent = Agent(self._pools)
+                agent = Agent(self._pools, self._backend)
             except Exception as error:
                 future.set_exception(error)
             else:
@@ -83,19 +87,21 @@ class Mover:
 
         self._calls.put(destroy)
 
-    def alive(self) -> bool:
-        return self._thread.is_alive()
-
     def close(self) -> None:
         """An agent that is left to the interpreter's exit crashes the process."""
         self._closing = True
         self._calls.put(None)
         self._thread.join(CLOSE_S)
 
-    def _run(self) -> None:
-        if self._pools.pages.is_cuda:
-            torch.cuda.set_device(self._pools.pages.device)
-        self._outbound = Agent(self._pools)
+    def _run(self, started: Future[None]) -> None:
+        try:
+            if self._pools.pages.is_cuda:
+                torch.cuda.set_device(self._pools.pages.device)
+            self._outbound = Agent(self._pools, self._backend, only_sends=True)
+        except Exception as error:
+            started.set_exception(error)
+            return
+        started.set_result(None)
         while not self._closing:
             with suppress(queue.Empty):
                 if call := self._calls.get(timeout=self._patience()):
@@ -187,8 +193,9 @@ class Mover:
         if size >= TIMED_BYTES and self.rate.per_second < slow and not self._warned:
             self._warned = True
             log.warning(
-                "Handoffs move only %.2f GB/s. UCX has likely fallen back to TCP: check UCX_TLS "
-                "and the RDMA devices, and set UCX_PROTO_INFO=y to see the transport.",
+                "Handoffs move only %.2f GB/s, so they likely go over TCP or through host memory. "
+                "Within a machine, CUDA IPC needs each worker to see the other's GPU. Between "
+                "machines, check RDMA with `baton doctor`. UCX_PROTO_INFO=y shows UCX's transport.",
                 self.rate.per_second / 1e9,
             )
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from baton.engine.devices import choose_device
-from baton.handoff.agent import nixl_available
+from baton.handoff.agent import TransferError, start_agent
 from baton.options import WorkerOptions
 from baton.worker.hardware import Hardware, Place, nearest
 
@@ -62,22 +62,18 @@ def rdma_objection(hardware: Hardware, environment: Mapping[str, str]) -> str | 
     return None
 
 
-def ucx_objection() -> str | None:
-    """Starts UCX, which drops without a word any transport whose library or driver is missing."""
-    if not nixl_available():
-        return "NIXL is not installed"
-    import nixl._bindings as nixl
-
-    agent = nixl.nixlAgent(uuid.uuid4().hex, nixl.nixlAgentConfig())
+def transport_objection(backend: str) -> str | None:
+    """Starts the backend, which drops without a word any transport that lacks a library."""
     try:
-        agent.createBackend("UCX", {})
-    except Exception as error:  # NIXL's errors have no common base
-        return f"UCX does not start ({error}): set UCX_LOG_LEVEL=debug to see why"
+        _kept_open = start_agent(uuid.uuid4().hex, backend)
+    except TransferError as error:
+        return str(error)
     for descriptor in Path("/proc/self/fd").iterdir():
         with suppress(OSError):
             if os.readlink(descriptor).startswith("/dev/infiniband/uverbs"):
                 return None
-    return "UCX opened no RDMA device: set UCX_LOG_LEVEL=debug to see why"
+    variable = "UCX_LOG_LEVEL" if backend == "UCX" else "FI_LOG_LEVEL"
+    return f"{backend} opened no RDMA device: set {variable}=debug to see why"
 
 
 def bind_to_device(device: str, options: WorkerOptions, hardware: Hardware) -> str | None:
@@ -88,10 +84,12 @@ def bind_to_device(device: str, options: WorkerOptions, hardware: Hardware) -> s
         for thread in os.listdir("/proc/self/task"):
             with suppress(ProcessLookupError):
                 os.sched_setaffinity(int(thread), cpus)
-    if options.require_rdma and (objection := rdma_objection(hardware, os.environ)):
+    ucx = options.nixl_backend == "UCX"  # LIBFABRIC finds the nearest ports itself
+    settings = os.environ if ucx else {}
+    if options.require_rdma and (objection := rdma_objection(hardware, settings)):
         return objection
     chosen = choose_devices(hardware, gpu, options.require_rdma)
-    if chosen and "UCX_NET_DEVICES" not in os.environ:
+    if ucx and chosen and "UCX_NET_DEVICES" not in os.environ:
         log.info("Handing off through %s", chosen)
         os.environ["UCX_NET_DEVICES"] = chosen
-    return ucx_objection() if options.require_rdma else None
+    return transport_objection(options.nixl_backend) if options.require_rdma else None

@@ -6,19 +6,23 @@ import os
 import signal
 import socket
 import sys
+import threading
 import time
 import uuid
+from concurrent.futures import Future
+from typing import Any
 
 import torch
 
 from baton.engine.calibration import calibrate
 from baton.engine.loop import Engine
 from baton.errors import SetupError
-from baton.handoff.agent import nixl_available
+from baton.handoff.agent import backend_objection, nixl_available
 from baton.loading.identity import identify
 from baton.loading.source import ModelSource
 from baton.options import EngineOptions, ModelOptions, WorkerOptions
 from baton.protocol.connection import join_address
+from baton.protocol.listener import listen
 from baton.protocol.messages import Role, WorkerInfo
 from baton.worker.hardware import Hardware
 from baton.worker.locality import bind_to_device
@@ -40,11 +44,12 @@ def run_worker(
     listener: socket.socket | None,
 ) -> None:
     """Returns once the worker has drained."""
+    threading.excepthook = _end_with_thread
     if options.redis:
         from baton.fleet import redis
 
         redis.connect(options.redis)  # which only checks the URL
-    listener = listener or _listen(options.host, options.port, "--port")
+    listener = listener or listen(options.host, options.port)
     address = _advertised(options, listener)
     network = Network(options.fleet_token)
     probes = None
@@ -52,7 +57,8 @@ def run_worker(
         from baton.worker.probes import Probes
 
         probes = Probes()
-        network.start(probes.serve(_listen(options.host, options.http_port, "--http-port")))
+        http = listen(options.host, options.http_port, "--http-port")
+        network.start(probes.serve(http)).add_done_callback(_end_if_failed)
 
     # Before this rank is bound, or the others would inherit its cores and ports as a choice.
     group = RankGroup(engine_options)
@@ -68,11 +74,15 @@ def run_worker(
     if probes:
         probes.delay = "loading"
 
+    if role == "prefill":  # here too, so that it need not load a model to find out
+        _check_handoffs(role, backend_objection(options.nixl_backend), options)
     source = group.fetch(model)
     with torch.inference_mode():
         engine = group.start_engine(source, options)
         calibrate(engine)
-        info = _describe(role, address, source, engine, group.rank.degree)
+        objection = group.start_movers(engine.runner.pools, options.nixl_backend)
+        _check_handoffs(role, objection, options)
+        info = _describe(role, address, source, engine, group)
         worker = Worker(engine, group, info, options, network)
         signal.signal(signal.SIGTERM, lambda *_: worker.post(worker.drain))
         sys.setswitchinterval(SWITCH_INTERVAL_S)
@@ -83,10 +93,12 @@ def run_worker(
         listing = None
         if options.redis:
             listing = network.start(redis.announce(options.redis, worker.info))
+            listing.add_done_callback(_end_if_failed)
         log.info("Worker %s is ready at %s", worker.info.id, address)
         try:
             worker.run()
         finally:
+            threading.excepthook = threading.__excepthook__  # no thread is needed any more
             worker.close()
             group.close()
     if listing:
@@ -96,8 +108,33 @@ def run_worker(
         sys.exit("Too much of the worker's memory was in quarantine, and only a restart frees it.")
 
 
+def _check_handoffs(role: Role, objection: str | None, options: WorkerOptions) -> None:
+    """A decode worker can serve alone, without NIXL."""
+    if objection and role == "prefill":
+        raise SetupError(f"A prefill worker must hand off, but {objection}, or use --prefill 0.")
+    if objection and options.require_rdma:
+        raise SetupError(f"--require-rdma is set, but {objection}.")
+    if objection and nixl_available():
+        log.warning("This worker will serve without handoffs, since %s.", objection)
+
+
+def _end_with_thread(raised: threading.ExceptHookArgs) -> None:
+    _end(f"its thread {raised.thread and raised.thread.name}", raised.exc_value)
+
+
+def _end_if_failed(task: Future[Any]) -> None:
+    if not task.cancelled() and task.exception():
+        _end("a task of its network thread", task.exception())
+
+
+def _end(what: str, error: BaseException | None) -> None:
+    """At once, since the other threads may be waiting for the one that failed."""
+    log.critical("The worker ends, because %s failed: %r", what, error, exc_info=error)
+    os._exit(1)
+
+
 def _describe(
-    role: Role, address: str, source: ModelSource, engine: Engine, ranks: int
+    role: Role, address: str, source: ModelSource, engine: Engine, group: RankGroup
 ) -> WorkerInfo:
     runner, memory = engine.runner, engine.scheduler.memory
     layout = memory.layout
@@ -118,22 +155,11 @@ def _describe(
         page_bytes=layout.page_bytes,
         slot_bytes=layout.slot_bytes,
         prefix_caching=memory.caching,
-        can_hand_off=nixl_available(),
+        can_hand_off=group.mover is not None,
         model=source.options.model,
         identity=identify(source),
-        weight_bytes=runner.model.weight_bytes * ranks,
+        weight_bytes=runner.model.weight_bytes * group.rank.degree,
     )
-
-
-def _listen(host: str, port: int, flag: str) -> socket.socket:
-    try:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        return socket.create_server((host, port), family=family, backlog=1024)
-    except OSError as error:
-        raise SetupError(
-            f"Cannot listen on {join_address(host, port)} ({os.strerror(error.errno or 0)}): "
-            f"change {flag} or --host."
-        ) from error
 
 
 def _advertised(options: WorkerOptions, listener: socket.socket) -> str:

@@ -248,9 +248,7 @@ class Worker:
         self._advance()
 
     def _advance(self) -> None:
-        if self._mover and self.sender and self.receiver:
-            if not self._mover.alive():
-                raise RuntimeError("the NIXL thread has died")
+        if self.sender and self.receiver:
             if self._draining:
                 self._draining.advance()
             self.sender.advance()

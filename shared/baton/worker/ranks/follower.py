@@ -7,7 +7,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable
-from functools import cached_property, partial
+from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -18,6 +18,7 @@ from baton.engine.build import Builder
 from baton.engine.rank_runner import RankRunner, RunStep
 from baton.engine.sizing import Sizes
 from baton.errors import SetupError
+from baton.handoff.agent import TransferError
 from baton.handoff.mover import Mover
 from baton.handoff.reslice import scatter
 from baton.handoff.write import Write
@@ -33,6 +34,7 @@ from baton.worker.ranks import messages
 
 class CommandLoop:
     _runner: RankRunner
+    _mover: Mover
 
     def __init__(self, channel: Connection, store: int) -> None:
         self._channel = channel
@@ -61,6 +63,8 @@ class CommandLoop:
                 answer()
             case messages.Digest(pages, slot):
                 answer(head_digests(self._runner.pools, pages, slot))
+            case messages.StartMover(backend):
+                answer(self._start_mover(backend))
             case messages.OpenInbound():
                 answer(self._mover.open_inbound().result())
             case messages.CloseInbound(target):
@@ -85,9 +89,12 @@ class CommandLoop:
         self._builder = Builder(resolve(command.model, weights=True), command.engine, self._rank)
         return self._builder.load()
 
-    @cached_property
-    def _mover(self) -> Mover:
-        return Mover(self._runner.pools)
+    def _start_mover(self, backend: str) -> str | None:
+        try:
+            self._mover = Mover(self._runner.pools, backend)
+        except TransferError as error:
+            return str(error)
+        return None
 
     def _answer(self, number: int, value: Any = None, refusal: str | None = None) -> None:
         result = messages.Result(number, Raw(msgpack.encode(value)), refusal)

@@ -18,17 +18,20 @@ from msgspec import msgpack
 from msgspec.structs import replace
 
 from baton.engine.build import Builder
-from baton.engine.devices import choose_devices
+from baton.engine.devices import choose_devices, choose_kernels
 from baton.engine.fit import Fit, measure_memory
 from baton.engine.loop import Engine
+from baton.engine.pools import Pools
 from baton.engine.sizing import Sizes
 from baton.errors import SetupError
+from baton.handoff.agent import TransferError
+from baton.handoff.mover import Mover
 from baton.loading.download import resolve_checked
 from baton.loading.source import ModelSource
 from baton.options import EngineOptions, ModelOptions, WorkerOptions
 from baton.parallel.collectives import join_group, leave_group
 from baton.parallel.rank import Rank
-from baton.worker.ranks.messages import Allocate, Command, Join, LoadModel, Result
+from baton.worker.ranks.messages import Allocate, Command, Join, LoadModel, Result, StartMover
 
 log = logging.getLogger(__name__)
 
@@ -87,6 +90,8 @@ class RankGroup:
     def __init__(self, options: EngineOptions) -> None:
         self._options = options
         self._devices = choose_devices(options)
+        choose_kernels(self._devices[0])  # to miss them before the download
+        self.mover: Mover | None = None  # this rank's, once every rank has one
         self.rank = Rank(0, degree := len(self._devices))
         # Ranks find each other through a file that has no name, so that none is left behind.
         self._store = tempfile.TemporaryFile() if degree > 1 else None  # noqa: SIM115
@@ -124,6 +129,19 @@ class RankGroup:
         for joined in joining:
             joined.result()
         return engine
+
+    def start_movers(self, pools: Pools, backend: str) -> str | None:
+        """Starts NIXL on every rank, or says why it does not start."""
+        others = self.call(StartMover(backend), str | None)
+        try:
+            mover = Mover(pools, backend)
+        except TransferError as error:
+            return str(error)
+        if objections := [objection for each in others if (objection := each.result())]:
+            mover.close()
+            return str(objections[0])
+        self.mover = mover
+        return None
 
     def call(self, command: Command, result: Any = None) -> list[Future[Any]]:
         return [follower.call(command, result) for follower in self.followers]

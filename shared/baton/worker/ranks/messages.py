@@ -28,6 +28,12 @@ class Join(Struct, tag=True):
     backend: str
 
 
+class StartMover(Struct, tag=True):
+    """Answered with why NIXL does not start, if it does not."""
+
+    backend: str
+
+
 class OpenInbound(Struct, tag=True):
     """Answered with the new agent's Target."""
 
@@ -64,6 +70,7 @@ Command = (
     | Allocate
     | Join
     | RunStep
+    | StartMover
     | OpenInbound
     | CloseInbound
     | Forget

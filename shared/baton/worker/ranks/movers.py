@@ -9,7 +9,6 @@ from msgspec.structs import replace
 
 from baton.engine.pools import Pools
 from baton.handoff.fence import this_process
-from baton.handoff.mover import Mover
 from baton.handoff.reslice import scatter
 from baton.handoff.write import Write, after_all
 from baton.protocol.peers import Target
@@ -23,8 +22,8 @@ class GroupMovers:
         self.process = this_process(follower.process.pid for follower in group.followers)
         self._pools = pools
         self._group = group
-        self._own = Mover(pools)
-        self.alive = self._own.alive
+        assert group.mover
+        self._own = group.mover
         self.close = self._own.close
 
     @property
