@@ -52,6 +52,7 @@ def test_every_example_passes_the_linter_and_renders(example):
     assert ("nvidia.com/gpu" in worker["resources"].get("limits", {})) == (example.stem != "cpu")
     if example.stem in ("efa", "infiniband"):
         assert "--require-rdma" in worker["args"]
+        assert ("--nixl-backend=LIBFABRIC" in worker["args"]) == (example.stem == "efa")
         assert worker["securityContext"]["capabilities"]["add"] == ["IPC_LOCK"]
 
 

@@ -78,6 +78,7 @@ worker:
   # true starts the successor first.
   surge: false
   requireRdma: false
+  nixlBackend: UCX  # or LIBFABRIC, for EFA. Both pools need the same.
   startupSeconds: 1800  # To download, load and compile.
   stallSeconds: 60  # A step that takes longer fails the liveness probe.
   sharedMemory: 2Gi  # /dev/shm, which UCX and NCCL use. What they fill counts as the pod's memory.

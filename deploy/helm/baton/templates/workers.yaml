@@ -68,6 +68,9 @@ spec:
             - --http-port=8000
             - --drain-timeout={{ int64 $.Values.drainSeconds }}
             - --stall-timeout={{ int64 $pool.stallSeconds }}
+            {{- if eq (toString $pool.nixlBackend) "LIBFABRIC" }}
+            - --nixl-backend=LIBFABRIC
+            {{- end }}
             {{- if $pool.requireRdma }}
             - --require-rdma
             {{- end }}
