@@ -25,17 +25,13 @@ def utilization():
 
 
 @pytest.mark.parametrize(
-    ("shape", "flags"),
-    [
-        ("qwen3.5-4b", ()),
-        pytest.param("qwen3.5-9b", (), marks=pytest.mark.thorough),
-    ],
+    "shape", ["qwen3.5-4b", pytest.param("qwen3.5-9b", marks=pytest.mark.thorough)]
 )
-def test_a_small_card_serves_a_full_batch_and_full_prefill_steps(
-    shape, flags, utilization, tmp_path
-):
-    command = [*BATON, "serve", write_shape(shape, tmp_path), "--load-format", "dummy", *flags]
-    command += ["--port", 0, "--gpu-memory-utilization", utilization, "--prefill", 0]
+def test_a_small_card_serves_a_full_batch_and_full_prefill_steps(shape, utilization, tmp_path):
+    """With the flag of `make serve`, which must find that only one copy of the model fits."""
+    command = [*BATON, "serve", write_shape(shape, tmp_path), "--load-format", "dummy"]
+    command += ["--port", 0, "--device", "cuda:0", "--prefer-split"]
+    command += ["--gpu-memory-utilization", utilization]
     with Process(command) as server:
         client = Client(server.wait_for_output(r"is serving .* at (http://\S+)")[1])
         seats, tokens = map(int, re.search(r"(\d+) sequences and (\d+) ", server.output).groups())
