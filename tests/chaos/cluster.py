@@ -1,25 +1,25 @@
-"""Redis, a router, two prefill and two decode workers, which tests may break and then heal."""
+"""Redis, a router and workers, which tests may break and then heal."""
 
 import contextlib
 import signal
+import time
 
 from tests.support.servers import route, start_redis, start_worker, wait_until
 
-ROLES = ("prefill", "prefill", "decode", "decode")
-DEGREES = (1, 1, 1, 2)
+WORKERS = (("prefill",), ("prefill",), ("decode",), ("decode", "--tensor-parallel-size", 2))
 WORKER_TIMEOUT_S = 3
 
 
 class Cluster(contextlib.ExitStack):
-    def __init__(self, model):
+    def __init__(self, model, workers=WORKERS):
+        """Each of `workers` is a role, and then flags."""
         super().__init__()
-        self.model = model
+        self.model, self._workers = model, workers
 
     def start(self):
         self.redis = self.enter_context(start_redis())
-        self.processes = [self._start_worker(index) for index in range(len(ROLES))]
-        # Under chaos an innocent request can meet more faults than the default allows for.
-        self.client = self.enter_context(self.router("--max-retries", 6))
+        self.processes = [self._start_worker(index) for index in range(len(self._workers))]
+        self.client = self.enter_context(self.router())
         self.heal()
 
     def router(self, *flags):
@@ -31,6 +31,18 @@ class Cluster(contextlib.ExitStack):
         (pid,) = [worker["pid"] for worker in self.client.workers() if worker["id"] == worker_id]
         (process,) = [process for process in self.processes if process.pid == pid]
         return process
+
+    def ready(self, role):
+        """The processes of the pool's workers that the router uses."""
+        pids = {w["pid"] for w in self.client.workers(role) if w["state"] == "ready"}
+        return [process for process in self.processes if process.pid in pids]
+
+    def freeze(self, process):
+        """For long enough that the router gives it up."""
+        process.signal(signal.SIGSTOP)
+        wait_until(lambda: process.pid not in [worker["pid"] for worker in self.client.workers()])
+        time.sleep(0.5)
+        process.signal(signal.SIGCONT)
 
     def restart_dead(self):
         """Start what has exited, on the port that it had. It does not wait for the workers."""
@@ -51,8 +63,8 @@ class Cluster(contextlib.ExitStack):
         wait_until(lambda: self.restart_dead() or self.is_whole(), 180, self.client.workers)
 
     def _start_worker(self, index, port=None):
-        flags = ["--redis", self.redis.url, "--tensor-parallel-size", DEGREES[index]]
-        return self.enter_context(start_worker(ROLES[index], self.model, *flags, port=port))
+        role, *flags = *self._workers[index], "--redis", self.redis.url
+        return self.enter_context(start_worker(role, self.model, *flags, port=port))
 
 
 def metric(client, sample):
