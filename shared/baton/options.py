@@ -1,8 +1,8 @@
 """A worker's settings. Each field is also a command-line flag, with its description as the help."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field, json
 
 
 class ModelOptions(Struct, frozen=True, kw_only=True):
@@ -18,9 +18,15 @@ class ModelOptions(Struct, frozen=True, kw_only=True):
         Annotated[int, Meta(ge=2)] | None,
         Meta(description="Most tokens in a prompt and its reply. Default: the model's own limit."),
     ] = None
+    hf_overrides: Annotated[
+        dict[str, Any], Meta(description="Changes to the model's config.json, such as YaRN.")
+    ] = field(default_factory=dict)
     language_model_only: Annotated[
         bool, Meta(description="Load no vision tower, and refuse images.")
     ] = False
+
+    def __hash__(self) -> int:
+        return hash(json.encode(self, order="sorted"))  # a dict has no hash of its own
 
 
 class EngineOptions(Struct, frozen=True, kw_only=True):

@@ -89,6 +89,8 @@ def _parameter(field: types.Field, panel: str) -> inspect.Parameter:
         flag, annotation, metavar = f"{flag}/--no-{flag[2:]}", bool | None, ""
     elif isinstance(kind, types.VarTupleType):
         annotation, description = list[str] | None, f"{description} May be repeated."
+    elif isinstance(kind, types.DictType):
+        metavar = "JSON"
     elif isinstance(kind, types.LiteralType):
         description = f"{description} One of: {', '.join(map(str, kind.values))}."
 
@@ -120,6 +122,13 @@ def _build(
     struct: type[msgspec.Struct], fields: list[types.Field], values: Mapping[str, Any]
 ) -> msgspec.Struct:
     given = {f.name: values[f.name] for f in fields if values[f.name] not in (None, [], ())}
+    for field in fields:
+        assert isinstance(field.type, types.Metadata)
+        if field.name in given and isinstance(field.type.type, types.DictType):
+            try:
+                given[field.name] = msgspec.json.decode(given[field.name])
+            except msgspec.DecodeError as error:
+                raise SetupError(f"{flag_name(field.name)}: {error}.") from None
     try:
         return msgspec.convert(given, struct, strict=False)
     except msgspec.ValidationError as error:

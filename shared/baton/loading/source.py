@@ -16,6 +16,7 @@ import xxhash
 from baton.errors import SetupError
 from baton.loading.architectures import architecture_of
 from baton.loading.images import ImageSettings
+from baton.loading.overrides import override
 from baton.options import ModelOptions
 
 log = logging.getLogger(__name__)
@@ -25,13 +26,14 @@ _INDEX = "model.safetensors.index.json"
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
 _SAMPLE_BYTES = 4096
 _DEFAULTS = {"BambaForCausalLM": {"max_position_embeddings": 262144}}  # as in `transformers`
-_SAMPLING_FIELDS = {
+SAMPLING_FIELDS = {
     "temperature": "temperature",
     "top_k": "top_k",
     "top_p": "top_p",
     "min_p": "min_p",
     "repetition_penalty": "repetition_penalty",
     "presence_penalty": "presence_penalty",
+    "frequency_penalty": "frequency_penalty",
     "max_new_tokens": "max_tokens",
 }
 
@@ -49,7 +51,7 @@ class ModelSource:
     sampling_defaults: dict[str, Any]  # under the names of Sampling's fields
     weight_files: tuple[Path, ...]
     dummy: bool
-    revision: str  # a commit on the Hub, or a hash of a folder's config and weights
+    revision: str  # a Hub commit or a hash of a folder's files; --hf-overrides changes either
     images: ImageSettings | None = None  # None if it is served for text only
 
 
@@ -67,6 +69,7 @@ def resolve(options: ModelOptions, *, weights: bool) -> ModelSource:
         log.warning("%s also holds a LoRA adapter, which is not applied", options.model)
     if not config:
         raise SetupError(f"{options.model} has no config.json: give a Hugging Face checkpoint.")
+    saved, config = config, override(config, options.hf_overrides)
     text_config = config.get("text_config") or config
     architecture = architecture_of(options.model, config)
     _refuse_quantized(options.model, folder, [config, text_config])
@@ -80,6 +83,8 @@ def resolve(options: ModelOptions, *, weights: bool) -> ModelSource:
     if weights and not dummy:
         files = _fetch_weights(options.model, folder, local)
     revision = _hash_folder(config, files) if local else folder.name
+    if not local and config != saved:
+        revision += "-" + _hash_folder(config, [])[:8]
     generation = _read_json(folder / "generation_config.json")
     return ModelSource(
         options=options,
@@ -90,7 +95,7 @@ def resolve(options: ModelOptions, *, weights: bool) -> ModelSource:
         vocab_size=_size(options.model, text_config, "vocab_size"),
         max_model_len=max_model_len,
         eos_tokens=_eos_tokens(folder, [generation, config, text_config]),
-        sampling_defaults=_sampling_defaults(generation),
+        sampling_defaults=sampling_defaults(generation),
         weight_files=tuple(files) if weights else (),
         dummy=dummy,
         revision=f"dummy-{revision}" if dummy else revision,
@@ -304,10 +309,10 @@ def _tokenizer_eos(folder: Path) -> list[int]:
     return [token.id for token in added if token.content == text]
 
 
-def _sampling_defaults(generation: dict[str, Any]) -> dict[str, Any]:
+def sampling_defaults(generation: dict[str, Any]) -> dict[str, Any]:
     defaults = {
         ours: generation[theirs]
-        for theirs, ours in _SAMPLING_FIELDS.items()
+        for theirs, ours in SAMPLING_FIELDS.items()
         if generation.get(theirs) is not None
     }
     if generation.get("do_sample") is False:
