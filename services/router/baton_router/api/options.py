@@ -1,8 +1,8 @@
 """The API's settings. Each field is also a command-line flag, with its description as the help."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 
 
 class ApiOptions(Struct, frozen=True, kw_only=True):
@@ -25,6 +25,20 @@ class ApiOptions(Struct, frozen=True, kw_only=True):
     chat_template: Annotated[
         str | None, Meta(description="A Jinja file, or the template itself. Default: the model's.")
     ] = None
+    default_chat_template_kwargs: Annotated[
+        dict[str, Any], Meta(description="Template variables, unless a request sets them.")
+    ] = field(default_factory=dict)
+    generation_config: Annotated[
+        str,
+        Meta(
+            description="Where sampling defaults come from: `auto` is the model, `vllm` is "
+            "nowhere, or a folder with a generation_config.json."
+        ),
+    ] = "auto"
+    override_generation_config: Annotated[
+        dict[str, Any],
+        Meta(description="Changes to those defaults. `max_new_tokens` limits every reply."),
+    ] = field(default_factory=dict)
     tool_call_parser: Annotated[
         Literal["auto", "qwen3_xml", "qwen3_coder", "hermes", "llama3_json"],
         Meta(description="How the model writes tool calls. `auto` reads it off the template."),

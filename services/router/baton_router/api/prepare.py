@@ -109,6 +109,7 @@ def render(
     check_depth("chat_template_kwargs", chat.variables)
     if taken := sorted(prompter.template.reserved & chat.variables.keys()):
         raise ApiError(f"chat_template_kwargs.{taken[0]}", "this name is reserved.")
+    chat.variables = options.default_chat_template_kwargs | chat.variables
     for turn in chat.turns:
         shown = [part for part in turn.parts if isinstance(part, ImagePart)]
         if shown and turn.role not in ("user", "tool"):

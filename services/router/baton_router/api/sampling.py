@@ -23,6 +23,7 @@ _MODEL_MAY_SET = (
     "top_p",
     "min_p",
     "presence_penalty",
+    "frequency_penalty",
     "repetition_penalty",
 )
 # Below this a temperature or a top_p leaves one token, and dividing by it may overflow.
@@ -42,7 +43,7 @@ class SamplingBody(Body, kw_only=True):
     min_p: Share | None = None
     seed: int | None = None
     presence_penalty: Penalty | None = None
-    frequency_penalty: Penalty = 0.0
+    frequency_penalty: Penalty | None = None
     repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
     logit_bias: dict[Token, Annotated[float, Meta(ge=-100, le=100)]] = {}
     min_tokens: Count = 0
@@ -110,7 +111,6 @@ def sampling(
         seed=choose_seed(body),
         min_tokens=body.min_tokens,
         stop_tokens=tuple(dict.fromkeys([*ends, *body.stop_token_ids])),
-        frequency_penalty=body.frequency_penalty,
         logit_bias=body.logit_bias,
         logprobs=logprobs if logprobs is None else min(logprobs, source.vocab_size),
         prompt_logprobs=prompt_logprobs,

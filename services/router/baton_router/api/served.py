@@ -2,11 +2,13 @@
 
 import time
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import TypeVar
 
 from baton.lanes import Lane, Lanes
 from baton.loading.source import ModelSource
 from baton_router.api.body import B, decode
+from baton_router.api.defaults import check_variables, choose_sampling
 from baton_router.api.errors import ApiError
 from baton_router.api.exchange import Exchange
 from baton_router.api.options import ApiOptions
@@ -26,7 +28,8 @@ _FETCH_THREADS = 16
 
 class Served:
     def __init__(self, source: ModelSource, options: ApiOptions, backend: Backend) -> None:
-        self.source = source
+        defaults, self._longest_reply = choose_sampling(source, options)
+        self.source = replace(source, sampling_defaults=defaults)
         self.options = options
         self.backend = backend
         self.names = options.served_model_name or (str(source.folder),)
@@ -36,6 +39,8 @@ class Served:
         if text := find_source(self.tokenizer, options.chat_template):
             formats = options.tool_call_parser, options.reasoning_parser
             self.prompter = Prompter(self.tokenizer, ChatTemplate(self.tokenizer, text, *formats))
+        template = self.prompter.template if self.prompter else None
+        check_variables(options.default_chat_template_kwargs, template)
         capacity = options.max_preparing_requests
         self.body_lanes = Lanes("bodies", _BODY_THREADS, capacity)
         self.grammar_lanes = Lanes("schemas", _GRAMMAR_THREADS, capacity)
@@ -81,6 +86,7 @@ class Served:
             raise self.too_long(prompt_param, f"the prompt has {prompt}")
         if asked is None:
             return min(limit - prompt, self.source.sampling_defaults.get("max_tokens", limit))
+        asked = min(asked, self._longest_reply or asked)
         if prompt + asked > limit:
             excess = f"you requested {prompt + asked}: {prompt} in the prompt and {asked} to follow"
             raise self.too_long(param, excess)
