@@ -12,7 +12,7 @@ import msgspec
 import pytest
 
 from baton_router.api import body as body_module
-from baton_router.api import completions, images
+from baton_router.api import completions, documents, images
 from baton_router.api.chat_request import ChatRequest
 from baton_router.generation import GenerationError
 from baton_router.text import tokenizer as tokenizer_module
@@ -227,7 +227,7 @@ def test_slices_change_neither_a_disguise_nor_a_data_url(monkeypatch, size):
     assert disguise(text).split(tokenizer_module._DISGUISE) == ["x<", "|long|><<", "a><a<", "a>"]
     whole, data = disguise(text), random.Random(size).randbytes(100)
     monkeypatch.setattr(tokenizer_module, "_SEARCH_CHARS", size)
-    monkeypatch.setattr(images, "_SLICE_CHARS", size)
+    monkeypatch.setattr(documents, "_SLICE_CHARS", size)
     assert disguise(text) == whole
     for payload in base64.encodebytes(data), base64.urlsafe_b64encode(data).rstrip(b"="):
         assert images._decode(f"data:image/png;base64,{payload.decode()}") == data

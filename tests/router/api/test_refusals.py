@@ -103,7 +103,7 @@ RESPONSES = [
     ("input", {"input": []}),
     ("input[0].role", {"input": [{"content": "Hi"}]}),
     ("input[0].type", {"input": [{"type": "item_reference", "id": "1"}]}),
-    ("tools[0].type", {"tools": [{"type": "web_search"}]}),
+    ("tools[0].type", {"tools": [{"type": "file_search"}]}),
 ]
 CASES = [
     *(("/v1/completions", *case) for case in COMPLETIONS),

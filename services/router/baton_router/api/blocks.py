@@ -7,15 +7,18 @@ from typing import Any, Literal, Protocol
 from baton_router.api.errors import ApiError
 from baton_router.api.exchange import Exchange, named_event
 from baton_router.api.run import ChoiceOutput, Run
+from baton_router.api.toolbox import Origin
 
 Event = dict[str, Any]
+
+_NO_TOOL = Origin("")
 
 
 @dataclass
 class Block:
     index: int
     kind: Literal["reasoning", "content", "call"]
-    name: str = ""  # of the function that is called
+    tool: Origin = _NO_TOOL  # that is called
     id: str = field(default_factory=lambda: secrets.token_hex(12))
     parts: list[str] = field(default_factory=list)  # of the text, or of the call's arguments
 
@@ -48,7 +51,8 @@ async def send_blocks(run: Run, dialect: Dialect, exchange: Exchange, stream: bo
         for kind, text in output.pieces:
             if kind != "arguments" and (block is None or kind == "call" or kind != block.kind):
                 events += dialect.ended(block, False) if block else []
-                block = Block(block.index + 1 if block else 0, kind, text if kind == "call" else "")
+                tool = run.tool(text) if kind == "call" else _NO_TOOL
+                block = Block(block.index + 1 if block else 0, kind, tool)
                 events += dialect.begun(block)
             if kind != "call":
                 assert block

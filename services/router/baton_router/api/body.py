@@ -50,6 +50,10 @@ def decode(data: bytes, kind: type[B], options: ApiOptions) -> B:
     return convert(kept, kind)
 
 
+class NotJson(ApiError):
+    """A text that should be JSON is malformed."""
+
+
 class Loader:
     """Decodes JSON texts, up to --max-body-values in all.
 
@@ -71,7 +75,7 @@ class Loader:
         try:
             return msgspec.json.decode(data)
         except (msgspec.DecodeError, UnicodeDecodeError) as error:
-            raise ApiError(param, f"{subject} is not valid JSON in UTF-8: {error}.") from None
+            raise NotJson(param, f"{subject} is not valid JSON in UTF-8: {error}.") from None
         except RecursionError:
             raise ApiError(param, f"{subject} is nested too deeply.") from None
 

@@ -11,9 +11,11 @@ from baton_router.api.choices import Envelope, finite, token_label
 from baton_router.api.exchange import Exchange, Pieces
 from baton_router.api.joined import Joined
 from baton_router.api.prepare import prepare_chat
-from baton_router.api.run import ChoiceOutput, running
+from baton_router.api.run import ChoiceOutput, Run, running
 from baton_router.api.served import Served
 from baton_router.text.tokenizer import Tokenizer
+
+_CALL_TEXT = {"function": "arguments", "custom": "input"}  # its field, by the type of the call
 
 
 async def chat(served: Served, exchange: Exchange) -> None:
@@ -22,9 +24,9 @@ async def chat(served: Served, exchange: Exchange) -> None:
     extra = {}
     if body.return_token_ids:
         extra["prompt_token_ids"] = served.shown_ids(unpack(prepared.generations[0].prompt))
-    writers: dict[int, _Writer] = defaultdict(partial(_Writer, body, served.tokenizer))
 
     async with running(prepared, served, exchange) as run:
+        writers: dict[int, _Writer] = defaultdict(partial(_Writer, body, run, served.tokenizer))
         kind = "chat.completion.chunk" if body.stream else "chat.completion"
         envelope = Envelope(body, run, exchange, "chatcmpl", kind)
         if body.stream:
@@ -45,11 +47,13 @@ async def chat(served: Served, exchange: Exchange) -> None:
 class _Writer:
     """Writes the chunks of one choice."""
 
-    def __init__(self, body: ChatRequest, tokenizer: Tokenizer) -> None:
+    def __init__(self, body: ChatRequest, run: Run, tokenizer: Tokenizer) -> None:
+        self._run = run
         self._body = body
         self._tokenizer = tokenizer
         self._begun = False
         self._calls = 0
+        self._type = "function"  # of the latest call
 
     def choice(self, output: ChoiceOutput) -> dict[str, Any] | None:
         """None if there is nothing to tell yet."""
@@ -85,14 +89,14 @@ class _Writer:
 
     def _add_to_calls(self, calls: list[dict[str, Any]], kind: str, text: str) -> None:
         if kind == "call":
-            function = {"name": text, "arguments": ""}
-            head = {"id": f"call_{secrets.token_hex(12)}", "type": "function", "function": function}
-            calls.append({"index": self._calls} | head)
+            self._type = self._run.tool(text).type
+            head = {"index": self._calls, "id": f"call_{secrets.token_hex(12)}", "type": self._type}
+            calls.append(head | {self._type: {"name": text, _CALL_TEXT[self._type]: ""}})
             self._calls += 1
         elif calls:
-            calls[-1]["function"]["arguments"] += text
+            calls[-1][self._type][_CALL_TEXT[self._type]] += text
         else:
-            calls.append({"index": self._calls - 1, "function": {"arguments": text}})
+            calls.append({"index": self._calls - 1, self._type: {_CALL_TEXT[self._type]: text}})
 
     def _logprobs(self, output: ChoiceOutput) -> list[dict[str, Any]]:
         entries = []
@@ -126,8 +130,9 @@ class _Whole:
             if part.pop("index") == len(self._calls):
                 self._calls.append(part)
                 self._arguments.append([])
-            self._arguments[-1].append(part["function"]["arguments"])
-            grown += len(part["function"]["arguments"])
+            kind = self._calls[-1]["type"]
+            self._arguments[-1].append(part[kind][_CALL_TEXT[kind]])
+            grown += len(self._arguments[-1][-1])
         return grown + self._joined.add(chunk | {"message": delta})
 
     def pieces(self) -> Pieces:
@@ -136,7 +141,7 @@ class _Whole:
             rest["content"] = None if self._told & {"reasoning", "tool_calls"} else ""
         rest["refusal"] = None
         for call, arguments in zip(self._calls, self._arguments, strict=True):
-            call["function"]["arguments"] = "".join(arguments)
+            call[call["type"]][_CALL_TEXT[call["type"]]] = "".join(arguments)
             rest["tool_calls"] = self._calls
         self._joined.add({"message": rest})
         return self._joined.pieces()

@@ -1,13 +1,10 @@
 """Finds a chat's image files and their sizes in tokens. Decoding them is left to the workers."""
 
-import base64
-import binascii
 import hashlib
-import string
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 import httpx
 from msgspec.structs import replace
@@ -15,6 +12,7 @@ from msgspec.structs import replace
 from baton.loading.images import ImageError, open_image
 from baton.protocol.images import Image
 from baton_router.api.body import check_limit
+from baton_router.api.documents import from_base64
 from baton_router.api.errors import ApiError
 from baton_router.api.exchange import Exchange
 from baton_router.api.options import ApiOptions
@@ -23,10 +21,9 @@ from baton_router.text.chat import ImagePart
 from baton_router.text.prompt import Prompt
 
 FETCH_S = 10.0  # for all of a request's images
-_SLICE_CHARS = 2**20
-_NOT_BASE64 = bytes(set(range(256)) - set(f"{string.ascii_letters}{string.digits}+/-_".encode()))
 
 T = TypeVar("T")
+Detail = Literal["auto", "low", "high", "original"]  # no effect: the model's own limits apply
 Downloads = dict[str, bytes]  # files by their URLs
 
 
@@ -93,20 +90,12 @@ def place_images(prompt: Prompt, images: list[Image], marker: int, param: str) -
 
 
 def _decode(url: str) -> bytes:
-    """In slices, because the decoder holds the GIL."""
     payload = url.find(",") + 1
     if url[max(payload - 8, 0) : payload].lower() != ";base64,":
         raise ImageError("a data URL must be in base64")
-    parts, rest = [], b""
     try:
-        for start in range(payload, len(url), _SLICE_CHARS):
-            text = url[start : start + _SLICE_CHARS].encode("ascii")
-            text = rest + text.translate(None, _NOT_BASE64)
-            whole = len(text) // 4 * 4
-            parts.append(base64.urlsafe_b64decode(text[:whole]))
-            rest = text[whole:]
-        return b"".join([*parts, base64.urlsafe_b64decode(rest + b"==")])
-    except (binascii.Error, ValueError):
+        return from_base64(url, payload)
+    except ValueError:
         raise ImageError("its base64 is malformed") from None
 
 

@@ -15,6 +15,7 @@ from baton_router.api.prepare import prepare_chat, render
 from baton_router.api.run import ChoiceOutput, Run, running
 from baton_router.api.served import Served
 from baton_router.api.tokens import MOST_TOKENS
+from baton_router.api.toolbox import Toolbox
 
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
 _DELTAS = {
@@ -34,7 +35,8 @@ async def create_message(served: Served, exchange: Exchange) -> None:
 
 async def count_tokens(served: Served, exchange: Exchange) -> None:
     def count(downloads: Downloads) -> int:
-        chat = served.read(exchange, CountTokensRequest).chat()
+        body = served.read(exchange, CountTokensRequest)
+        chat = body.chat(Toolbox(served.options), served.options)
         return len(
             render(chat, served, downloads, "messages", MOST_TOKENS, with_hints=False).tokens
         )
@@ -101,7 +103,7 @@ def _content(block: Block) -> Event:
     if block.kind == "reasoning":
         # Some clients drop a block whose signature is empty. Baton never checks one.
         return {"type": "thinking", "thinking": block.text, "signature": block.id}
-    call = {"id": f"toolu_{block.id}", "name": block.name, "input": _arguments(block.text)}
+    call = {"id": f"toolu_{block.id}", "name": block.tool.name, "input": _arguments(block.text)}
     return {"type": "tool_use"} | call
 
 

@@ -3,70 +3,26 @@
 # msgspec copies an empty default for each instance.
 # ruff: noqa: RUF012
 
-from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec import Meta, Struct
 
-from baton_router.api.body import Name, Positive
+from baton_router.api.body import Loader, Name, Positive
 from baton_router.api.errors import ApiError
+from baton_router.api.messages_content import (
+    CustomTool,
+    InputMessage,
+    Text,
+    declare,
+    to_parts,
+    to_turns,
+)
 from baton_router.api.options import ApiOptions
-from baton_router.api.prepare import ChatSpec, Params, ToolChoice, check_depth, function_tool
+from baton_router.api.prepare import ChatSpec, Params, ToolChoice
 from baton_router.api.sampling import SamplingBody, stop_strings
-from baton_router.text.chat import Call, Chat, ImagePart, Turn
+from baton_router.api.toolbox import Toolbox
+from baton_router.text.chat import Chat, Turn
 from baton_router.text.grammar import ContentFormat
-
-
-class Text(Struct, tag="text"):
-    text: str
-
-
-class ImageSource(Struct, kw_only=True):
-    type: Literal["base64", "url"]
-    data: str = ""
-    url: str = ""
-
-
-class ImageBlock(Struct, tag="image"):
-    source: ImageSource
-
-    def image(self, param: str) -> ImagePart:
-        source = self.source
-        url = source.url if source.type == "url" else f"data:;base64,{source.data}"
-        return ImagePart(url, f"{param}.source")
-
-
-class Thinking(Struct, tag="thinking"):
-    thinking: str
-
-
-class RedactedThinking(Struct, tag="redacted_thinking"):
-    """Another model's reasoning, which only Anthropic can read."""
-
-
-class ToolUse(Struct, tag="tool_use"):
-    id: str
-    name: str
-    input: dict[str, Any] | None = None
-
-
-class ToolResult(Struct, tag="tool_result"):
-    tool_use_id: str
-    content: str | list[Text | ImageBlock] | None = None
-    is_error: bool | None = None
-
-
-class InputMessage(Struct):
-    role: Literal["user", "assistant", "system"]
-    content: str | list[Text | ImageBlock | Thinking | RedactedThinking | ToolUse | ToolResult]
-
-
-class CustomTool(Struct, kw_only=True):
-    type: Literal["custom"] | None = None
-    name: Name
-    description: str | None = None
-    input_schema: dict[str, Any]
-    strict: bool | None = None
 
 
 class ToolUseChoice(Struct, kw_only=True):
@@ -109,11 +65,12 @@ class CountTokensRequest(SamplingBody, kw_only=True):
     output_config: OutputConfig | None = None
     chat_template_kwargs: dict[str, Any] = {}
 
-    def chat(self) -> Chat:
-        turns = [Turn("system", _parts(self.system, "system"))] if self.system else []
+    def chat(self, toolbox: Toolbox, options: ApiOptions) -> Chat:
+        declare(self.tools, toolbox)
+        turns = [Turn("system", to_parts(self.system, "system", toolbox))] if self.system else []
+        loader = Loader(options)
         for index, message in enumerate(self.messages):
-            turns += _turns(message, f"messages[{index}]")
-        tools = [function_tool(t.name, t.description, t.input_schema, t.strict) for t in self.tools]
+            turns += to_turns(message, f"messages[{index}]", toolbox, loader)
         # Unless they ask for thinking, clients take the first block of a reply for its text.
         variables: dict[str, Any] = {
             "enable_thinking": bool(self.thinking and self.thinking.type != "disabled")
@@ -124,7 +81,8 @@ class CountTokensRequest(SamplingBody, kw_only=True):
         if last.role == "assistant" and not any(last.parts) and not last.calls:
             turns.pop()
         prefilled = last.role == "assistant" and any(last.parts) and not last.calls
-        return Chat(turns, tools, variables | self.chat_template_kwargs, not prefilled, prefilled)
+        variables |= self.chat_template_kwargs
+        return Chat(turns, toolbox.listed, variables, not prefilled, prefilled)
 
 
 class MessagesRequest(CountTokensRequest, kw_only=True):
@@ -133,59 +91,24 @@ class MessagesRequest(CountTokensRequest, kw_only=True):
 
     def to_spec(self, options: ApiOptions) -> ChatSpec:
         format = self.output_config.format if self.output_config else None
+        toolbox = Toolbox(options)
         return ChatSpec(
-            chat=self.chat(),
+            chat=self.chat(toolbox, options),
+            tools=toolbox,
             body=self,
             stops=stop_strings(self.stop_sequences or self.stop, options, "stop_sequences"),
             max_tokens=self.max_tokens,
-            tool_choice=self._tool_choice(),
+            tool_choice=self._tool_choice(toolbox),
             content_format=ContentFormat("json", format.schema) if format else None,
             params=Params(content_format="output_config.format"),
             fit_reply=True,
         )
 
-    def _tool_choice(self) -> ToolChoice:
+    def _tool_choice(self, toolbox: Toolbox) -> ToolChoice:
         choice = self.tool_choice or ToolUseChoice(type="auto")
         if choice.type != "tool":
             parallel = not choice.disable_parallel_tool_use
             return ToolChoice("required" if choice.type == "any" else choice.type, None, parallel)
         if choice.name is None:
             raise ApiError("tool_choice.name", "this field is required.")
-        return ToolChoice("required", [choice.name], parallel=False)
-
-
-def _turns(message: InputMessage, at: str) -> list[Turn]:
-    """The results of tools come inside a user's message, but each is a turn of its own."""
-    if isinstance(message.content, str):
-        return [Turn(message.role, [message.content])]
-    own = Turn(message.role)
-    results, thoughts = [], []
-    for index, block in enumerate(message.content):
-        param = f"{at}.content[{index}]"
-        if isinstance(block, Text):
-            own.parts.append(block.text)
-        elif isinstance(block, ImageBlock):
-            own.parts.append(block.image(param))
-        elif isinstance(block, ToolResult) != (message.role != "assistant"):
-            raise ApiError(f"{param}.type", f"a message of the {message.role} cannot hold this.")
-        elif isinstance(block, ToolResult):
-            parts = _parts(block.content or "", f"{param}.content")
-            if block.is_error and isinstance(parts[0], str):
-                parts[0] = f"Error: {parts[0]}"
-            results.append(Turn("tool", parts, call_id=block.tool_use_id))
-        elif isinstance(block, ToolUse):
-            check_depth(f"{param}.input", block.input)
-            own.calls.append(Call(block.id, block.name, block.input or {}))
-        elif isinstance(block, Thinking):
-            thoughts.append(block.thinking)
-    own.reasoning = "".join(thoughts) if thoughts else None
-    return results if results and not own.parts else [*results, own]
-
-
-def _parts(content: str | Sequence[Text | ImageBlock], at: str) -> list[str | ImagePart]:
-    if isinstance(content, str):
-        return [content]
-    return [
-        block.text if isinstance(block, Text) else block.image(f"{at}[{index}]")
-        for index, block in enumerate(content)
-    ]
+        return ToolChoice("required", [toolbox.chosen(choice.name)], parallel=False)

@@ -1,5 +1,6 @@
 """The one chat request that the three chat routes are translated to, and its checks."""
 
+import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -8,7 +9,8 @@ from typing import Any, Literal, Protocol, TypeVar
 from msgspec.structs import replace
 
 from baton.protocol.tokens import pack
-from baton_router.api.body import Loader, check_limit
+from baton_router.api.arguments import check_depth
+from baton_router.api.body import check_limit
 from baton_router.api.errors import ApiError
 from baton_router.api.exchange import Exchange, encode
 from baton_router.api.formats import check_schema
@@ -18,17 +20,18 @@ from baton_router.api.options import ApiOptions
 from baton_router.api.run import PreparedRequest
 from baton_router.api.sampling import SamplingBody, sampling
 from baton_router.api.served import Served
+from baton_router.api.toolbox import Toolbox
 from baton_router.generation import Generation
 from baton_router.text.calls import Functions
 from baton_router.text.chat import Chat, ImagePart
 from baton_router.text.grammar import ContentFormat, build
+from baton_router.text.injected import cacheable
 from baton_router.text.parser import Syntax
 from baton_router.text.prompt import Prompt
-from baton_router.text.schema import depth
 from baton_router.text.template import TemplateRefusal
 from baton_router.text.tokenizer import TooManyTokens
 
-_DEEPEST_VALUE = 128  # of arguments and variables, which are walked by recursion
+ToolMode = Literal["auto", "none", "required"]
 
 
 @dataclass(frozen=True)
@@ -42,7 +45,7 @@ class Params:
 
 @dataclass
 class ToolChoice:
-    mode: Literal["auto", "none", "required"] = "auto"
+    mode: ToolMode = "auto"
     only: list[str] | None = None  # the functions that may be called, if not all
     parallel: bool = True
 
@@ -50,6 +53,7 @@ class ToolChoice:
 @dataclass
 class ChatSpec:
     chat: Chat
+    tools: Toolbox
     body: SamplingBody
     stops: list[str]
     max_tokens: int | None
@@ -68,25 +72,6 @@ class ChatBody(Protocol):
 C = TypeVar("C", bound=ChatBody)
 
 
-def function_tool(name: str, description: str | None, schema: Any, strict: bool | None) -> Any:
-    """A tool in the form that chat templates expect."""
-    fields = {"name": name, "description": description, "parameters": schema, "strict": strict}
-    function = {key: value for key, value in fields.items() if value is not None}
-    return {"type": "function", "function": function}
-
-
-def call_arguments(
-    given: str | dict[str, Any] | None, param: str, loader: Loader
-) -> dict[str, Any]:
-    arguments = given
-    if isinstance(given, str):
-        arguments = loader.load(given, param) if given.strip() else None
-    if not isinstance(arguments, dict | None):
-        raise ApiError(param, "expected a JSON object.")
-    check_depth(param, arguments)
-    return arguments or {}
-
-
 def thinking_variables(effort: str | None, given: dict[str, Any]) -> dict[str, Any]:
     if effort is None:
         return given
@@ -103,9 +88,6 @@ def render(
     if not chat.turns:
         raise ApiError(param, "there must be at least one message.")
     check_limit(param, len(chat.turns), "messages", options.max_messages, "--max-messages")
-    check_limit("tools", len(chat.tools), "tools", options.max_tools, "--max-tools")
-    for index, tool in enumerate(chat.tools):
-        check_schema(f"tools[{index}]", tool["function"].get("parameters"), options)
     check_depth("chat_template_kwargs", chat.variables)
     if taken := sorted(prompter.template.reserved & chat.variables.keys()):
         raise ApiError(f"chat_template_kwargs.{taken[0]}", "this name is reserved.")
@@ -115,6 +97,7 @@ def render(
         if shown and turn.role not in ("user", "tool"):
             raise ApiError(shown[0].param, "only a user or a tool can show an image.")
     images = load_images(chat.images, served, downloads)
+    chat = dataclasses.replace(chat, turns=cacheable(chat.turns, prompter.template))
     try:
         prompt = prompter.prompt(
             chat, limit - sum(image.length - 1 for image in images), with_hints
@@ -147,10 +130,8 @@ def _prepare(
     check_limit("n", spec.n, "choices", options.max_choices, "--max-choices")
     logprobs = spec.logprobs or 0
     check_limit("top_logprobs", logprobs, "alternatives", options.max_logprobs, "--max-logprobs")
-    check_limit("tools", len(spec.chat.tools), "tools", options.max_tools, "--max-tools")
     functions = _callable(spec, served)
-    declared = (tool["function"] for tool in spec.chat.tools)
-    strict = frozenset(f["name"] for f in declared if f.get("strict") and f["name"] in functions)
+    strict = frozenset(name for name in functions if spec.tools.functions[name].get("strict"))
     enforced = bool(spec.content_format or strict or choice.only or choice.mode == "required")
     if enforced and spec.chat.continue_last:
         problem = "a format or a call cannot be enforced on a message that is continued."
@@ -185,24 +166,16 @@ def _prepare(
         request_id, tokens, chosen, spec.n, body.cache_salt, prompt.hints, prompt.images
     )
     plain = syntax.reasoning == "closed" and not functions
-    return PreparedRequest([generation], body, spec.stops, None if plain else syntax), grammars
+    parsed = None if plain else syntax
+    return PreparedRequest([generation], body, spec.stops, parsed, spec.tools), grammars
 
 
 def _callable(spec: ChatSpec, served: Served) -> Functions:
     choice = spec.tool_choice
-    declared = [tool["function"] for tool in spec.chat.tools]
-    functions = {function["name"]: function.get("parameters", {}) for function in declared}
-    if choice.only is not None:
-        if missing := [name for name in choice.only if name not in functions]:
-            raise ApiError("tool_choice", f"`{missing[0]}` is not among the tools.")
-        functions = {name: functions[name] for name in choice.only}
+    names = spec.tools.functions if choice.only is None else choice.only
+    functions = {name: spec.tools.functions[name].get("parameters", {}) for name in names}
     if choice.mode == "required" and not functions:
         raise ApiError("tool_choice", "a call is required, but there are no tools.")
     if choice.mode == "auto" and functions and not served.options.enable_auto_tool_choice:
         raise ApiError("tool_choice", "`auto` is turned off (--no-enable-auto-tool-choice).")
     return {} if choice.mode == "none" else functions
-
-
-def check_depth(param: str, value: Any) -> None:
-    if depth(value) > _DEEPEST_VALUE:
-        raise ApiError(param, f"it is nested more than {_DEEPEST_VALUE} levels deep.")

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from baton.protocol.messages import Sampling
+from baton_router.api.arguments import salvaged
 from baton_router.api.blocks import Block, Event, send_blocks
 from baton_router.api.errors import ApiError
 from baton_router.api.exchange import Exchange
@@ -15,11 +16,19 @@ from baton_router.api.responses_request import ResponsesRequest
 from baton_router.api.run import ChoiceOutput, Run, running
 from baton_router.api.served import Served
 
-_ID_PREFIXES = {"reasoning": "rs", "content": "msg", "call": "fc"}
+# By the kind of a block, or for a call by the type of its tool.
+_ID_PREFIXES = {
+    "reasoning": "rs",
+    "content": "msg",
+    "function": "fc",
+    "custom": "ctc",
+    "tool_search": "tsc",
+}
 _TEXT_EVENTS = {
     "reasoning": "reasoning_text",
     "content": "output_text",
-    "call": "function_call_arguments",
+    "function": "function_call_arguments",
+    "custom": "custom_tool_call_input",
 }
 
 
@@ -69,14 +78,18 @@ class _Responses:
         return events
 
     def extended(self, block: Block, text: str) -> list[Event]:
-        return [self._about(block, f"{_TEXT_EVENTS[block.kind]}.delta", delta=text)]
+        name = _TEXT_EVENTS.get(_kind(block))
+        return [self._about(block, f"{name}.delta", delta=text)] if name else []
 
     def ended(self, block: Block, cut_off: bool) -> list[Event]:
-        done = f"{_TEXT_EVENTS[block.kind]}.done"
-        if block.kind == "call":
-            events = [self._about(block, done, name=block.name, arguments=block.text)]
-        else:
-            events = [self._about(block, done, text=block.text)]
+        kind, events = _kind(block), []
+        done = f"{_TEXT_EVENTS.get(kind)}.done"
+        if kind == "function":
+            events.append(self._about(block, done, name=block.tool.name, arguments=block.text))
+        elif kind == "custom":
+            events.append(self._about(block, done, input=block.text))
+        elif block.kind != "call":
+            events.append(self._about(block, done, text=block.text))
             events.append(self._about(block, "content_part.done", part=_part(block)))
         item = _item(block, "incomplete" if cut_off else "completed")
         self._output.append(item)
@@ -120,8 +133,12 @@ class _Responses:
         return self._event(event, item_id=_item_id(block), output_index=block.index, **fields)
 
 
+def _kind(block: Block) -> str:
+    return block.tool.type if block.kind == "call" else block.kind
+
+
 def _item_id(block: Block) -> str:
-    return f"{_ID_PREFIXES[block.kind]}_{block.id}"
+    return f"{_ID_PREFIXES[_kind(block)]}_{block.id}"
 
 
 def _part(block: Block) -> Event:
@@ -133,9 +150,19 @@ def _part(block: Block) -> Event:
 def _item(block: Block, status: str) -> Event:
     item: Event = {"id": _item_id(block), "status": status}
     if block.kind == "call":
-        call = {"call_id": f"call_{block.id}", "name": block.name, "arguments": block.text}
-        return item | {"type": "function_call"} | call
+        return item | {"call_id": f"call_{block.id}"} | _call(block)
     item["content"] = [] if status == "in_progress" else [_part(block)]
     if block.kind == "reasoning":
         return item | {"type": "reasoning", "summary": []}
     return item | {"type": "message", "role": "assistant"}
+
+
+def _call(block: Block) -> Event:
+    tool = block.tool
+    if tool.type == "tool_search":
+        arguments = salvaged(block.text or "{}")
+        return {"type": "tool_search_call", "execution": "client", "arguments": arguments}
+    named = {"name": tool.name} | ({"namespace": tool.namespace} if tool.namespace else {})
+    if tool.type == "custom":
+        return {"type": "custom_tool_call"} | named | {"input": block.text}
+    return {"type": "function_call"} | named | {"arguments": block.text}

@@ -9,9 +9,11 @@ from typing import Literal
 
 from baton.protocol import tokens as packed
 from baton.protocol.messages import Logprobs
+from baton_router.api.custom_inputs import CustomInputs
 from baton_router.api.exchange import Exchange
 from baton_router.api.sampling import SamplingBody
 from baton_router.api.served import Served
+from baton_router.api.toolbox import Origin, Toolbox
 from baton_router.generation import Delta, Generation, Reply
 from baton_router.text.detokenizer import Detokenizer
 from baton_router.text.parser import END_THINK, THINK, Parser, Syntax
@@ -31,6 +33,7 @@ class PreparedRequest:
     body: SamplingBody
     stops: list[str]
     syntax: Syntax | None = None  # none: all the text is content
+    tools: Toolbox | None = None
 
 
 @dataclass(slots=True)
@@ -104,7 +107,12 @@ class Run:
         self.prompt_tokens = sum(packed.count(each.prompt) for each in prepared.generations)
         self.completion_tokens = 0
         self.reasoning_tokens = 0
+        self._tools = prepared.tools
         self.outputs = self._outputs()
+
+    def tool(self, name: str) -> Origin:
+        """The client's tool that a `call` piece names."""
+        return self._tools.origin(name) if self._tools else Origin(name)
 
     @property
     def cached_tokens(self) -> int:
@@ -112,6 +120,8 @@ class Run:
 
     async def _outputs(self) -> AsyncGenerator[ChoiceOutput, None]:
         choices: dict[int, _Choice] = {}
+        inputs: dict[int, CustomInputs] = {}
+        custom = self._tools if self._tools and self._tools.has_custom else None
         turn_ends = _TURN_TOKENS
         async for delta in self.reply:
             if delta.choice not in choices:
@@ -119,6 +129,9 @@ class Run:
             choice = choices[delta.choice]
             reasoning_before = choice.reasoning_tokens
             output = choice.output(delta)
+            if custom:
+                own = inputs.setdefault(delta.choice, CustomInputs(custom))
+                output.pieces = own.convert(output.pieces, bool(output.finish))
             self.completion_tokens += len(output.tokens)
             self.reasoning_tokens += choice.reasoning_tokens - reasoning_before
             if output.finish and not delta.finish:

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from msgspec import Meta
 
 from baton_router.api.body import Body, Token
-from baton_router.api.chat_request import ChatMessage, Tool, to_chat
+from baton_router.api.chat_messages import ChatMessage, Tool, to_chat, to_toolbox
 from baton_router.api.errors import ApiError
 from baton_router.api.exchange import Exchange, encode
 from baton_router.api.images import Downloads, prepare_with_images
@@ -57,7 +57,7 @@ def _tokenize(body: TokenizeRequest, served: Served, downloads: Downloads) -> di
             raise ApiError("add_special_tokens", "in a chat, the template adds them.")
         chat = to_chat(
             body.messages,
-            body.tools,
+            to_toolbox(body.tools, served.options),
             body.chat_template_kwargs,
             body.add_generation_prompt,
             body.continue_final_message,

@@ -66,6 +66,7 @@ class ChatTemplate:
         around = self._try([{"role": "user", "content": [parts[0], {"type": "image"}, parts[1]]}])
         marker = re.search(r"Px(<[^\s'\"]+>)Px", around)
         self.image_marker = marker[1] if marker else ""
+        self.shows_reasoning = END_THINK in jinja or "reasoning_content" in jinja
 
         if call_format != "auto":
             self.calls = FORMATS[call_format]
