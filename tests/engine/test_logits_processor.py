@@ -141,6 +141,8 @@ def test_a_grammar_that_is_too_wide_after_its_forced_text_fails_before_any_step(
     words = " | ".join(f'"x{n}" "!"' for n in range(2500))
     wide = f'start: "a long text that is forced: " ({words})'
     assert "items" in driver.engine.runner.grammars.compile(wide)
+    reasoned = f"start: /(?s:.*)/ <[{TOKEN_IDS['</think>']}]> /\\n{{1,2}}/? ({words})"
+    assert "items" in driver.engine.runner.grammars.compile(reasoned)
 
 
 def test_prompt_logprobs_span_chunks_and_a_cached_prompt(qwen_folder, driver):

@@ -14,6 +14,7 @@ from baton.loading.source import ModelSource
 # Compiled grammars are kept up to both of these. A running reply has a copy of its own.
 KEPT_GRAMMARS = 256
 KEPT_CHARS = 2**23
+_PAST_REASONING = "</think>\n\n"  # where the part of a grammar that a client wrote may begin
 
 
 class Grammars:
@@ -58,6 +59,7 @@ class Grammars:
         # So that no step meets that once for each choice, a copy goes on to the first free token.
         matcher.compute_bitmask()
         ahead = matcher.deep_copy()
+        ahead.try_consume_tokens(self._tokenizer.tokenize_str(_PAST_REASONING, parse_special=True))
         ahead.consume_tokens(ahead.compute_ff_tokens())
         ahead.compute_bitmask()
         return ahead.get_error() if ahead.is_error() else matcher

@@ -101,7 +101,6 @@ def test_a_named_function_is_the_only_one_in_the_grammar(api):
     chat(api, tools=[WEATHER, other], tool_choice=other)
     sampling = api.backend.generation.sampling
     assert "other" in sampling.grammar and "weather" not in sampling.grammar
-    assert sampling.grammar_after == TOKEN_IDS["</think>"]
 
 
 def test_a_streamed_tool_loop_sends_back_exactly_what_the_model_wrote(api):

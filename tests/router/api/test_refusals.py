@@ -29,7 +29,7 @@ def with_call(arguments):
 
 
 def with_tool(parameters):
-    return {"tools": [{"function": {"name": "f", "parameters": parameters}}]}
+    return {"tools": [{"function": {"name": "f", "parameters": parameters, "strict": True}}]}
 
 
 COMPLETIONS = [

@@ -6,18 +6,14 @@ from tokenizers import Tokenizer as Backend
 from tokenizers import decoders, models
 
 from baton_router.text.detokenizer import Detokenizer
+from baton_router.text.stops import Stops
 from baton_router.text.tokenizer import Tokenizer
 
 seeded = settings(max_examples=300, derandomize=True, deadline=None)
 
 
 def stream(detokenizer, tokens):
-    parts = []
-    for token in tokens:
-        parts.append(detokenizer.feed(token))
-        if detokenizer.stop is not None:
-            break
-    return [*parts, detokenizer.end()]
+    return [*map(detokenizer.feed, tokens), detokenizer.end()]
 
 
 def test_characters_that_span_tokens_come_whole(tokenizer):
@@ -47,7 +43,9 @@ def test_text_ends_at_the_first_stop_string_whatever_the_tokens(tokenizer, text,
             break
     by_character = [token for char in text for token in tokenizer.encode(char)]
     for tokens in tokenizer.encode(text), by_character:
-        assert "".join(stream(Detokenizer(tokenizer, frozenset(), stops, keep), tokens)) == expected
+        cutter = Stops(stops, keep)
+        parts = [*map(cutter.feed, stream(Detokenizer(tokenizer), tokens)), cutter.feed("", True)]
+        assert "".join(parts) == expected
 
 
 def test_a_sentencepiece_vocabulary_keeps_its_spaces_and_joins_its_bytes(tmp_path):

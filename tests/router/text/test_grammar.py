@@ -8,9 +8,10 @@ from baton_router.text import trial
 from baton_router.text.calls import HERMES, LLAMA, XML
 from baton_router.text.grammar import ContentFormat, build
 from baton_router.text.parser import Parser, Syntax
+from baton_router.text.template import ChatTemplate
 from baton_router.text.tokenizer import Disguise
 from tests.router.text.templates import PARAMETERS, xml_call
-from tests.support.checkpoints import END_OF_TURN, TOKEN_IDS
+from tests.support.checkpoints import CHAT_TEMPLATE, END_OF_TURN
 
 RICH = {
     "type": "object",
@@ -25,21 +26,6 @@ RICH = {
 }
 FUNCTIONS = {"weather": PARAMETERS, "rich": RICH, "now": {}}
 NUMBER = ContentFormat("json", {"type": "integer"})
-
-
-@pytest.fixture(scope="module")
-def vocabulary(tokenizer_folder):
-    return LLTokenizer((tokenizer_folder / "tokenizer.json").read_text(), eos_token=END_OF_TURN)
-
-
-@pytest.fixture
-def accepts(tokenizer, vocabulary):
-    def check(grammar, text):
-        matcher = LLMatcher(vocabulary, grammar.lark, log_level=0)
-        assert not matcher.is_error(), matcher.get_error()
-        return matcher.consume_tokens(tokenizer.encode(text)) and matcher.is_accepting()
-
-    return check
 
 
 def wander(vocabulary, grammar, seed):
@@ -65,7 +51,7 @@ def test_whatever_the_grammar_allows_parses_to_valid_calls(
     if not tags_are_tokens:
         renamed = (tokenizer_folder / "tokenizer.json").read_text().replace("tool_call>", "other>")
         vocabulary = LLTokenizer(renamed, eos_token=END_OF_TURN)
-    syntax = Syntax("closed", calls, FUNCTIONS)
+    syntax = Syntax("closed", calls, FUNCTIONS, enforced=True)
     grammar = build(tokenizer.added if tags_are_tokens else {}, syntax, None, must_call=True)
     seen = set()
     for seed in range(25):
@@ -112,13 +98,155 @@ def test_strict_tools_leave_prose_free_and_hold_only_the_calls(tokenizer, accept
 
 def test_a_format_holds_only_after_the_reasoning(tokenizer, accepts):
     opened = build(tokenizer.added, Syntax("open", XML), NUMBER)
-    assert opened.after == TOKEN_IDS["</think>"]
-    assert accepts(opened, "\n\n42") and not accepts(opened, "\n\nmany")
+    assert accepts(opened, "Many?\n</think>\n\n42")
+    assert not accepts(opened, "</think>\n\nmany") and not accepts(opened, "42")
 
     optional = build(tokenizer.added, Syntax("optional", XML), NUMBER)
-    assert optional.after is None
     assert accepts(optional, "42") and accepts(optional, "<think>\nMany?\n</think>\n\n42")
     assert not accepts(optional, "<think>\nMany?")
+
+
+@pytest.mark.parametrize("tags_are_tokens", [True, False])
+def test_a_model_whose_template_knows_no_reasoning_cannot_think_its_way_out_of_a_format(
+    tokenizer, vocabulary, tags_are_tokens
+):
+    prompt = ChatTemplate(tokenizer, CHAT_TEMPLATE, reasoning_format="qwen3").reasoning("Hi\n")
+    syntax = Syntax(prompt, XML)
+    grammar = build(tokenizer.added if tags_are_tokens else {}, syntax, NUMBER)
+    matcher = LLMatcher(vocabulary, grammar.lark)
+    allowed = [token for token, bias in enumerate(matcher.compute_logit_bias()) if bias]
+    assert {tokenizer.decode([token])[0] for token in allowed} == set("-0123456789")
+    assert Parser(syntax).end("<think>Hm.</think>1") == [("reasoning", "Hm."), ("content", "1")]
+
+
+@pytest.fixture(params=["tags are tokens", "tags are text"])
+def holds(request, tokenizer, accepts):
+    """Whether the grammar of some tools takes a text."""
+    is_token = request.param == "tags are tokens"
+
+    def check(text, functions=FUNCTIONS, reasoning="closed", calls=XML, must_call=True):
+        syntax = Syntax(reasoning, calls, functions, enforced=True)
+        grammar = build(
+            tokenizer.added if is_token else {}, syntax, None, must_call, frozenset(functions)
+        )
+        return accepts(grammar, text if is_token else Disguise(tokenizer.added)(text))
+
+    return check
+
+
+GOOD, BAD = xml_call("weather", city="Oslo", days=1), xml_call("weather", city="Oslo", days=10)
+
+
+def test_a_required_call_may_end_the_reasoning_but_nothing_else_may(holds):
+    for text in f"Hm.\n\n{GOOD}", f"{GOOD}\nor\n</think>\n\n{GOOD}", f"A <tool_call> tag:\n{GOOD}":
+        assert holds(text, reasoning="open")
+    for text in "Hm.", f"Hm.\n{BAD}", f"{GOOD} or not", f"{GOOD}\n</think>\n\n", "A <tool_call>":
+        assert not holds(text, reasoning="open")
+    call = '<tool_call>\n{"name": "now", "arguments": {}}\n</tool_call>'
+    assert holds(f"Hm.\n{call}", reasoning="open", calls=HERMES)
+    assert not holds(f"Hm.\n{call} Hm.", reasoning="open", calls=HERMES)
+
+
+@pytest.mark.parametrize("reasoning", ["closed", "open", "optional"])
+def test_a_strict_call_without_its_opener_is_held_too(holds, reasoning):
+    def check(text):
+        return holds(text.replace("<tool_call>\n", ""), reasoning=reasoning, must_call=False)
+
+    assert check(GOOD) and check(f"So:\n{GOOD}") and not check(f"So:\n{BAD}") and not check(BAD)
+    assert check(f"<function=other>\nis text, and so is <function=now>\n{GOOD}")
+
+
+@pytest.mark.parametrize("reasoning", ["closed", "open", "optional"])
+@pytest.mark.parametrize("must_call", [True, False])
+def test_a_model_that_keeps_writing_tags_gets_only_valid_calls_through(
+    tokenizer, vocabulary, reasoning, must_call
+):
+    schema = {"properties": {"a": {"type": "string"}, "b": {"const": 1}}, "required": ["a", "b"]}
+    syntax = Syntax(reasoning, XML, {"f": schema}, enforced=True)
+    compiled = LLMatcher(vocabulary, build(tokenizer.added, syntax, None, must_call).lark)
+    texts = ["<think>", "</think>", "<tool_call>", "\n</tool_call>", "\n", " ", "1", "x>\n", "f>\n"]
+    texts += ["<function=", "</function>", "<parameter=a>\n", "<parameter=b>\n", "</parameter>"]
+    texts += ["\n</parameter>\n", "\n<function=f>\n", "<|im_end|>"]
+    choices, rng, calls = [tokenizer.encode(text) for text in texts], random.Random(0), 0
+    for _ in range(60):
+        matcher, tokens = compiled.deep_copy(), []
+        while END_OF_TURN not in tokens:
+            fitting = [each for each in choices if matcher.validate_tokens(each) == len(each)]
+            step = rng.choice(fitting or [matcher.compute_ff_tokens()])
+            assert step and matcher.consume_tokens(step)
+            tokens += step
+        pieces = Parser(syntax).end(tokenizer.decode(tokens[:-1]))
+        arguments = [json.loads(text) for kind, text in pieces if kind == "arguments"]
+        assert arguments or not must_call, tokenizer.decode(tokens)
+        assert all(each.keys() == {"a", "b"} and each["b"] == 1 for each in arguments)
+        calls += len(arguments)
+    assert calls
+
+
+def fits(holds, schema, **arguments):
+    return holds(xml_call("f", **arguments), {"f": schema})
+
+
+def test_xml_arguments_come_in_any_order_and_each_at_most_once(holds):
+    assert holds(xml_call("weather", metric=True, days=1, city=""))
+    assert not holds(GOOD.replace("</function>", "<parameter=days>\n1\n</parameter>\n</function>"))
+    wide = {"properties": {f"p{n}": {"type": "integer"} for n in range(70)}}
+    assert fits(holds, wide, p1=1, p69=2) and not fits(holds, wide, p1="x")
+
+
+def test_a_string_may_hold_any_tag_but_a_line_that_is_its_own_closing_tag(holds):
+    schema = {"properties": {"a": {"type": "string"}, "b": {"type": "string"}}}
+    value = "End with </parameter>\n</function>\n<parameter=b>\n  </parameter>"
+    assert fits(holds, schema, a=value) and not fits(holds, schema, a="x\n</parameter>\ny")
+    parser = Parser(Syntax("closed", XML, {"f": schema}, enforced=True))
+    assert json.loads(parser.end(xml_call("f", a=value))[1][1]) == {"a": value}
+
+
+def test_all_of_holds_arguments_to_each_of_its_parts(holds):
+    one = {"properties": {"n": {"minimum": 2}, "s": {"pattern": "a"}}, "required": ["s"]}
+    two = {"properties": {"n": {"type": "integer", "maximum": 3}, "s": {"maxLength": 2}}}
+    schema = {"allOf": [{"$ref": "#/definitions/one"}, two], "definitions": {"one": one}}
+    assert fits(holds, schema, n=2, s="ba")
+    for wrong in {"n": 2}, {"s": "b"}, {"s": "aaa"}, {"s": "a", "n": 1}, {"s": "a", "n": 4}:
+        assert not fits(holds, schema, **wrong)
+
+
+def test_further_keys_are_taken_only_as_the_schema_says(holds):
+    schema = {"properties": {"a": {"const": "x"}}, "additionalProperties": {"type": "integer"}}
+    assert fits(holds, schema, b=1, a="x", ab=2)
+    assert not fits(holds, schema, b="x") and not fits(holds, schema, a=1)
+    patterned = {"patternProperties": {"^x-": {"type": "integer"}}, "additionalProperties": False}
+    assert fits(holds, patterned, **{"x-a": 1}) and not fits(holds, patterned, y=1)
+    assert fits(holds, {"type": "object"}, any="thing")
+    assert not fits(holds, {"type": "object", "properties": {}}, any="thing")
+    counted = {"properties": {"a": {}, "b": {}, "c": {}}, "minProperties": 1, "maxProperties": 2}
+    assert [fits(holds, counted, **dict.fromkeys("abc"[:n], 1)) for n in range(4)] == [0, 1, 1, 0]
+
+
+@pytest.mark.parametrize(
+    ("schema", "right", "wrong"),
+    [
+        ({"type": ["integer", "null"]}, None, "x"),
+        ({"type": "integer", "nullable": True}, "null", "x"),
+        ({"const": True}, True, False),
+        ({"type": "string", "format": "date"}, "2026-02-28", "2026-02-31"),
+        ({"type": "string", "pattern": "^a$|^b/c$"}, "b/c", "ab/c"),
+        ({"type": ["string", "null"], "pattern": "^[a-z]{5}$"}, None, "abc"),
+        ({"enum": ["10x", 1]}, 1, 10),
+        ({"items": {"type": "integer"}}, [1], [[]]),
+    ],
+)
+def test_an_xml_value_is_held_to_its_schema(holds, schema, right, wrong):
+    root = {"properties": {"v": schema}}
+    assert fits(holds, root, v=right) and not fits(holds, root, v=wrong)
+
+
+def test_a_thousand_strict_tools_stay_within_the_limits_of_the_matcher(tokenizer, vocabulary):
+    functions = {f"tool_{n}": PARAMETERS for n in range(1000)}
+    grammar = build(tokenizer.added, Syntax("open", XML, functions), None)
+    matcher = LLMatcher(vocabulary, grammar.lark)
+    for token in tokenizer.encode("Hm.\n</think>\n\nSo:\n" + GOOD.replace("weather", "tool_7")):
+        assert matcher.compute_logit_bias()[token] and matcher.consume_token(token)
 
 
 def test_with_tools_and_a_format_the_reply_is_either(tokenizer, accepts):
@@ -147,12 +275,6 @@ def test_a_schema_that_would_crash_the_compiler_is_only_refused():
     assert "too deep" in trial.fault(build({}, None, ContentFormat("json", schema)).lark)
 
 
-def test_a_keyword_that_cannot_be_enforced_is_named_unless_the_schema_is_lenient():
-    schema = {"type": "array", "uniqueItems": True}
-    assert "uniqueItems" in trial.fault(build({}, None, ContentFormat("json", schema)).lark)
-    assert trial.fault(build({}, None, ContentFormat("json", schema, lenient=True)).lark) is None
-
-
 def test_references_in_an_xml_argument_lead_where_they_do_in_the_whole_schema(tokenizer, accepts):
     many = {"type": "array", "items": {"$ref": "#/properties/one"}}
     schema = {"properties": {"one": {"type": "integer"}, "many": many}}
@@ -167,11 +289,3 @@ def test_arguments_that_are_a_union_must_fit_one_of_its_branches(tokenizer, acce
     grammar = build(tokenizer.added, Syntax("closed", XML, {"f": schema}), None, must_call=True)
     assert accepts(grammar, xml_call("f", a=1)) and accepts(grammar, xml_call("f", b=1))
     assert not accepts(grammar, xml_call("f")) and not accepts(grammar, xml_call("f", a="x"))
-
-
-@pytest.mark.parametrize("calls", [XML, HERMES])
-def test_a_pattern_that_looks_ahead_is_refused_only_in_a_strict_tool(calls):
-    schema = {"properties": {"email": {"type": "string", "pattern": r"^(?!\.).+@.+$"}}}
-    syntax = Syntax("closed", calls, {"f": schema})
-    assert trial.fault(build({}, syntax, None, must_call=True).lark) is None
-    assert "regex" in trial.fault(build({}, syntax, None, True, strict=frozenset("f")).lark)

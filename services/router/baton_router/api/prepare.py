@@ -148,7 +148,8 @@ def _prepare(
     max_tokens = served.reply_length(length, asked, params.messages, params.max_tokens)
 
     added = served.tokenizer.added
-    syntax = Syntax(prompt.reasoning, served.prompter.template.calls, functions, choice.parallel)
+    calls = served.prompter.template.calls
+    syntax = Syntax(prompt.reasoning, calls, functions, choice.parallel, enforced)
     grammars = []
     if content:
         alone = partial(build, added, None if functions else syntax, content)
@@ -167,7 +168,8 @@ def _prepare(
     )
     plain = syntax.reasoning == "closed" and not functions
     parsed = None if plain else syntax
-    return PreparedRequest([generation], body, spec.stops, parsed, spec.tools), grammars
+    stops = [] if choice.mode == "required" else spec.stops  # one could only break the call
+    return PreparedRequest([generation], body, stops, parsed, spec.tools), grammars
 
 
 def _callable(spec: ChatSpec, served: Served) -> Functions:

@@ -18,6 +18,7 @@ from baton_router.generation import Delta, Generation, Reply
 from baton_router.text.detokenizer import Detokenizer
 from baton_router.text.parser import END_THINK, THINK, Parser, Syntax
 from baton_router.text.scanner import Piece
+from baton_router.text.stops import Stops
 
 Finish = Literal["stop", "length", "tool_calls"]
 
@@ -55,16 +56,15 @@ class _Choice:
         body = prepared.body
         self._index = index
         self._body = body
-        self._text = Detokenizer(
-            served.tokenizer, hidden, prepared.stops, body.include_stop_str_in_output
-        )
-        self._parser = Parser(prepared.syntax) if prepared.syntax else None
+        self._text = Detokenizer(served.tokenizer, hidden)
+        self._stops = Stops(prepared.stops, body.include_stop_str_in_output)
+        self._parser = Parser(prepared.syntax or Syntax(), self._stops)
         self._stop_tokens = prepared.generations[0].sampling.stop_tokens
         self.tokens = 0
         self.reasoning_tokens = 0
 
     def output(self, delta: Delta) -> ChoiceOutput:
-        text, parser, body = self._text, self._parser, self._body
+        text, stops, parser, body = self._text, self._stops, self._parser, self._body
         output = ChoiceOutput(self._index, [], delta.tokens, delta.logprobs, delta.finish)
         pieces = output.pieces
         for count, token in enumerate(delta.tokens, 1):
@@ -73,22 +73,19 @@ class _Choice:
                 output.stop = token if token in body.stop_token_ids else None
                 if output.stop is None or not body.include_stop_str_in_output:
                     break
-            new = text.feed(token, self.tokens > body.min_tokens)
-            if parser:
-                self.reasoning_tokens += parser.thinking
-                pieces += parser.feed(new)
-            elif new:
-                pieces.append(("content", new))
-            if text.stop is not None or (parser and parser.done):
-                output.finish, output.stop, output.tokens = "stop", text.stop, delta.tokens[:count]
+            stops.armed = self.tokens > body.min_tokens
+            self.reasoning_tokens += parser.thinking
+            pieces += parser.feed(text.feed(token))
+            if stops.found is not None or parser.done:
+                output.finish, output.stop, output.tokens = "stop", None, delta.tokens[:count]
                 output.logprobs = delta.logprobs and delta.logprobs[:count]
                 break
-        if output.finish and parser:
-            pieces += parser.end(text.end(), output.finish == "length" or text.stop is not None)
-            if parser.called and output.finish == "stop" and text.stop is None:
+        if output.finish:
+            pieces += parser.end(text.end(), output.finish == "length")
+            if stops.found is not None:
+                output.finish, output.stop = "stop", stops.found
+            elif parser.called and output.finish == "stop":
                 output.finish = "tool_calls"
-        elif output.finish and (rest := text.end()):
-            pieces.append(("content", rest))
         return output
 
 

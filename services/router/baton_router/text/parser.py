@@ -1,96 +1,189 @@
-"""Splits a reply's text, as it streams, into reasoning, content and tool calls."""
+"""Splits a reply's text, as it streams, into reasoning, content and tool calls.
+
+docs/tools.md states the grammar that it reads.
+"""
 
 import re
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Literal
 
-from baton_router.text.calls import CallFormat, Functions
-from baton_router.text.scanner import Piece, Scanner, Waits
+from baton_router.text import json_calls
+from baton_router.text.calls import HERMES, CallFormat, Functions
+from baton_router.text.scanner import Piece, Prose, Scanner, Waits
+from baton_router.text.stops import Stops
+from baton_router.text.xml_calls import XmlReader
 
 THINK = "<think>"
 END_THINK = "</think>"
 
 # `open`: the prompt ends inside the reasoning. `optional`: the model may begin with it.
-Reasoning = Literal["open", "optional", "closed"]
+# `unlikely`: so says --reasoning-parser, but the template knows nothing of reasoning.
+Reasoning = Literal["open", "optional", "unlikely", "closed"]
+
+_OPENER = r"(<tool_call>(?:\s*<tool_call>)?(?:\s*```(?:json|xml)?)?)\s*(?:<function|\{)"
+_EXACT_OPENER = r"(<tool_call>)\n"
+_CLOSER = r"[\s}`]*</tool_call>"
+_STRAY_CLOSER = r"</(?:tool_call|function)>"
 
 
 @dataclass(frozen=True)
 class Syntax:
     """What one reply may contain."""
 
-    reasoning: Reasoning
-    calls: CallFormat
+    reasoning: Reasoning = "closed"
+    calls: CallFormat = HERMES
     functions: Functions = field(default_factory=dict)  # none: calls are not looked for
     parallel: bool = True
+    enforced: bool = False  # a grammar holds the reply, so nothing in it is a slip to be mended
 
 
 class Parser:
-    def __init__(self, syntax: Syntax) -> None:
+    def __init__(self, syntax: Syntax, stops: Stops | None = None) -> None:
         self._syntax = syntax
+        self._stops = stops or Stops()
         self._scanner = Scanner()
+        self._xml = XmlReader(syntax.functions, syntax.enforced)
+        self._is_xml = syntax.calls.arguments_key is None
+        self._starts = (syntax.calls.opener, "<function" if self._is_xml else "{")
         self._steps = self._reply()
+        self._answering = syntax.reasoning == "closed"  # stop strings apply only then
+        self._is_plain = self._answering and not syntax.functions
         self.thinking = syntax.reasoning == "open"
         self.called = False
         self.done = False  # the only call that is allowed is complete
 
     def feed(self, text: str) -> list[Piece]:
         scanner = self._scanner
-        scanner.text += text
+        if self._is_plain:
+            text = self._stops.feed(text, scanner.ended)
+            return [("content", text)] if text else []
+        scanner.text += self._stops.feed(text, scanner.ended) if self._answering else text
         next(self._steps, None)
         pieces, scanner.pieces = scanner.pieces, []
         return pieces
 
     def end(self, text: str = "", truncated: bool = False) -> list[Piece]:
+        pieces = self.feed(text)
         self._scanner.ended = True
-        self._scanner.truncated = truncated
-        return self.feed(text)
+        self._scanner.truncated = truncated or self._stops.found is not None
+        return pieces + self.feed("")
 
     def _reply(self) -> Waits[None]:
         scanner, syntax = self._scanner, self._syntax
-        if syntax.reasoning == "optional":
+        if syntax.reasoning in ("optional", "unlikely"):
             self.thinking = bool((yield from scanner.take(rf"\s*{THINK}")))
         if self.thinking:
             yield from scanner.skip_space()
-            yield from scanner.prose("reasoning", END_THINK)
-            scanner.consume(len(END_THINK))
+            yield from self._reasoning()
             self.thinking = False
             yield from scanner.skip_space()
+        if not self._answering:
+            self._answering = True
+            scanner.text = self._stops.feed(scanner.text, scanner.ended)
         if syntax.functions:
-            yield from self._bare_calls() if syntax.calls.bare else self._tagged_calls()
+            yield from self._bare_calls() if syntax.calls.bare else self._answer()
         if not self.done:
-            yield from scanner.rest("content")
+            yield from scanner.rest(partial(scanner.emit, "content"))
 
-    def _tagged_calls(self) -> Waits[None]:
-        scanner, calls = self._scanner, self._syntax.calls
-        while not self.done:
-            space = yield from scanner.prose("content", calls.opener)
-            if space is None:
+    def _reasoning(self) -> Waits[None]:
+        scanner, syntax = self._scanner, self._syntax
+        prose, inside = Prose(scanner, "reasoning"), Scanner()
+        may_call = syntax.functions and not syntax.calls.bare
+        steps = self._drafts(inside, prose) if may_call else inside.rest(prose)
+
+        def feed(text: str) -> None:
+            inside.text += text
+            next(steps, None)
+
+        closed = yield from scanner.until((END_THINK,), feed if may_call else prose)
+        inside.ended, inside.truncated = True, bool(closed) or scanner.truncated
+        feed("")
+        if closed:
+            scanner.consume(len(closed))
+        else:
+            prose.flush()
+
+    def _drafts(self, inside: Scanner, prose: Prose) -> Waits[None]:
+        """Calls in the reasoning are only drafts, unless the model ends its reply with them."""
+        while marker := (yield from inside.until(self._starts, prose)):
+            read = partial(self._calls, begins_line=prose.begins_line)
+            _, text, pieces = yield from inside.attempt(read)
+            is_last = text and inside.ended and not inside.text and not inside.truncated
+            names = [name for kind, name in pieces if kind == "call"]
+            is_closed = text.rstrip().endswith(("</function>", "</tool_call>", "}"))
+            if is_last and is_closed and all(name in self._syntax.functions for name in names):
+                for kind, part in pieces:
+                    if kind == "call" and self.called and not self._syntax.parallel:
+                        break
+                    self.called = True
+                    self._scanner.emit(kind, part)
+                prose.restart()
+            else:
+                prose(text or inside.consume(len(marker)))
+
+    def _calls(self, scanner: Scanner, begins_line: bool) -> Waits[None]:
+        while (yield from self._call(scanner, begins_line)):
+            yield from self._between_calls(scanner)
+            begins_line = True
+
+    def _answer(self) -> Waits[None]:
+        scanner = self._scanner
+        prose = Prose(scanner, "content")
+        while marker := (yield from scanner.until(self._starts, prose)):
+            if not (yield from self._call(scanner, prose.begins_line)):
+                prose(scanner.consume(len(marker)))
+                continue
+            self.called, self.done = True, not self._syntax.parallel
+            if self.done:
                 return
-            scanner.consume(len(calls.opener))
-            if not (yield from self._call()):
-                scanner.emit("content", space + calls.opener)
+            prose.restart()
+            yield from self._between_calls(scanner)
+        prose.flush()
+
+    def _call(self, scanner: Scanner, begins_line: bool) -> Waits[bool]:
+        """One call with its tags. Where none comes next, it consumes and emits nothing."""
+        syntax = self._syntax
+        if opener := (yield from scanner.peek(_EXACT_OPENER if syntax.enforced else _OPENER)):
+            scanner.consume(opener.end(1))
+            called = yield from self._xml.read_call(scanner, tagged=True)
+            called = called or (yield from json_calls.read_call(scanner, syntax.functions, True))
+            if not called:
+                scanner.text = opener[1] + scanner.text
+        elif begins_line and self._is_xml:
+            called = yield from self._xml.read_call(scanner, tagged=False)
+        else:
+            called = begins_line and not syntax.enforced and (yield from self._lone_json(scanner))
+        if called:
+            yield from scanner.take(_CLOSER, or_end=True)
+        return called
+
+    def _lone_json(self, scanner: Scanner) -> Waits[bool]:
+        """JSON without its opener may be an example, so what comes after it must fit a call too."""
+
+        def read(inner: Scanner) -> Waits[bool]:
+            if not (yield from json_calls.read_call(inner, self._syntax.functions, tagged=False)):
+                return False
+            after = yield from inner.peek(r"""\s*(?:</?tool_call>|\{\s*["']name["'])""", True)
+            return after is not None and not (after.partial and inner.truncated)
+
+        called, text, pieces = yield from scanner.attempt(read)
+        for piece in pieces if called else ():
+            scanner.emit(*piece)
+        scanner.text = ("" if called else text) + scanner.text
+        return called
+
+    def _between_calls(self, scanner: Scanner) -> Waits[None]:
+        yield from scanner.skip_space()
+        while (yield from scanner.take(_STRAY_CLOSER)):
+            yield from scanner.skip_space()
 
     def _bare_calls(self) -> Waits[None]:
-        scanner = self._scanner
-        yield from scanner.take(rf"\s*{re.escape(self._syntax.calls.opener)}")
-        while not self.done and (yield from self._call()):
-            if not self.done:
-                yield from scanner.take(";")
-
-    def _call(self) -> Waits[bool]:
         scanner, syntax = self._scanner, self._syntax
-        if not (yield from syntax.calls.read(scanner, syntax.functions)):
-            return False
-        self.called = True
-        if syntax.calls.closer:
-            closed = yield from scanner.take(rf"\s*{re.escape(syntax.calls.closer)}")
-            if (
-                not closed
-                and scanner.ended
-                and syntax.calls.closer.startswith(scanner.text.strip())
-            ):
-                scanner.text = ""
-        self.done = not syntax.parallel
-        if not self.done:
+        yield from scanner.take(rf"\s*{re.escape(syntax.calls.opener)}")
+        while (yield from json_calls.read_call(scanner, syntax.functions, tagged=False)):
+            self.called, self.done = True, not syntax.parallel
+            if self.done:
+                return
             yield from scanner.skip_space()
-        return True
+            yield from scanner.take(";")

@@ -4,32 +4,27 @@ A parser is a generator that yields when it needs more. Nothing here decides bef
 leaves no doubt, which is why the result is the same wherever the text was cut.
 """
 
+import re
 from collections.abc import Callable, Generator
+from functools import cache
 from typing import Literal, TypeVar
 
 import regex  # type: ignore[import-untyped]
 
 T = TypeVar("T")
 Waits = Generator[None, None, T]
+Sink = Callable[[str], object]
 
 # `call` holds a function's name, and the `arguments` that follow join to its JSON object.
 Kind = Literal["reasoning", "content", "call", "arguments"]
 Piece = tuple[Kind, str]
 
 
-def unfinished(text: str, marker: str) -> int:
-    """Where the end of `text` begins to spell `marker` without completing it, or its length."""
-    start = text.find(marker[0], max(0, len(text) - len(marker) + 1))
-    while start >= 0 and not marker.startswith(text[start:]):
-        start = text.find(marker[0], start + 1)
-    return len(text) if start < 0 else start
-
-
 class Scanner:
-    def __init__(self) -> None:
-        self.text = ""  # arrived and not yet consumed
+    def __init__(self, text: str = "") -> None:
+        self.text = text  # arrived and not yet consumed
         self.ended = False
-        self.truncated = False  # it ended at the length limit, not by the model's choice
+        self.truncated = False  # it was cut off, and did not end by the model's choice
         self.pieces: list[Piece] = []
 
     def emit(self, kind: Kind, text: str) -> None:
@@ -43,17 +38,20 @@ class Scanner:
         taken, self.text = self.text[:count], self.text[count:]
         return taken
 
-    def peek(self, pattern: str) -> Waits[regex.Match | None]:
-        """Match what comes next. More text must not be able to change a match that is complete."""
-        compiled = regex.compile(pattern, regex.DOTALL)
+    def peek(self, pattern: str, or_end: bool = False) -> Waits[regex.Match | None]:
+        """Match what comes next. More text must not be able to change a match that is complete.
+
+        With `or_end`, it also matches if the text ends before anything has failed to match.
+        """
+        compiled = _compiled(pattern)
         while True:
-            match = compiled.match(self.text, partial=not self.ended)
-            if match is None or not match.partial:
+            match = compiled.match(self.text, partial=or_end or not self.ended)
+            if match is None or not match.partial or self.ended:
                 return match
             yield
 
-    def take(self, pattern: str) -> Waits[regex.Match | None]:
-        match = yield from self.peek(pattern)
+    def take(self, pattern: str, or_end: bool = False) -> Waits[regex.Match | None]:
+        match = yield from self.peek(pattern, or_end)
         if match:
             self.consume(match.end())
         return match
@@ -65,65 +63,82 @@ class Scanner:
                 return
             yield
 
-    def until(self, markers: tuple[str, ...], sink: Callable[[str], object]) -> Waits[str | None]:
-        """Give `sink` the text before the first marker. Consume and return that marker, if any."""
+    def until(self, markers: tuple[str, ...], sink: Sink) -> Waits[str | None]:
+        """Give `sink` the text before the first marker, and return that marker, unconsumed."""
+        whole, begun, longest = _searches(markers)
         while True:
             text = self.text
-            found = min(((text.index(m), m) for m in markers if m in text), default=None)
-            doubt = len(text) if self.ended else min(unfinished(text, m) for m in markers)
-            if found and found[0] <= doubt:
-                sink(self.consume(found[0]))
-                return self.consume(len(found[1]))
-            sink(self.consume(doubt))
+            found = whole.search(text)
+            doubt = None if self.ended else begun.search(text, max(0, len(text) - longest))
+            certain = doubt.start() if doubt else len(text)
+            if found and found.start() <= certain:
+                sink(self.consume(found.start()))
+                return found[0]
+            sink(self.consume(certain))
             if self.ended:
                 return None
             yield
 
-    def prose(self, kind: Kind, marker: str) -> Waits[str | None]:
-        """Emit the text before `marker`, and leave the marker unconsumed.
-
-        Returns the white space in front of it, which is not emitted, or None if it never comes.
-        """
-        space = ""
-
-        def sink(text: str) -> None:
-            nonlocal space
-            if words := text.rstrip():
-                self.emit(kind, space + words)
-                space = ""
-            space += text[len(words) :]
-
-        if (yield from self.until((marker,), sink)):
-            self.text = marker + self.text
-            return space
-        self.emit(kind, space)
-        return None
-
-    def rest(self, kind: Kind) -> Waits[None]:
+    def rest(self, sink: Sink) -> Waits[None]:
         while True:
-            self.emit(kind, self.consume(len(self.text)))
+            sink(self.consume(len(self.text)))
             if self.ended:
                 return
             yield
 
-    def json_object(self, sink: Callable[[str], object], depth: int = 0) -> Waits[bool]:
-        """Give `sink` the text up to the bracket that closes the object. False if none does."""
-        quoted = escaped = False
+    def attempt(self, read: Callable[["Scanner"], Waits[T]]) -> Waits[tuple[T, str, list[Piece]]]:
+        """Run `read` with nothing emitted. Returns its result, its text and its pieces."""
+        inner = Scanner()
+        steps, texts, pieces = read(inner), list[str](), list[Piece]()
         while True:
-            for index, char in enumerate(self.text):
-                if quoted:
-                    quoted = escaped or char != '"'
-                    escaped = not escaped and char == "\\"
-                elif char == '"':
-                    quoted = True
-                elif char in "{[":
-                    depth += 1
-                elif char in "}]":
-                    depth -= 1
-                    if depth == 0:
-                        sink(self.consume(index + 1))
-                        return True
-            sink(self.consume(len(self.text)))
-            if self.ended:
-                return False
+            texts.append(self.consume(len(self.text)))
+            inner.text += texts[-1]
+            inner.ended, inner.truncated = self.ended, self.truncated
+            try:
+                next(steps)
+            except StopIteration as stop:
+                self.text, text = inner.text, "".join(texts)
+                return stop.value, text[: len(text) - len(inner.text)], pieces + inner.pieces
+            pieces += inner.pieces
+            inner.pieces = []
             yield
+
+
+class Prose:
+    """A sink that holds back the white space at the end of its text, in case a tag comes next."""
+
+    def __init__(self, scanner: Scanner, kind: Kind) -> None:
+        self._scanner = scanner
+        self._kind = kind
+        self._space = ""
+        self._blank = True  # no word has come since the start or the last call
+
+    def __call__(self, text: str) -> None:
+        if words := text.rstrip():
+            self._scanner.emit(self._kind, self._space + words)
+            self._space, self._blank = "", False
+        self._space += text[len(words) :]
+
+    @property
+    def begins_line(self) -> bool:
+        return self._blank or self._space.endswith("\n")
+
+    def restart(self) -> None:
+        self._space, self._blank = "", True
+
+    def flush(self) -> None:
+        self._scanner.emit(self._kind, self._space)
+
+
+@cache
+def _compiled(pattern: str) -> regex.Pattern:
+    """Patterns are constants. None is made from a request."""
+    return regex.compile(pattern, regex.DOTALL)
+
+
+@cache
+def _searches(markers: tuple[str, ...]) -> tuple[re.Pattern[str], re.Pattern[str], int]:
+    """For a whole marker, and for the start of one at the end of a text. None begins another."""
+    starts = {marker[:end] for marker in markers for end in range(1, len(marker))}
+    whole, begun = ("|".join(map(re.escape, texts)) or "(?!)" for texts in (markers, starts))
+    return re.compile(whole), re.compile(rf"(?:{begun})\Z"), max(map(len, markers))

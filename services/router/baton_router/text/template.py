@@ -76,8 +76,8 @@ class ChatTemplate:
             self.calls = LLAMA
         else:
             self.calls = HERMES
-        marked = THINK in jinja or END_THINK in jinja
-        self._thinks = marked if reasoning_format == "auto" else reasoning_format != "none"
+        self._marked = THINK in jinja or END_THINK in jinja
+        self._thinks = self._marked if reasoning_format == "auto" else reasoning_format != "none"
 
     def render(
         self,
@@ -107,7 +107,7 @@ class ChatTemplate:
         end = prompt[-64:].rstrip()
         if not self._thinks or end.endswith(END_THINK):
             return "closed"
-        return "open" if end.endswith(THINK) else "optional"
+        return "open" if end.endswith(THINK) else "optional" if self._marked else "unlikely"
 
     def _try(self, messages: list[Any], tools: list[Any] | None = None) -> str:
         try:
