@@ -6,6 +6,7 @@ from llguidance import LLMatcher, LLTokenizer
 
 from baton_router.text import trial
 from baton_router.text.calls import HERMES, LLAMA, XML
+from baton_router.text.dialect import Unenforceable
 from baton_router.text.grammar import ContentFormat, build
 from baton_router.text.parser import Parser, Syntax
 from baton_router.text.template import ChatTemplate
@@ -260,6 +261,20 @@ def test_patterns_and_choices_are_enforced(accepts):
     assert accepts(pattern, "3/4") and not accepts(pattern, "3/")
     choice = build({}, None, ContentFormat("choice", ["sí", 'say "no"']))
     assert accepts(choice, "sí") and accepts(choice, 'say "no"') and not accepts(choice, "si")
+
+
+@pytest.mark.parametrize(
+    "text", ['root ::= sum # a note\nsum ::= [0-9] ("+" sum)?', 'start: D ("+" D)*\nD: /[0-9]/']
+)
+def test_a_clients_own_grammar_holds_after_the_reasoning(tokenizer, accepts, text):
+    grammar = build(tokenizer.added, Syntax("open"), ContentFormat("grammar", text))
+    assert accepts(grammar, "Hm.</think>\n\n1+2") and not accepts(grammar, "Hm.</think>\n\n1+")
+
+
+def test_a_grammar_with_a_syntax_error_is_refused():
+    with pytest.raises(Unenforceable, match="not valid GBNF"):
+        build({}, None, ContentFormat("grammar", "root ::= ("))
+    assert trial.fault(build({}, None, ContentFormat("grammar", "start: missing")).lark)
 
 
 def test_a_bound_that_means_no_limit_compiles():

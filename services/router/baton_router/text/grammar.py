@@ -4,18 +4,23 @@ It holds from the first token on. The reasoning is free, but a reply that owes a
 cannot end in it, and a call that is written there is held to its schema like any other.
 """
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from llguidance import regex_to_lark
+from llguidance.gbnf_to_lark import gbnf_to_lark
 
-from baton_router.text.dialect import Dialect
+from baton_router.text.dialect import Dialect, Unenforceable
 from baton_router.text.lark import ANY, Lark, quote, without
 from baton_router.text.parser import END_THINK, THINK, Syntax
 from baton_router.text.schema import COMBINERS, Schema
 from baton_router.text.xml_grammar import XmlArguments, takes_other_keys
 
+_IS_LARK = re.compile(r"^[ \t]*(?:%llguidance|start[ \t]*:)", re.MULTILINE)
+# Converting GBNF takes time in the product of the two: about a second at these.
+_MOST_GBNF_RULES, _MOST_GBNF_CHARS = 500, 2**15
 _FUNCTION = '"<function="'
 _SPACE = r"/[\s\x1c-\x1f]*/"  # as Python has it
 
@@ -24,8 +29,8 @@ _SPACE = r"/[\s\x1c-\x1f]*/"  # as Python has it
 class ContentFormat:
     """What the content must be."""
 
-    kind: Literal["json", "regex", "choice"]
-    value: Any  # a schema, a pattern, or a list of strings
+    kind: Literal["json", "regex", "choice", "grammar"]
+    value: Any  # a schema, a pattern, a list of strings, or a grammar in GBNF or Lark
     lenient: bool = False  # skip the keywords of a schema that cannot be enforced
 
 
@@ -74,7 +79,22 @@ def _content(lark: Lark, dialect: Dialect, form: ContentFormat) -> str:
         return lark.json(dialect.translate(form.value, form.lenient), form.lenient)
     if form.kind == "regex":
         return lark.lexeme(f"/{regex_to_lark(form.value, 'dw')}/")
+    if form.kind == "grammar":
+        return lark.rule(f"%lark {{\n{_as_lark(form.value)}\n}}")
     return lark.lexeme(" | ".join(map(quote, form.value)))
+
+
+def _as_lark(text: str) -> str:
+    if _IS_LARK.search(text):
+        return text
+    if text.count("::=") > _MOST_GBNF_RULES or len(text) > _MOST_GBNF_CHARS:
+        problem = f"GBNF may have {_MOST_GBNF_RULES} rules and {_MOST_GBNF_CHARS} characters"
+        raise Unenforceable(problem, "Write it in Lark")
+    try:
+        return gbnf_to_lark(text)
+    except Exception as error:  # the converter raises a bare Exception
+        problem = f"it is not valid GBNF: {' '.join(str(error).split())[:200]}"
+        raise Unenforceable(problem, "Begin with `root ::=`, or in Lark with `start:`") from None
 
 
 class _Calls:
