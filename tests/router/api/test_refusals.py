@@ -69,7 +69,7 @@ COMPLETIONS = [
 ]
 IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
 ARGUMENTS = "messages[1].tool_calls[0].function.arguments"
-SELF_REFERRING = {f"p{n}": {"type": "array", "items": {"$ref": "#"}} for n in range(1000)}
+SELF_REFERRING = {f"p{n}": {"items": {"$ref": "#"}, "maxItems": n + 1} for n in range(1000)}
 CHAT = [
     ("messages", {"messages": []}),
     ("messages", {"messages": HI * 10_001}),
