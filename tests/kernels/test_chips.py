@@ -1,0 +1,134 @@
+"""Compiles the Triton kernels for chips that are not here, as a worker's warm-up launches them.
+
+Published shapes run on the meta device, so a new kernel or quantization needs no entry here. It
+proves that a kernel compiles and fits in shared memory, and not that it computes rightly there.
+"""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from tests.support.servers import ROOT
+
+# By compute capability: the processors of one such card, and the shared memory of a thread block.
+CHIPS = {
+    80: (108, 163 << 10),  # A100
+    89: (58, 99 << 10),  # L4
+    90: (132, 227 << 10),  # H100
+    100: (148, 227 << 10),  # B200
+    120: (170, 99 << 10),  # RTX 5090
+}
+# Each cut down to one layer of each kind, or little more.
+SHAPES = {
+    "qwen3.5-4b": {"num_hidden_layers": 4},
+    "qwen3.5-35b-a3b": {"num_hidden_layers": 4},
+    "bamba-9b": {"num_hidden_layers": 2, "attn_layer_indices": [1]},
+}
+NUMBER_FORMATS = "quantization", "kv_cache_dtype"  # options that change which kernels run
+
+
+@pytest.mark.thorough
+@pytest.mark.timeout(3600)
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("capability", CHIPS, ids="sm{}".format)
+def test_every_kernel_of_a_warm_up_compiles_and_fits(capability, shape):
+    pytest.importorskip("triton")
+    env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    env["CUDA_VISIBLE_DEVICES"] = ""
+    command = [sys.executable, "-m", "tests.kernels.test_chips", str(capability), shape]
+    done = subprocess.run(command, env=env, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-6000:]
+    kernels = json.loads(done.stdout.splitlines()[-1])
+    assert {kernel["capability"] for kernel in kernels} == {capability}
+    assert len({kernel["name"] for kernel in kernels}) > 8
+    assert [kernel for kernel in kernels if kernel["shared"] > CHIPS[capability][1]] == []
+
+
+def pretend_to_have(capability):
+    """Triton and Baton ask about the chip, and get no further than compiling."""
+    from unittest.mock import patch
+
+    import torch
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    from baton.engine import logprobs
+    from baton.kernels.cuda.launch import chip
+
+    driver = SimpleNamespace(
+        get_current_device=lambda: 0,
+        get_current_stream=lambda _: 0,
+        get_current_target=lambda: GPUTarget("cuda", capability, 32),
+    )
+    triton.runtime.driver.set_active(driver)
+    major, minor = divmod(capability, 10)
+    card = SimpleNamespace(major=major, minor=minor, multi_processor_count=CHIPS[capability][0])
+    with patch.multiple(torch.cuda, is_available=lambda: True, get_device_properties=lambda: card):
+        chip()  # which keeps its answer
+    torch.cuda.synchronize = lambda: None
+    logprobs.download = lambda tensor: tensor  # a meta tensor has nothing to copy
+
+
+def settings():
+    """The defaults, and then each value of each option in NUMBER_FORMATS."""
+    from msgspec import json as schemas
+
+    from baton.options import ModelOptions
+
+    fields = schemas.schema(ModelOptions)["$defs"]["ModelOptions"]["properties"]
+    yield {}
+    for name in fields.keys() & NUMBER_FORMATS:
+        for kind in fields[name].get("anyOf", [fields[name]]):
+            yield from ({name: value} for value in kind.get("enum", ()))
+
+
+def warm_up(folder, **options):
+    import torch
+
+    from baton.engine.runner import Runner
+    from baton.engine.sizing import GPU_BATCHES, Sizes
+    from baton.kernels import cuda
+    from baton.loading.source import resolve
+    from baton.models.load import load_model
+    from baton.options import ModelOptions
+    from baton.parallel.rank import Rank
+
+    options |= {"load_format": "dummy", "language_model_only": True}
+    source = resolve(ModelOptions(model=str(folder), **options), weights=False)
+    model = load_model(source, torch.device("meta"), torch.bfloat16, Rank())
+    seats, tokens = GPU_BATCHES[0]
+    sizes = Sizes(pages=512, slots=512, seats=seats, prefill_tokens=tokens, max_model_len=16384)
+    with torch.inference_mode():
+        Runner(model, cuda, sizes, None, None).rehearse()
+
+
+def compiled_kernels(shape):
+    import triton
+
+    from baton.kernels.cuda.launch import compiling_in_parallel
+    from benchmarks.shapes import write_shape
+
+    kernels = []
+
+    def note(*, metadata, **_):
+        options = {name: metadata[name] for name in ("name", "shared", "num_warps", "num_stages")}
+        kernels.append(options | {"capability": metadata["target"].arch})
+
+    triton.knobs.compilation.listener = note
+    with tempfile.TemporaryDirectory() as folder, compiling_in_parallel():
+        config = write_shape(shape, Path(folder)) / "config.json"
+        config.write_text(json.dumps(json.loads(config.read_text()) | SHAPES[shape]))
+        for options in settings():
+            warm_up(folder, **options)
+    return kernels
+
+
+if __name__ == "__main__":
+    pretend_to_have(int(sys.argv[1]))
+    print(json.dumps(compiled_kernels(sys.argv[2])))
