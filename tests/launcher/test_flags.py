@@ -9,7 +9,8 @@ import typer
 from baton.errors import SetupError
 from baton.options import EngineOptions, ModelOptions
 from baton_launcher import cli
-from baton_launcher.flags import spread, with_flags
+from baton_launcher.arguments.rewrite import rewrite
+from baton_launcher.flags import flags_of, with_flags
 from baton_router.api.options import ApiOptions
 from baton_router.options import RouterOptions
 
@@ -28,7 +29,7 @@ def parse(line):
     ):
         parsed.extend([model, engine, api, router])
 
-    app(spread(app, ["run", *line.split()]), standalone_mode=False)
+    app(rewrite(["run", *line.split()], flags_of(app), {}).arguments, standalone_mode=False)
     return parsed
 
 
@@ -67,6 +68,15 @@ def test_a_list_is_given_by_repeating_the_flag_or_as_in_vllm(line):
         ("--max-num-seqs 0", "--max-num-seqs 0: Expected int >= 1."),
         ("--state-slots many", "--state-slots many: Expected int."),
         ("--gpu-memory-utilization 90", "--gpu-memory-utilization 90: Expected float <= 1.0."),
+        ("--max-model-len 8kb", "--max-model-len 8kb: Expected int."),
+        ("--hf-overrides [1]", "--hf-overrides [1]: Expected a JSON object"),
+        ("--hf-overrides {a:1}", "--hf-overrides {a:1}: Expected a JSON object"),
+        ("--port", "--port: It needs a value."),
+        ("--served-model-name --port 1", "--served-model-name: It needs a value."),
+        ("--port.a 1", "--port has no parts."),
+        ("--no-port 1", "--no-port: "),
+        ("--enforce-eager=maybe", "--enforce-eager: It is a switch"),
+        ("--enforce-eager True", "True: No flag takes it."),
         ("--dtype int4", "--dtype int4: Not one of the choices"),
         ("--tensor-parallel-size 0", "--tensor-parallel-size 0: Expected int >= 1."),
     ],
@@ -74,6 +84,31 @@ def test_a_list_is_given_by_repeating_the_flag_or_as_in_vllm(line):
 def test_a_bad_value_is_refused_by_the_name_of_its_flag(flag, message):
     with pytest.raises(SetupError, match=re.escape(message)):
         parse(f"m {flag}")
+
+
+@pytest.mark.parametrize(
+    ("text", "number"), [("8k", 8000), ("8K", 8192), ("25.6k", 25600), ("1M", 2**20), ("77", 77)]
+)
+def test_an_integer_may_have_a_suffix(text, number):
+    assert parse(f"m --max-model-len {text}")[0].max_model_len == number
+
+
+@pytest.mark.parametrize("key", ["-abc", "--abc_def", "-1", "a=b.c", "-O3x"])
+def test_a_value_may_look_like_a_flag(key):
+    assert parse(f"m --api-key {key} --admin-key={key}")[2] == ApiOptions(
+        api_key=(key,), admin_key=key
+    )
+
+
+def test_json_is_given_whole_or_by_key():
+    line = 'm --hf-overrides {"a":{"b":1}} --hf_overrides.a.c_d=0.5 --hf-overrides.e yarn'
+    model = parse(f"{line} --hf-overrides.f False --hf-overrides.g+ x,y")[0]
+    assert model.hf_overrides == {
+        "a": {"b": 1, "c_d": 0.5},
+        "e": "yarn",
+        "f": False,
+        "g": ["x", "y"],
+    }
 
 
 def test_only_secrets_come_from_the_environment(monkeypatch):
@@ -95,4 +130,8 @@ def test_the_manual_names_only_flags_that_exist(pytestconfig):
     commands = typer.main.get_command(cli.app).commands.values()
     flags = {name for c in commands for p in c.params for name in p.opts + p.secondary_opts}
     manual = (pytestconfig.rootpath / "docs/cli.md").read_text()
-    assert set(re.findall(r"--[a-z][a-z-]+", manual)) - {"--help", "--version"} <= flags
+    assert (
+        set(re.findall(r"--[a-z][a-z-]+", manual.replace("_", "-")))
+        - {"--help", "--version", "--config"}
+        <= flags
+    )

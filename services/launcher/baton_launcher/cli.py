@@ -1,6 +1,7 @@
 """The `baton` command. A command's flags are the fields of the option Structs that it takes."""
 
 import asyncio
+import os
 import sys
 from importlib import metadata
 from typing import Annotated
@@ -11,9 +12,10 @@ from baton.errors import SetupError
 from baton.options import EngineOptions, ModelOptions, WorkerOptions
 from baton.protocol.messages import Role
 from baton_launcher import serve as local
+from baton_launcher.arguments.rewrite import rewrite
 from baton_launcher.chat import chat
-from baton_launcher.flags import spread, with_flags
-from baton_launcher.logs import start_logging
+from baton_launcher.flags import flags_of, with_flags
+from baton_launcher.logs import log_at_start, start_logging
 from baton_launcher.options import (
     DoctorOptions,
     FleetOptions,
@@ -70,7 +72,10 @@ def serve(
     worker: Annotated[WorkerOptions, "host", "port", "advertise_host", "http_port", "redis"],
     logs: LogOptions,
 ) -> None:
-    """Start a router and its workers on this machine, or with --ray on a Ray cluster."""
+    """Start a router and its workers on this machine, or with --ray on a Ray cluster.
+
+    It also takes the flags of `vllm serve`, and --config FILE for flags in YAML.
+    """
     start_logging("launcher", logs)
     if ray.ray is not None:
         from baton_launcher import ray_app
@@ -219,6 +224,9 @@ def _fill_ray(arguments: list[str]) -> list[str]:
 
 def main() -> None:
     try:
-        app(spread(app, _fill_ray(sys.argv[1:])), prog_name="baton")
+        line = rewrite(_fill_ray(sys.argv[1:]), flags_of(app), os.environ)
+        os.environ |= line.environment
+        log_at_start(line.notes)
+        app(line.arguments, prog_name="baton")
     except SetupError as error:
         sys.exit(f"baton: {error}")

@@ -1,11 +1,14 @@
 """Makes a command's flags from the fields of option Structs, and the Structs from the flags.
 
-Typer only splits the command line. Types, bounds and defaults are msgspec's, so they exist once.
+Typer only prints the help and reads the environment. Types, bounds and defaults are msgspec's,
+so they exist once.
 """
 
 import inspect
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from decimal import Decimal
 from typing import Annotated, Any, get_args, get_origin
 
 import msgspec
@@ -13,6 +16,8 @@ import typer
 from msgspec import inspect as types
 
 from baton.errors import SetupError
+
+_MULTIPLES = {"k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
 
 
 def flag_name(field: str) -> str:
@@ -25,22 +30,87 @@ def variable_name(field: str) -> str | None:
     return f"BATON_{field.upper()}" if secret else None
 
 
+def read_object(text: str) -> dict[str, Any]:
+    try:
+        return msgspec.json.decode(text, type=dict[str, Any])
+    except (msgspec.DecodeError, RecursionError) as error:
+        problem = str(error).replace("`", "")
+        raise ValueError(f"""Expected a JSON object, such as '{{"a": 1}}' ({problem})""") from None
+
+
+@dataclass(frozen=True)
+class Flag:
+    field: msgspec.structs.FieldInfo
+    description: str
+    kind: types.Type  # without the None that it may also be
+
+    @classmethod
+    def of(cls, field: msgspec.structs.FieldInfo) -> "Flag":
+        info = types.type_info(field.type)
+        assert isinstance(info, types.Metadata), f"{field.name} needs a description"
+        kinds = info.type.types if isinstance(info.type, types.UnionType) else (info.type,)
+        kind = next(each for each in kinds if not isinstance(each, types.NoneType))
+        return cls(field, (info.extra_json_schema or {})["description"], kind)
+
+    @property
+    def name(self) -> str:
+        return flag_name(self.field.name)
+
+    @property
+    def positional(self) -> bool:
+        return self.field.required
+
+    @property
+    def is_switch(self) -> bool:
+        return isinstance(self.kind, types.BoolType)
+
+    @property
+    def is_list(self) -> bool:
+        return isinstance(self.kind, types.VarTupleType)
+
+    @property
+    def is_object(self) -> bool:
+        return isinstance(self.kind, types.DictType)
+
+    @property
+    def choices(self) -> str:
+        values = self.kind.values if isinstance(self.kind, types.LiteralType) else ()
+        return ", ".join(map(str, values))
+
+    def convert(self, given: Any) -> Any:
+        """As in vLLM, an integer may be written 8k, which is 8,000, or 8K, which is 8,192."""
+        value = given
+        if isinstance(self.kind, types.IntType) and re.fullmatch(r"\d+(\.\d+)?[kmgKMG]", given):
+            value = int(Decimal(given[:-1]) * _MULTIPLES[given[-1]])
+        try:
+            value = read_object(given) if self.is_object else value
+            return msgspec.convert(value, self.field.type, strict=False)
+        except ValueError as error:
+            problem = str(error).partition(" - at `$")[0].replace("`", "")
+            problem = problem.replace(" | null", "").replace(", got str", "")
+            if self.choices:
+                problem = f"Not one of the choices, which are {self.choices}"
+            raise SetupError(f"{self.name} {given}: {problem}.") from None
+
+
 def with_flags(command: Callable[..., None]) -> Callable[..., None]:
     """Give `command`, whose parameters are option Structs, a flag for each of their fields.
 
     A parameter of the type `Annotated[Options, "a", "b"]` leaves the fields a and b without flags.
     Fields of the same name share one flag. A field without a default is a positional argument.
     """
-    structs: dict[str, tuple[type[msgspec.Struct], list[types.Field]]] = {}
+    structs: dict[str, tuple[type[msgspec.Struct], list[Flag]]] = {}
     parameters: dict[str, inspect.Parameter] = {}
+    by_name: dict[str, Flag] = {}
     for name, parameter in inspect.signature(command).parameters.items():
         struct, hidden = parameter.annotation, []
         if get_origin(struct) is Annotated:
             struct, *hidden = get_args(struct)
-        fields = _fields(struct, hidden)
-        structs[name] = struct, fields
-        for field in fields:
-            parameters.setdefault(field.name, _parameter(field, panel=name.capitalize()))
+        flags = [Flag.of(f) for f in msgspec.structs.fields(struct) if f.name not in hidden]
+        structs[name] = struct, flags
+        for flag in flags:
+            by_name.setdefault(flag.name, flag)
+            parameters.setdefault(flag.field.name, _parameter(flag, panel=name.capitalize()))
 
     def run(**values: Any) -> None:
         command(**{name: _build(*parts, values) for name, parts in structs.items()})
@@ -49,66 +119,46 @@ def with_flags(command: Callable[..., None]) -> Callable[..., None]:
     run.__doc__ = command.__doc__
     run.__signature__ = inspect.Signature(list(parameters.values()))  # type: ignore[attr-defined]
     run.__annotations__ = {name: parameter.annotation for name, parameter in parameters.items()}
+    vars(run)["flags"] = by_name
     return run
 
 
-def spread(app: typer.Typer, arguments: list[str]) -> list[str]:
-    """Rewrite `--flag a b`, as vLLM takes it, to `--flag a --flag b`.
-
-    Only after MODEL, which could otherwise be taken for one more value.
-    """
-    commands = getattr(typer.main.get_command(app), "commands", {})
-    if len(arguments) < 2 or arguments[0] not in commands or arguments[1].startswith("-"):
-        return arguments
-    lists = {option.opts[0] for option in commands[arguments[0]].params if option.multiple}
-    result: list[str] = []
-    for argument in arguments:
-        if len(result) > 2 and result[-2] in lists and not argument.startswith("-"):
-            result.append(result[-2])
-        result.append(argument)
-    return result
+def flags_of(app: typer.Typer) -> dict[str, dict[str, Flag]]:
+    """Of each command that was made `with_flags`."""
+    return {
+        command.name or command.callback.__name__: command.callback.flags
+        for command in app.registered_commands
+        if command.callback and hasattr(command.callback, "flags")
+    }
 
 
-def _fields(struct: type[msgspec.Struct], hidden: Collection[str]) -> list[types.Field]:
-    info = types.type_info(struct)
-    assert isinstance(info, types.StructType)
-    return [field for field in info.fields if field.name not in hidden]
-
-
-def _parameter(field: types.Field, panel: str) -> inspect.Parameter:
-    assert isinstance(field.type, types.Metadata), f"{field.name} needs a description"
-    description = (field.type.extra_json_schema or {})["description"]
-    kind = field.type.type
-    if isinstance(kind, types.UnionType):
-        kind = next(option for option in kind.types if not isinstance(option, types.NoneType))
-
-    flag = flag_name(field.name)
+def _parameter(flag: Flag, panel: str) -> inspect.Parameter:
+    name, spelling, description = flag.field.name, flag.name, flag.description
     annotation: Any = str | None
-    metavar = {types.IntType: "N", types.FloatType: "NUMBER"}.get(type(kind), "TEXT")
-    if isinstance(kind, types.BoolType):
-        flag, annotation, metavar = f"{flag}/--no-{flag[2:]}", bool | None, ""
-    elif isinstance(kind, types.VarTupleType):
+    metavars = {types.IntType: "N", types.FloatType: "NUMBER", types.DictType: "JSON"}
+    metavar = metavars.get(type(flag.kind), "TEXT")
+    if flag.is_switch:
+        spelling, annotation, metavar = f"{spelling}/--no-{spelling[2:]}", bool | None, ""
+    elif flag.is_list:
         annotation, description = list[str] | None, f"{description} May be repeated."
-    elif isinstance(kind, types.DictType):
-        metavar = "JSON"
-    elif isinstance(kind, types.LiteralType):
-        description = f"{description} One of: {', '.join(map(str, kind.values))}."
+    elif flag.choices:
+        description = f"{description} One of: {flag.choices}."
 
-    if field.required:
-        annotation, default = str, typer.Argument(..., help=description, metavar=field.name.upper())
+    if flag.positional:
+        annotation, default = str, typer.Argument(..., help=description, metavar=name.upper())
     else:
         # None stands for "not given", which leaves the default to the Struct.
         default = typer.Option(
             None,
-            flag,
-            help=description + _default_text(field.default),
+            spelling,
+            help=description + _default_text(flag.field.default),
             metavar=metavar,
-            envvar=variable_name(field.name),
+            envvar=variable_name(name),
             show_default=False,
             rich_help_panel=panel,
         )
     return inspect.Parameter(
-        field.name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation
+        name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation
     )
 
 
@@ -119,24 +169,14 @@ def _default_text(default: Any) -> str:
 
 
 def _build(
-    struct: type[msgspec.Struct], fields: list[types.Field], values: Mapping[str, Any]
+    struct: type[msgspec.Struct], flags: list[Flag], values: Mapping[str, Any]
 ) -> msgspec.Struct:
-    given = {f.name: values[f.name] for f in fields if values[f.name] not in (None, [], ())}
-    for field in fields:
-        assert isinstance(field.type, types.Metadata)
-        if field.name in given and isinstance(field.type.type, types.DictType):
-            try:
-                given[field.name] = msgspec.json.decode(given[field.name])
-            except msgspec.DecodeError as error:
-                raise SetupError(f"{flag_name(field.name)}: {error}.") from None
+    given = {
+        flag.field.name: flag.convert(value)
+        for flag in flags
+        if (value := values[flag.field.name]) not in (None, [], ())
+    }
     try:
-        return msgspec.convert(given, struct, strict=False)
-    except msgspec.ValidationError as error:
-        problem, _, path = str(error).partition(" - at `$.")
-        if not path:
-            raise SetupError(problem) from None
-        name = re.split(r"\W", path)[0]
-        problem = problem.replace("`", "").replace(" | null", "").replace(", got str", "")
-        if problem.startswith("Invalid enum"):
-            problem = "Not one of the choices, which --help lists"
-        raise SetupError(f"{flag_name(name)} {given[name]}: {problem}.") from None
+        return struct(**given)
+    except ValueError as error:  # of its __post_init__
+        raise SetupError(str(error)) from None

@@ -9,6 +9,7 @@ from baton import request_log
 from baton_launcher.options import LogOptions
 
 _PACKAGES = ("baton", "baton_launcher", "baton_loadtest", "baton_planner", "baton_router")
+_early: list[str] = []
 
 
 class _JsonLines(logging.Formatter):
@@ -28,6 +29,11 @@ class _JsonLines(logging.Formatter):
         return json.dumps(line)
 
 
+def log_at_start(lines: list[str]) -> None:
+    """For what is found in a command line, before its own logging flags are read."""
+    _early.extend(lines)
+
+
 def start_logging(process: str, options: LogOptions) -> None:
     """Libraries log from warnings up, unless the level is debug."""
     level = options.log_level.upper()
@@ -43,3 +49,5 @@ def start_logging(process: str, options: LogOptions) -> None:
     logging.captureWarnings(True)
     for package in _PACKAGES:
         logging.getLogger(package).setLevel(level)
+    while _early:
+        logging.getLogger(__name__).info("%s", _early.pop(0))

@@ -23,7 +23,7 @@ ROUTES = {
 
 @pytest.fixture(scope="module")
 def tuned(folder):
-    sampling = {"top_p": 0.8, "frequency_penalty": 0.5, "max_new_tokens": 40}
+    sampling = {"top_p": "0.8", "frequency_penalty": 0.5, "max_new_tokens": 40}
     with scripted_api(
         folder,
         override_generation_config=sampling,

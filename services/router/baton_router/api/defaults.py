@@ -87,7 +87,7 @@ def _checked(origin: str, generation: dict[str, Any]) -> dict[str, Any]:
     checked = {}
     for name, value in sampling_defaults(generation).items():
         try:
-            checked[name] = msgspec.convert(value, kinds[name])
+            checked[name] = msgspec.convert(value, kinds[name], strict=False)
         except msgspec.ValidationError as error:
             problem = str(error).replace("`", "").replace(" | null", "")
             raise SetupError(f"{origin} sets {names[name]} to {value!r}: {problem}.") from None
