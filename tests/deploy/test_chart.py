@@ -1,3 +1,4 @@
+import json
 import subprocess
 
 import pytest
@@ -62,6 +63,33 @@ def test_every_container_runs_a_command_line_that_baton_takes(everything):
     assert len(list(filter(None, lines))) == 7
     for name, *arguments in filter(None, lines):
         commands[name].make_context(name, arguments)
+
+
+def test_values_carry_json_to_the_processes_that_need_it():
+    yarn = {"rope_parameters": {"rope_type": "yarn", "rope_theta": 10_000_000}}
+    values = {
+        "hfOverrides": yarn,
+        "generationConfig": "vllm",
+        "overrideGenerationConfig": {"temperature": 0.7, "max_new_tokens": 1_000_000},
+        "defaultChatTemplateKwargs": {"enable_thinking": False, "note": 'a "b": c'},
+    }
+    manifests = render(values)
+
+    def flags(component):
+        return dict(each.partition("=")[::2] for each in container(manifests, component)["args"])
+
+    for component in "router", "prefill", "decode":
+        assert json.loads(flags(component)["--hf-overrides"]) == yarn
+    router = flags("router")
+    assert router["--generation-config"] == "vllm"
+    assert router["--override-generation-config"] == '{"max_new_tokens":1000000,"temperature":0.7}'
+    variables = json.loads(router["--default-chat-template-kwargs"])
+    assert variables == values["defaultChatTemplateKwargs"]
+
+
+@pytest.mark.parametrize("flag", ["--hf_overrides.a=1", "--rope-scaling={}", "-tp=2"])
+def test_a_pool_cannot_change_the_fleets_settings_in_vllms_spelling(flag):
+    assert template({"decode": {"args": [flag]}}, *LEAST).returncode != 0
 
 
 def test_all_processes_get_the_same_model(everything):

@@ -6,7 +6,12 @@ revision: ""  # A commit on the Hub. With a branch, pods that start later may ge
 loadFormat: auto
 dtype: auto
 maxModelLen: 0  # 0 is the model's own limit.
+hfOverrides: {}  # Changes to the model's config.json, such as YaRN.
 servedModelNames: []
+# What a request gets where it says nothing, as the flags of the same names.
+generationConfig: auto
+overrideGenerationConfig: {}
+defaultChatTemplateKwargs: {}
 
 image:
   repository: ""

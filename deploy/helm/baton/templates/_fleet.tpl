@@ -9,6 +9,9 @@
 {{- with .Values.maxModelLen }}
 - --max-model-len={{ int64 . }}
 {{- end }}
+{{- with .Values.hfOverrides }}
+- {{ printf "--hf-overrides=%s" (toJson .) | quote }}
+{{- end }}
 {{ include "baton.logArgs" . }}
 {{- end -}}
 

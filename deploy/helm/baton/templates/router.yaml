@@ -45,6 +45,15 @@ spec:
             {{- range .Values.servedModelNames }}
             - {{ printf "--served-model-name=%s" . | quote }}
             {{- end }}
+            {{- if ne (.Values.generationConfig | default "auto") "auto" }}
+            - {{ printf "--generation-config=%s" .Values.generationConfig | quote }}
+            {{- end }}
+            {{- with .Values.overrideGenerationConfig }}
+            - {{ printf "--override-generation-config=%s" (toJson .) | quote }}
+            {{- end }}
+            {{- with .Values.defaultChatTemplateKwargs }}
+            - {{ printf "--default-chat-template-kwargs=%s" (toJson .) | quote }}
+            {{- end }}
             {{- range $router.args }}
             - {{ quote . }}
             {{- end }}

@@ -3,7 +3,7 @@
 {{- $pool := mergeOverwrite (deepCopy $.Values.worker) (deepCopy (get $.Values $role)) }}
 {{- $resources := deepCopy ($pool.resources | default dict) }}
 {{- $degree := int $pool.tensorParallelSize }}
-{{- if regexMatch "(^| )--tensor-parallel-size" (join " " $pool.args) }}
+{{- if regexMatch "(^| )(--tensor[-_]p|--?tp([= ]|$))" (join " " $pool.args) }}
 {{- fail (printf "Set %s.tensorParallelSize, which also asks for the GPUs, and not the flag in args." $role) }}
 {{- end }}
 {{- if $pool.gpu }}
