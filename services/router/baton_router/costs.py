@@ -35,6 +35,7 @@ class Demand:
     use_cache: bool = True
     may_hand_off: bool = True
     fingerprint: Fingerprint | None = None  # of the weights that the reply began on
+    features: frozenset[str] = frozenset()  # that its workers must know
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,11 +69,12 @@ class Estimate:
         speeds: Speeds,
     ) -> None:
         self.length = count(demand.tokens)
-        self.decoders = [worker for worker in group.decode.values() if worker.available]
+        needs = demand.features
+        self.decoders = [w for w in group.decode.values() if w.available and needs <= w.features]
         self.prefillers = [
             worker
             for worker in (group.prefill.values() if demand.may_hand_off else ())
-            if worker.available and worker.info.can_hand_off
+            if worker.available and worker.info.can_hand_off and needs <= worker.features
         ]
         self._demand = demand
         self._pages = cached.pages

@@ -59,6 +59,9 @@ class Dispatcher:
     def check_room(self, preparing: int) -> None:
         self.requests.check_room(preparing)
 
+    def count_ignored_field(self) -> None:
+        self.metrics.ignored_fields.inc()
+
     async def start(self, *generations: Generation) -> Reply:
         reply = self.requests.admit(*generations)
         try:
@@ -169,9 +172,13 @@ class Dispatcher:
             self.fleet.promised.remove(owner.view.id, sequence.number)
             if not sequence.target:
                 self.requests.dequeue(sequence)
+        if goes_on := sequence.ends_early and due[-1].finish == "length":
+            due[-1].finish = None
         for output in due:
             reply.put(sequence, output)
-        if output.finish:
+        if goes_on:
+            self.requests.restart(sequence)
+        elif output.finish:
             if output.finish == "stop" and sequence.owner and not sequence.target:
                 self.requests.presume_cached(sequence, sequence.owner)
             self.requests.end(sequence, cancel=False)

@@ -16,7 +16,8 @@ def evacuate(
         for sequence in worker.sequences:
             if sequence.decoding and not sequence.target and now >= sequence.migrate_after:
                 sequence.migrate_after = now + RETRY_S
-                if successor := choose_successor(fleet, worker.view, sequence.position + 1):
+                size = sequence.position + 1
+                if successor := choose_successor(fleet, worker.view, size, sequence.features):
                     sequence.moving_since = now
                     sequence.migrate(workers[successor.id])
     if not worker.has_successor and (successor := choose_successor(fleet, worker.view, 0)):

@@ -21,6 +21,7 @@ class WorkerView:
         self.id = info.id
         self.peer = Peer(info.id, info.address)
         self.fingerprint: Fingerprint = frozenset(info.fingerprint.items())
+        self.features = frozenset(info.features)
         self.load = load
         self.draining = False
         self.cut_off: set[str] = set()  # workers that it lately failed to hand off to

@@ -71,6 +71,9 @@ class Backend(Protocol):
     def check_room(self, preparing: int) -> None:
         """Raise GenerationError if a request would be refused, behind `preparing` others."""
 
+    def count_ignored_field(self) -> None:
+        """For the metrics. Safe on any thread."""
+
     async def start(self, *generations: Generation) -> Reply:
         """Wait for the first token, or raise GenerationError. Cancelling it frees everything.
 

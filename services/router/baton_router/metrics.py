@@ -52,6 +52,7 @@ class Metrics:
         self.pushes = self._count("pushes", "Cached prefixes sent ahead of a job.", outcome=ends)
         self.resumes = self._count("resumes", "Sequences that were started anew.", cause=causes)
         self.lost_workers = self._count("lost_workers", "Workers that died or fell silent.")
+        self.ignored_fields = self._count("ignored_fields", "Request fields that were ignored.")
         self._prompt = self._count("prompt_tokens", "Tokens of prompts.")
         self._cached = self._count("cached_tokens", "Prompt tokens that the cache had.")
         self._missed = self._count(

@@ -38,7 +38,7 @@ class Placer:
             Estimate(demand, group, cached, promised, self._policy, self._speeds)
             for fingerprint, group in self._fleet.groups.items()
             if demand.fingerprint in (None, fingerprint)
-            and any(worker.available for worker in group.decode.values())
+            and any(w.available and demand.features <= w.features for w in group.decode.values())
         ]
         if not estimates:
             return None
@@ -71,7 +71,9 @@ class Placer:
         return estimate.length - local.depth <= (self._local_prefill_tokens or 0)
 
 
-def choose_successor(fleet: Fleet, worker: WorkerView, tokens: int) -> WorkerView | None:
+def choose_successor(
+    fleet: Fleet, worker: WorkerView, tokens: int, features: frozenset[str] = frozenset()
+) -> WorkerView | None:
     """The least busy peer with room for one of a draining worker's sequences, or for its cache."""
     if not worker.info.can_hand_off:
         return None
@@ -83,6 +85,7 @@ def choose_successor(fleet: Fleet, worker: WorkerView, tokens: int) -> WorkerVie
             for peer in peers.values()
             if peer.available
             and peer.info.can_hand_off
+            and features <= peer.features
             and peer.spare_sequences > 0
             and peer.spare_tokens >= tokens
         ),

@@ -156,6 +156,7 @@ class Requests:
             use_cache=not first.scores_prompt,
             may_hand_off=first.may_hand_off,
             fingerprint=first.fingerprint,
+            features=first.required_features,
         )
         if placement := self._placer.place(demand):
             self._carry_out(placement, demand, sequences)
@@ -222,6 +223,9 @@ class Requests:
         kind = " with the weights that this reply began on" if sequence.fingerprint else ""
         waited_s = self._options.no_worker_timeout
         message = f"No decode worker{kind} became available within {waited_s:g} s."
+        views = self._fleet.workers.values()
+        if names := {name for view in views for name in sequence.required_features - view.features}:
+            message += f" Some workers are too old for {', '.join(sorted(names))}: upgrade them."
         self.fail(sequence, GenerationError(503, message, retry_after_s=5))
 
 

@@ -16,6 +16,7 @@ from msgspec.structs import replace
 
 from baton.protocol.messages import Cancel, Command, Job, Migrate, Output
 from baton.protocol.tokens import count
+from baton_router import features
 from baton_router.fleet import Fingerprint, WorkerView
 from baton_router.generation import Generation
 
@@ -60,6 +61,8 @@ class RoutedSequence:
         self.decoding = False  # this attempt has given a token
         self.migrating = False  # the move to `target` is a Migrate, not a prefill's handoff
         self.adopted_at: int | None = None
+        self.features: frozenset[str] = frozenset()  # that this attempt's job uses
+        self.ends_early = False  # its job stops at the thinking budget: see `features`
         self._early: dict[int, Output] = {}
 
         self.page_depth = 0
@@ -70,11 +73,17 @@ class RoutedSequence:
     def tokens(self) -> bytes:
         return self.generation.prompt + self.generated.tobytes()
 
+    @property
+    def required_features(self) -> frozenset[str]:
+        return features.required(self.generation.sampling, self.generated)
+
     def log(self, message: str, level: int = logging.INFO) -> None:
         extra = {"request": self.generation.request_id}
         log.log(level, "request %s %s", self.id, message, extra=extra)
 
     def job(self, branch: int | None, max_model_len: int) -> Job:
+        """For the workers that it has been assigned to."""
+        assert self.owner
         generation = self.generation
         hints = {*generation.hints, branch or 0, self.prompt_len - 1 if generation.n > 1 else 0}
         scores = generation.sampling.prompt_logprobs if self.scores_prompt else None
@@ -82,6 +91,10 @@ class RoutedSequence:
         # A worker that joined after the request came may have a lower limit, and would refuse it.
         if self.position < max_model_len < self.prompt_len + sampling.max_tokens:
             sampling = replace(sampling, max_tokens=max_model_len - self.prompt_len)
+        known = self.owner.view.features & (self.target or self.owner).view.features
+        whole, sampling = sampling, features.fitted(sampling, self.generated, known)
+        self.features = features.used(sampling)
+        self.ends_early = sampling.max_tokens < whole.max_tokens
         return Job(
             request=self.id,
             attempt=self.attempt,

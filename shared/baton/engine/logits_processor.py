@@ -1,9 +1,10 @@
-"""Changes that requests ask for in their logits: biases, penalties, min_tokens and grammars."""
+"""Changes that requests ask for in their logits: biases, penalties, barred tokens and grammars."""
 
 from array import array
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from itertools import chain
+from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -14,11 +15,14 @@ from torch import Tensor
 from baton.engine.grammar import Constraint, Grammars
 from baton.engine.staging import upload
 from baton.protocol.messages import Job, Logprobs, Sampling
+from baton.protocol.thinking import Thinking
 from baton.protocol.tokens import cut, unpack
 from baton.scheduler.sequence import Sequence
 
 # Up to this many, a request's entries join the other rows' on the host, which saves launches.
 COPIED_ENTRIES = 2**14
+# As a token's logit, it outweighs any other at any temperature, but yields to a mask.
+_FORCING_LOGIT = 1e5
 
 
 @dataclass(eq=False)
@@ -29,7 +33,8 @@ class Entries:
     values: NDArray[np.float32]
 
 
-_shared: WeakValueDictionary[Hashable, Entries] = WeakValueDictionary()
+T = TypeVar("T")
+_shared: WeakValueDictionary[Hashable, Any] = WeakValueDictionary()
 
 
 class ReplyPenalties:
@@ -54,6 +59,21 @@ class ReplyPenalties:
         return np.array(self._tokens), scales, np.array(self._shifts)
 
 
+class BadWords:
+    """A word's last token is barred wherever the reply ends in the tokens before it."""
+
+    def __init__(self, words: tuple[tuple[int, ...], ...]) -> None:
+        lasts: dict[tuple[int, ...], list[int]] = {}
+        for word in words:
+            lasts.setdefault(word[:-1], []).append(word[-1])
+        self._barred = {start: _each(tokens, -np.inf) for start, tokens in lasts.items()}
+        self._lengths = sorted(set(map(len, lasts)))
+
+    def barred(self, tokens: "array[int]", generated: int) -> list[Entries]:
+        ends = (tuple(tokens[len(tokens) - n :]) for n in self._lengths if n <= generated)
+        return [self._barred[end] for end in ends if end in self._barred]
+
+
 class LogitsProcessor:
     """The sampler's notes on one sequence. A handoff sends none: its tokens rebuild them.
 
@@ -70,11 +90,13 @@ class LogitsProcessor:
         self.prompt_penalty: Entries | None = None
         self.penalties: ReplyPenalties | None = None
         self.constraint: Constraint | None = None
-        if sampling.logit_bias:
-            try:
-                self.bias = _once(job, "bias", lambda: _bias(sampling, grammars.vocab_size))
-            except ValueError as error:
-                self.error = str(error)
+        self.allowed: Entries | None = None
+        self.bad_words: BadWords | None = None
+        self.thinking: Thinking | None = None
+        try:
+            self._build_token_rules(job, grammars.vocab_size)
+        except ValueError as error:
+            self.error = str(error)
         if sampling.min_tokens:
             self.stops = _once(job, "stops", lambda: _each(sampling.stop_tokens, -np.inf))
         if repeats := sampling.repetition_penalty != 1:
@@ -95,18 +117,34 @@ class LogitsProcessor:
         if self.any:
             self.catch_up(unpack(job.tokens))
 
+    def _build_token_rules(self, job: Job, vocab: int) -> None:
+        """One bad index on a GPU would end every stream, so each rule's tokens are checked."""
+        sampling = job.sampling
+        if sampling.logit_bias:
+            self.bias = _once(job, "bias", lambda: _bias(sampling, vocab))
+        if sampling.allowed_token_ids:
+            self.allowed = _once(job, "allowed", lambda: _allowed(sampling, vocab))
+        if sampling.bad_words:
+            self.bad_words = _once(job, "bad words", lambda: _bad_words(sampling, vocab))
+        if budget := sampling.thinking_budget:
+            _check("thinking_budget", [budget.closer], vocab)
+            self.thinking = Thinking(budget)
+
     def catch_up(self, tokens: "array[int]") -> None:
         new, self._seen = tokens[self._seen :], len(tokens)
         if self.penalties:
             self.penalties.advance(new)
         if self.constraint:
             self.constraint.advance(new)
+        if self.thinking:
+            self.thinking.advance(new)
 
 
 def changes_logits(sampling: Sampling) -> bool:
     shifts = sampling.presence_penalty or sampling.frequency_penalty or sampling.logit_bias
     bars = sampling.min_tokens or sampling.grammar is not None
-    return bool(shifts or bars or sampling.repetition_penalty != 1)
+    words = sampling.allowed_token_ids or sampling.bad_words or sampling.thinking_budget
+    return bool(shifts or bars or words or sampling.repetition_penalty != 1)
 
 
 def process_logits(logits: Tensor, rows: dict[int, Sequence], grammars: Grammars) -> None:
@@ -115,7 +153,9 @@ def process_logits(logits: Tensor, rows: dict[int, Sequence], grammars: Grammars
     replied, constrained = [], {}
     scaled: list[tuple[int, Entries]] = []
     biased: list[tuple[int, Entries]] = []
+    forced: list[tuple[int, Entries]] = []
     barred: list[tuple[int, Entries]] = []
+    limited: list[tuple[int, Entries]] = []
     for row, sequence in rows.items():
         processor: LogitsProcessor = sequence.processor
         processor.catch_up(sequence.tokens)
@@ -128,6 +168,13 @@ def process_logits(logits: Tensor, rows: dict[int, Sequence], grammars: Grammars
             biased.append((row, processor.bias))
         if processor.stops and sequence.generated < sequence.job.sampling.min_tokens:
             barred.append((row, processor.stops))
+        if processor.bad_words:
+            words = processor.bad_words.barred(sequence.tokens, sequence.generated)
+            barred += [(row, entries) for entries in words]
+        if processor.allowed:
+            limited.append((row, processor.allowed))
+        if processor.thinking and processor.thinking.must_close:
+            forced.append((row, _each([processor.thinking.budget.closer], _FORCING_LOGIT)))
         if processor.constraint and processor.constraint.active:
             constrained[row] = processor.constraint.matcher
 
@@ -141,8 +188,13 @@ def process_logits(logits: Tensor, rows: dict[int, Sequence], grammars: Grammars
         flat[places] = penalized
     for at, values in _on_device(biased, logits):
         flat[at] += values
-    for at, values in _on_device(barred, logits):
+    for at, values in chain(_on_device(forced, logits), _on_device(barred, logits)):
         flat[at] = values
+    if limited:
+        kept = [(at, flat[at]) for at, _ in _on_device(limited, logits)]
+        logits.index_fill_(0, upload(np.array([row for row, _ in limited]), flat.device), -np.inf)
+        for at, values in kept:
+            flat[at] = values
     if constrained:
         masks = upload(grammars.masks(list(constrained.values())).view(np.uint8), flat.device)
         bits = torch.arange(8, dtype=torch.uint8, device=flat.device)
@@ -176,7 +228,7 @@ def _on_device(rows: list[tuple[int, Entries]], logits: Tensor) -> Iterator[tupl
         yield at, values
 
 
-def _once(job: Job, what: Hashable, build: Callable[[], Entries]) -> Entries:
+def _once(job: Job, what: Hashable, build: Callable[[], T]) -> T:
     """Built for the first choice of a request, and kept while any of them needs it."""
     if not job.group:
         return build()
@@ -186,9 +238,25 @@ def _once(job: Job, what: Hashable, build: Callable[[], Entries]) -> Entries:
 
 def _bias(sampling: Sampling, vocab: int) -> Entries:
     bias = sampling.logit_bias
-    if min(bias) < 0 or max(bias) >= vocab:
-        raise ValueError(f"logit_bias has a token outside the vocabulary of {vocab}")
+    _check("logit_bias", bias, vocab)
     return Entries(np.fromiter(bias, np.int64), np.fromiter(bias.values(), np.float32))
+
+
+def _allowed(sampling: Sampling, vocab: int) -> Entries:
+    tokens = unpack(sampling.allowed_token_ids)
+    _check("allowed_token_ids", tokens, vocab)
+    return _each(tokens, 0)
+
+
+def _bad_words(sampling: Sampling, vocab: int) -> BadWords:
+    for word in sampling.bad_words:
+        _check("bad_words", word, vocab)
+    return BadWords(sampling.bad_words)
+
+
+def _check(name: str, tokens: Collection[int], vocab: int) -> None:
+    if not tokens or min(tokens) < 0 or max(tokens) >= vocab:
+        raise ValueError(f"{name} has a token outside the vocabulary of {vocab}")
 
 
 def _each(tokens: Any, value: float) -> Entries:

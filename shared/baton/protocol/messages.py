@@ -16,6 +16,14 @@ Role = Literal["prefill", "decode"]
 Finish = Literal["stop", "length"]
 
 
+class ThinkingBudget(Struct, frozen=True):
+    """After `tokens` of reasoning, the `closer` comes as soon as the other rules allow it."""
+
+    tokens: int
+    closer: int
+    opener: int | None = None  # if the prompt has not begun the reasoning, and the reply may
+
+
 class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """How a reply's tokens are chosen. With the tokens so far, this is all of a sampler's state."""
 
@@ -36,6 +44,13 @@ class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
     prompt_logprobs: int | None = None  # likewise for the prompt, which then skips the cache
     grammar: str | None = None  # an llguidance grammar
     grammar_after: int | None = None  # the grammar holds once the reply has had this token
+    allowed_token_ids: bytes = b""  # empty allows all
+    bad_words: tuple[tuple[int, ...], ...] = ()  # runs of tokens that a reply never completes
+    thinking_budget: ThinkingBudget | None = None
+
+
+# Fields of Sampling that some workers are too old for. Add every new one that changes a reply.
+FEATURES = ("allowed_token_ids", "bad_words", "thinking_budget")
 
 
 class Job(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -49,8 +64,8 @@ class Job(Struct, frozen=True, kw_only=True, omit_defaults=True):
     salt: str = ""
     hints: tuple[int, ...] = ()  # positions where later prompts are likely to branch off
     images: tuple[Image, ...] = ()  # in order; `tokens` has their own ids in their places
-    # The same for all choices of a request that has several. They have the same images, grammar
-    # and logit_bias, and take turns with other requests.
+    # The same for all choices of a request that has several. They have the same images and rules
+    # for their logits, and take turns with other requests.
     group: str = ""
     omits: Literal["nothing", "shared", "shared and prompt"] = "nothing"  # see `sharing`
 
@@ -79,6 +94,7 @@ class WorkerInfo(Struct, frozen=True, kw_only=True):
     can_hand_off: bool  # false without NIXL
     model: str = ""  # the Hub id or folder that it was started with
     identity: dict[str, str] = {}  # of its model: see `baton.loading.identity`
+    features: tuple[str, ...] = ()  # its FEATURES
     weight_bytes: int = 0  # in the memory of all its ranks
 
 
@@ -174,6 +190,7 @@ class Logprobs(Struct, array_like=True):
     logprob: float
     top_tokens: list[int]
     top_logprobs: list[float]
+    rank: int = 0  # of the token itself, from 1. 0 from a worker that does not count it
 
 
 class Output(Struct, array_like=True):

@@ -1,7 +1,7 @@
 """Sends what a request's choices share over a connection once, and not with each of their jobs.
 
-Both ends remember the last job of each group. The next one omits the images, the grammar and the
-logit_bias, and the prompt too if it is the same. The receiving end puts its own back in, so all
+Both ends remember the last job of each group. The next one omits the images and the rules for
+its logits, and the prompt too if it is the same. The receiving end puts its own back in, so all
 the choices refer to one copy. Only the sending end decides when to forget, and says so in a Ping.
 """
 
@@ -17,6 +17,12 @@ from baton.protocol.tokens import cut
 IDLE_S = 30.0
 KEPT_BYTES = 256 << 20
 _BIAS_ENTRY_BYTES = 100  # in a dict
+_RULES: dict[str, Any] = {
+    "grammar": None,
+    "logit_bias": {},
+    "allowed_token_ids": b"",
+    "bad_words": (),
+}
 
 
 class Shortener:
@@ -34,7 +40,7 @@ class Shortener:
         self._sent[job.group] = prompt, _size(job), monotonic()
         if last is None:
             return message
-        sampling = replace(job.sampling, grammar=None, logit_bias={})
+        sampling = replace(job.sampling, **_RULES)
         job = replace(job, sampling=sampling, images=(), omits="shared")
         if prompt == last[0]:
             job = replace(job, tokens=cut(job.tokens, job.prompt_len), omits="shared and prompt")
@@ -65,8 +71,8 @@ class Restorer:
         if job.omits != "nothing":
             if (last := self._last.get(job.group)) is None:
                 raise ConnectionError("a job refers to one that was never sent")
-            shared = last.sampling
-            sampling = replace(job.sampling, grammar=shared.grammar, logit_bias=shared.logit_bias)
+            rules = {name: getattr(last.sampling, name) for name in _RULES}
+            sampling = replace(job.sampling, **rules)
             tokens = job.tokens if job.omits == "shared" else _prompt(last) + job.tokens
             job = replace(
                 job, tokens=tokens, sampling=sampling, images=last.images, omits="nothing"
@@ -82,4 +88,5 @@ def _prompt(job: Job) -> bytes:
 def _size(job: Job) -> int:
     sampling, images = job.sampling, sum(len(image.data) for image in job.images)
     rules = len(sampling.grammar or "") + _BIAS_ENTRY_BYTES * len(sampling.logit_bias)
+    rules += len(sampling.allowed_token_ids) + _BIAS_ENTRY_BYTES * len(sampling.bad_words)
     return len(job.tokens) + images + rules

@@ -23,7 +23,7 @@ from baton.loading.source import ModelSource
 from baton.options import EngineOptions, ModelOptions, WorkerOptions
 from baton.protocol.connection import join_address
 from baton.protocol.listener import listen
-from baton.protocol.messages import Role, WorkerInfo
+from baton.protocol.messages import FEATURES, Role, WorkerInfo
 from baton.worker.hardware import Hardware
 from baton.worker.locality import bind_to_device
 from baton.worker.network import Network
@@ -158,6 +158,7 @@ def _describe(
         can_hand_off=group.mover is not None,
         model=source.options.model,
         identity=identify(source),
+        features=FEATURES,
         weight_bytes=runner.model.weight_bytes * group.rank.degree,
     )
 

@@ -73,6 +73,7 @@ class ScriptedBackend:
         self.replies, self.waiting = [], 0
         self.tokens_per_delta, self.fail_at_end = 1, None
         self.no_room = None
+        self.ignored_fields = 0
         self.before_start = None  # a coroutine function of the generation
         self.say("Hello")
 
@@ -90,6 +91,9 @@ class ScriptedBackend:
     def check_room(self, preparing):
         if self.no_room:
             raise self.no_room
+
+    def count_ignored_field(self):
+        self.ignored_fields += 1
 
     async def start(self, *generations):
         self.waiting += 1

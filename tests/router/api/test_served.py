@@ -63,16 +63,12 @@ def test_a_last_chunk_without_choices_comes_only_when_asked_for(client, options)
 
 
 @pytest.mark.parametrize("arguments", ['{"city": "Oslo"}', "", "{}", None, '{"city": '])
-def test_tool_history_is_served_or_clearly_refused(client, arguments):
+def test_a_tool_history_is_served_whatever_its_arguments(client, arguments):
     call = {"id": "1", "type": "function", "function": {"name": "weather", "arguments": arguments}}
     history = [*HI, {"role": "assistant", "content": None, "tool_calls": [call]}]
     history.append({"role": "tool", "tool_call_id": "1", "content": "Fog"})
     fields = {"model": "m", "messages": history, "tools": [WEATHER], "max_tokens": 1}
-    if arguments == '{"city": ':
-        with pytest.raises(openai.BadRequestError, match=r"tool_calls\[0\].function.arguments"):
-            client.chat.completions.create(**fields)
-    else:
-        assert client.chat.completions.create(**fields).usage.completion_tokens == 1
+    assert client.chat.completions.create(**fields).usage.completion_tokens == 1
 
 
 def test_several_calls_stream_with_their_indices_and_the_same_json_as_unstreamed(client):

@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Callable
 from functools import partial
+from http import HTTPStatus
 from typing import Any, NamedTuple
 
 import msgspec
@@ -23,6 +24,7 @@ from baton_router.api.exchange import Endpoint, Exchange, Room, encode
 from baton_router.api.guard import Guard
 from baton_router.api.messages import count_tokens, create_message
 from baton_router.api.messages_request import CountTokensRequest, MessagesRequest
+from baton_router.api.missing import why_missing
 from baton_router.api.options import ApiOptions
 from baton_router.api.responses import respond
 from baton_router.api.responses_request import ResponsesRequest
@@ -106,7 +108,10 @@ async def _refuse(request: Request, cause: Exception) -> Response:
     """Gives the framework's own refusals, such as that of an unknown path, the API's shape."""
     headers = None
     if isinstance(cause, HTTPException):
-        error, headers = ApiError(None, cause.detail, cause.status_code), cause.headers
+        problem, headers = cause.detail, cause.headers
+        if problem == HTTPStatus.NOT_FOUND.phrase:
+            problem = why_missing(request.scope["path"], [route.path for route in _ROUTES])
+        error = ApiError(None, problem, cause.status_code)
     else:
         assert isinstance(cause, RequestValidationError)
         first = cause.errors()[0]

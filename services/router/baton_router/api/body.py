@@ -1,7 +1,8 @@
-"""Reads a request's JSON. Every field is used, known to be harmless, or refused by name."""
+"""Reads a request's JSON. A field is used, harmless, refused by name, or reported as unknown."""
 
 import re
-from typing import Annotated, Any, ClassVar, TypeVar
+from functools import cache
+from typing import Annotated, Any, ClassVar, TypeVar, get_args
 
 import msgspec
 from msgspec import Meta, Struct
@@ -22,32 +23,59 @@ _WEIGHT = 16
 _SLICE_BYTES = 2**18
 
 _AT_PATH = re.compile(r"(.*?)(?: - at (?:`key` in )?`\$([^`]*)`)?", re.DOTALL)
-_ABOUT_FIELD = re.compile(r"Object (missing required|contains unknown) field `(.*)`", re.DOTALL)
+_MISSING = re.compile(r"Object missing required field `(.*)`", re.DOTALL)
 
 
-class Body(Struct, kw_only=True, forbid_unknown_fields=True):
+class Fields(Struct, kw_only=True):
+    """A body, or an object of options in it."""
+
     # Fields that do not bear on the reply.
     HARMLESS: ClassVar[frozenset[str]] = frozenset()
-    # Options that Baton lacks, each with the values that ask for nothing.
+    # Options that Baton lacks and cannot ignore, each with the values that ask for nothing.
     NEUTRAL: ClassVar[dict[str, list[Any]]] = {}
 
+
+class Body(Fields, kw_only=True):
     model: str | None = None
 
 
-def decode(data: bytes, kind: type[B], options: ApiOptions) -> B:
+def decode(data: bytes, kind: type[B], options: ApiOptions) -> tuple[B, list[str]]:
+    """The body, and the names of its unknown fields."""
     fields = Loader(options).load(data, None)
     if not isinstance(fields, dict):
         raise ApiError(None, "The body must be a JSON object.")
-    kept = {}
+    unknown: list[str] = []
+    return convert(_known(fields, kind, "", unknown), kind), unknown
+
+
+def _known(fields: dict[str, Any], kind: type[Fields], at: str, unknown: list[str]) -> Any:
+    kept, inner = {}, _inner_fields(kind)
     for name, value in fields.items():
-        if value is None or name in kind.HARMLESS:
+        if value is None:
             continue
-        if name not in kind.NEUTRAL:
-            kept[name] = value
-        elif value not in kind.NEUTRAL[name]:
-            only = msgspec.json.encode(kind.NEUTRAL[name][0]).decode()
-            raise unsupported(name, f"any value but {only}")
-    return convert(kept, kind)
+        if name in inner:
+            own = inner[name] if isinstance(value, dict) else None
+            kept[name] = _known(value, own, f"{at}{name}.", unknown) if own else value
+        elif name in kind.NEUTRAL:
+            if value not in (neutral := kind.NEUTRAL[name]):
+                only = neutral and msgspec.json.encode(neutral[0]).decode()
+                raise unsupported(at + name, f"any value but {only}" if only else "this field")
+        elif name not in kind.HARMLESS:
+            unknown.append(at + name)
+    return kept
+
+
+@cache
+def _inner_fields(kind: type[Fields]) -> dict[str, type[Fields] | None]:
+    """Each field, with its type if that has `Fields` of its own."""
+    return {
+        field.name: next(filter(_has_fields, get_args(field.type)), None)
+        for field in msgspec.structs.fields(kind)
+    }
+
+
+def _has_fields(kind: Any) -> bool:
+    return isinstance(kind, type) and issubclass(kind, Fields)
 
 
 class NotJson(ApiError):
@@ -105,11 +133,8 @@ def convert(value: Any, kind: type[T], at: str = "") -> T:
         parts = _AT_PATH.fullmatch(str(error))
     assert parts
     problem, path = parts[1], at + (parts[2] or "").replace("[...]", "")
-    if about := _ABOUT_FIELD.fullmatch(problem):
-        param = f"{path}.{about[2][:100]}".lstrip(".")
-        if about[1] == "contains unknown":
-            raise unsupported(param, "this field")
-        raise ApiError(param, "this field is required.")
+    if missing := _MISSING.fullmatch(problem):
+        raise ApiError(f"{path}.{missing[1]}".lstrip("."), "this field is required.")
     if problem.startswith(("Invalid value", "Invalid enum value")):
         raise unsupported(path.lstrip("."), "the value " + problem.partition("value ")[2][:100])
     raise ApiError(path.lstrip("."), f"{problem[:1].lower()}{problem[1:200]}.")

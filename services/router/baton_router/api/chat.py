@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from baton.protocol.tokens import unpack
+from baton_router.api import prompt_logprobs
 from baton_router.api.chat_request import ChatRequest
 from baton_router.api.choices import Envelope, finite, token_label
 from baton_router.api.exchange import Exchange, Pieces
@@ -21,7 +22,7 @@ _CALL_TEXT = {"function": "arguments", "custom": "input"}  # its field, by the t
 async def chat(served: Served, exchange: Exchange) -> None:
     read = partial(served.read, exchange, ChatRequest)
     body, prepared = await prepare_chat(read, served, exchange)
-    extra = {}
+    extra: dict[str, Any] = {}
     if body.return_token_ids:
         extra["prompt_token_ids"] = served.shown_ids(unpack(prepared.generations[0].prompt))
 
@@ -41,6 +42,12 @@ async def chat(served: Served, exchange: Exchange) -> None:
         async for output in run.outputs:
             if choice := writers[output.index].choice(output):
                 envelope.keep(wholes[output.index].add(choice), served.options)
+        if (most := body.prompt_logprobs) is not None:
+            prompt, scores = prepared.generations[0].prompt, run.reply.prompt_logprobs.pop(0, [])
+            work = partial(prompt_logprobs.encoded, prompt, scores, most, served.tokenizer)
+            lane = served.body_lanes.of(len(prompt) * (1 + most))
+            extra["prompt_logprobs"] = await lane.run(work, may_refuse=False)
+            envelope.keep(len(extra["prompt_logprobs"]), served.options)
         await envelope.reply([wholes[index].pieces() for index in range(body.n)], **extra)
 
 

@@ -7,17 +7,17 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec import Meta, Struct
 
+from baton_router.api import prompt_logprobs
 from baton_router.api.body import Count, Name, Positive
 from baton_router.api.chat_messages import ChatMessage, Tool, to_chat, to_toolbox
 from baton_router.api.choices import ChoicesBody
 from baton_router.api.errors import ApiError
-from baton_router.api.formats import requested_format
 from baton_router.api.options import ApiOptions
-from baton_router.api.prepare import ChatSpec, Params, ToolChoice, ToolMode, thinking_variables
+from baton_router.api.prepare import ChatSpec, Params, ToolChoice, ToolMode, Verbosity
 from baton_router.api.sampling import stop_strings
+from baton_router.api.thinking import thinking_variables
 from baton_router.api.toolbox import Toolbox
-
-Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+from baton_router.text.template import Effort
 
 
 class FunctionName(Struct):
@@ -53,12 +53,12 @@ class ChatRequest(ChoicesBody, kw_only=True):
     HARMLESS: ClassVar[frozenset[str]] = ChoicesBody.HARMLESS | {"prediction"}
     NEUTRAL: ClassVar[dict[str, list[Any]]] = ChoicesBody.NEUTRAL | {
         "modalities": [["text"]],
-        "verbosity": ["medium"],
+        "audio": [],
         "functions": [[]],
         "function_call": ["none"],
         "echo": [False],
         "add_special_tokens": [False],
-        "include_reasoning": [True],
+        "return_prompt_text": [False],
     }
 
     messages: Annotated[list[ChatMessage], Meta(min_length=1)]
@@ -70,6 +70,8 @@ class ChatRequest(ChoicesBody, kw_only=True):
     tool_choice: ToolMode | NamedTool | NamedCustomTool | SomeTools = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: Effort | None = None
+    verbosity: Verbosity | None = None
+    documents: list[dict[str, Any]] = []
     chat_template_kwargs: dict[str, Any] = {}
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
@@ -78,6 +80,9 @@ class ChatRequest(ChoicesBody, kw_only=True):
         if self.top_logprobs and not self.logprobs:
             raise ApiError("top_logprobs", "it needs `logprobs` to be true.")
         variables = thinking_variables(self.reasoning_effort, self.chat_template_kwargs)
+        if self.documents:
+            variables = variables | {"documents": self.documents}
+        prompt_logprobs.check_request(self, options)
         toolbox = to_toolbox(self.tools, options)
         chat = to_chat(
             self.messages,
@@ -87,9 +92,7 @@ class ChatRequest(ChoicesBody, kw_only=True):
             self.continue_final_message,
             options,
         )
-        content_format, format_param = requested_format(
-            self.response_format, self.structured_outputs, options
-        )
+        content_format, format_param = self.content_format(options)
         length_param = "max_completion_tokens" if self.max_completion_tokens else "max_tokens"
         return ChatSpec(
             chat=chat,
@@ -101,6 +104,8 @@ class ChatRequest(ChoicesBody, kw_only=True):
             content_format=content_format,
             params=Params(max_tokens=length_param, content_format=format_param),
             n=self.n,
+            verbosity=self.verbosity,
+            prompt_logprobs=self.prompt_logprobs,
             logprobs=self.top_logprobs if self.logprobs else None,
         )
 

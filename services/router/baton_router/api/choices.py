@@ -4,41 +4,42 @@ import secrets
 import time
 from typing import Any, ClassVar
 
-from msgspec import Struct
-
-from baton_router.api.body import Positive
+from baton_router.api.body import Count, Fields, Positive
 from baton_router.api.errors import ApiError
 from baton_router.api.exchange import Exchange, Pieces, data_event, encode
-from baton_router.api.formats import ResponseFormat, StructuredOutputs
+from baton_router.api.formats import FormatBody, ResponseFormat
 from baton_router.api.options import ApiOptions
 from baton_router.api.run import Run
-from baton_router.api.sampling import SamplingBody
+from baton_router.text.grammar import ContentFormat
 from baton_router.text.tokenizer import Tokenizer
 
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity
 
 
-class StreamOptions(Struct, kw_only=True, forbid_unknown_fields=True):
+class StreamOptions(Fields, kw_only=True):
     include_usage: bool | None = None
     continuous_usage_stats: bool | None = None
     include_obfuscation: bool | None = None
 
 
-class ChoicesBody(SamplingBody, kw_only=True):
-    NEUTRAL: ClassVar[dict[str, list[Any]]] = {
-        "best_of": [1],
-        "use_beam_search": [False],
-        "length_penalty": [1],
-        "priority": [0],
-        "spaces_between_special_tokens": [True, False],
+class ChoicesBody(FormatBody, kw_only=True):
+    NEUTRAL: ClassVar[dict[str, list[Any]]] = FormatBody.NEUTRAL | {
+        "logprob_token_ids": [[]],
+        "return_token_offsets": [False],
+        "return_weight_versions": [False],
+        "routed_experts_prompt_start": [0],
     }
 
     n: Positive = 1
     stream_options: StreamOptions | None = None
     response_format: ResponseFormat | None = None
-    structured_outputs: StructuredOutputs | None = None
+    prompt_logprobs: Count | None = None
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
+
+    def content_format(self, options: ApiOptions) -> tuple[ContentFormat | None, str]:
+        own = self.response_format.content_format() if self.response_format else None
+        return self.requested_format(own, "response_format", options)
 
 
 class Envelope:

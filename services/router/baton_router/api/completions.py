@@ -9,11 +9,12 @@ from msgspec.structs import replace
 
 from baton.protocol.messages import Logprobs
 from baton.protocol.tokens import count, pack, unpack
+from baton_router.api import prompt_logprobs
 from baton_router.api.body import Count, Token, check_limit
 from baton_router.api.choices import ChoicesBody, Envelope, finite, token_label
 from baton_router.api.errors import ApiError
 from baton_router.api.exchange import Exchange
-from baton_router.api.formats import check_schema, requested_format
+from baton_router.api.formats import check_schema
 from baton_router.api.grammars import GrammarSpec, enforce
 from baton_router.api.joined import Joined
 from baton_router.api.run import ChoiceOutput, PreparedRequest, running
@@ -25,6 +26,8 @@ from baton_router.api.sampling import (
     stop_strings,
 )
 from baton_router.api.served import Served
+from baton_router.api.thinking import can_limit, cannot_limit, thinking_budget
+from baton_router.api.truncation import MOST_TOKENS, kept_tokens
 from baton_router.generation import Generation
 from baton_router.text.detokenizer import Detokenizer
 from baton_router.text.grammar import build
@@ -35,13 +38,20 @@ _SCORED_AT_ONCE = 512  # tokens of an echo that are objects at one time
 
 
 class CompletionRequest(ChoicesBody, kw_only=True):
-    NEUTRAL: ClassVar[dict[str, list[Any]]] = ChoicesBody.NEUTRAL | {"suffix": [""]}
+    NEUTRAL: ClassVar[dict[str, list[Any]]] = ChoicesBody.NEUTRAL | {
+        "suffix": [""],
+        "prompt_embeds": [],
+    }
 
     prompt: str | list[Token | str | list[Token]]
     max_tokens: Count | None = None
     logprobs: Count | None = None
     echo: bool = False
     add_special_tokens: bool = True
+
+    @property
+    def repeats_prompt(self) -> bool:
+        return self.echo or self.return_token_ids or self.prompt_logprobs is not None
 
 
 async def complete(served: Served, exchange: Exchange) -> None:
@@ -60,7 +70,7 @@ async def complete(served: Served, exchange: Exchange) -> None:
             await envelope.open_stream()
         async for output in run.outputs:
             prompt, opening = output.index // body.n, None
-            if (body.echo or body.return_token_ids) and output.index not in writers:
+            if body.repeats_prompt and output.index not in writers:
                 if prompt not in openings:
                     scores = run.reply.prompt_logprobs.pop(prompt, [])
                     openings[prompt] = await _open(body, prepared, prompt, scores, served)
@@ -90,8 +100,11 @@ def _prepare(
         raise ApiError("max_tokens", "it must be at least 1, unless `echo` is set.")
     logprobs = body.logprobs or 0
     check_limit("logprobs", logprobs, "alternatives", options.max_logprobs, "--max-logprobs")
+    prompt_logprobs.check_request(body, options)
+    if body.thinking_token_budget >= 0 and not can_limit(served.tokenizer):
+        raise cannot_limit()
     stops = stop_strings(body.stop, options)
-    content, param = requested_format(body.response_format, body.structured_outputs, options)
+    content, param = body.content_format(options)
     grammars = []
     if content:
         size = check_schema(param, content.value, options)
@@ -104,8 +117,11 @@ def _prepare(
     check_limit(
         choices_param, len(prompts) * body.n, "choices", options.max_choices, "--max-choices"
     )
-    scored = body.logprobs if body.echo else None
-    shared = sampling(body, served.source, body.min_tokens, bool(content), body.logprobs, scored)
+    wanted = body.logprobs if body.echo else None, body.prompt_logprobs
+    scored = max((each for each in wanted if each is not None), default=None)
+    shared = sampling(
+        body, served.source, served.tokenizer, body.min_tokens, bool(content), body.logprobs, scored
+    )
     generations = []
     for prompt in prompts:
         tokens = _tokens(prompt, body, served)
@@ -116,12 +132,14 @@ def _prepare(
             max_tokens = min(max_tokens, max(_DEFAULT_MAX_TOKENS, body.min_tokens))
         check_min_tokens(body, max_tokens)
         own = replace(shared, max_tokens=max_tokens, seed=choose_seed(body))
+        if 0 <= (most := body.thinking_token_budget) < max_tokens:
+            budget = thinking_budget(most, unpack(tokens), True, served.tokenizer)
+            own = replace(own, thinking_budget=budget)
         generations.append(Generation(exchange.id, tokens, own, body.n, body.cache_salt))
-    repeats = body.n * (1 if scored is None else 1 + max(scored, 1))
-    if repeats > 1 and (body.echo or body.return_token_ids):
-        echoed = repeats * sum(count(each.prompt) for each in generations)
-        param, unit = "echo" if body.echo else "return_token_ids", "repeated tokens and logprobs"
-        check_limit(param, echoed, unit, options.max_echo_tokens, "--max-echo-tokens")
+    if body.repeats_prompt and (body.n > 1 or scored is not None):
+        param = "echo" if body.echo else "return_token_ids" if scored is None else "prompt_logprobs"
+        echoed = body.n * sum(count(each.prompt) for each in generations)
+        prompt_logprobs.check_size(param, echoed, scored, options)
     return body, PreparedRequest(generations, body, stops), grammars
 
 
@@ -135,10 +153,13 @@ def _prompts(body: CompletionRequest) -> list[Any]:
 
 
 def _tokens(prompt: Any, body: CompletionRequest, served: Served) -> bytes:
+    limit = served.max_model_len
+    room = limit - (_DEFAULT_MAX_TOKENS if body.max_tokens is None else max(body.max_tokens, 1))
     try:
         if isinstance(prompt, str):
-            prompt = served.tokenizer.encode(prompt, body.add_special_tokens, served.max_model_len)
-        tokens = pack(prompt)
+            most = limit if body.truncate_prompt_tokens is None else MOST_TOKENS
+            prompt = served.tokenizer.encode(prompt, body.add_special_tokens, most)
+        tokens = pack(prompt[kept_tokens(len(prompt), body, room)])
     except TooManyTokens:
         raise served.too_long("prompt") from None
     except TypeError:
@@ -183,7 +204,7 @@ class _Writer:
 
         def top(token: int, score: Logprobs) -> dict[str, float]:
             ranked = [
-                *zip(score.top_tokens, score.top_logprobs, strict=True),
+                *zip(score.top_tokens[: self._body.logprobs], score.top_logprobs, strict=False),
                 (token, score.logprob),
             ]
             labelled: dict[str, float] = {}
@@ -213,7 +234,8 @@ async def _open(
     served: Served,
 ) -> _Opening:
     packed, given = prepared.generations[prompt].prompt, _prompts(body)[prompt]
-    lane = served.body_lanes.of(len(packed) * (1 + (body.logprobs or 0)))
+    scored = prepared.generations[prompt].sampling.prompt_logprobs
+    lane = served.body_lanes.of(len(packed) * (1 + (scored or 0)))
     work = partial(_opening, body, given, packed, scores, served.tokenizer)
     return await lane.run(work, may_refuse=False)  # the request is running by now
 
@@ -224,9 +246,12 @@ def _opening(
     opening, tokens = _Opening(), unpack(packed).tolist()
     if body.return_token_ids:
         opening.add({"prompt_token_ids": tokens})
+    if (most := body.prompt_logprobs) is not None:
+        opening.add({"prompt_logprobs": prompt_logprobs.encoded(packed, scores, most, tokenizer)})
     if not body.echo:
         return opening
-    text = given if isinstance(given, str) else tokenizer.decode(given)
+    whole = isinstance(given, str) and body.truncate_prompt_tokens is None
+    text = given if whole else tokenizer.decode(tokens)
     opening.add({"text": text})
     opening.length = len(text)
     if body.logprobs is not None:

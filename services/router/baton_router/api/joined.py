@@ -6,6 +6,8 @@ objects that would have to be encoded at its end while every other stream waits.
 
 from typing import Any
 
+from msgspec import Raw
+
 from baton_router.api.exchange import Pieces, encode
 
 _TEXTS = frozenset({"text", "content", "reasoning", "reasoning_content"})
@@ -58,5 +60,5 @@ class Joined:
                     runs[0] = runs[0][1:]
                 pieces += [value.brackets[:1], *runs, value.brackets[1:]]
             else:
-                pieces.append(encode(value))
+                pieces.append(memoryview(value) if isinstance(value, Raw) else encode(value))
         return [b"{", *pieces, b"}"]

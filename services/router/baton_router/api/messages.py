@@ -11,11 +11,12 @@ from baton_router.api.errors import ApiError
 from baton_router.api.exchange import Exchange
 from baton_router.api.images import Downloads, prepare_with_images
 from baton_router.api.messages_request import CountTokensRequest, MessagesRequest
-from baton_router.api.prepare import prepare_chat, render
+from baton_router.api.prepare import prepare_chat
+from baton_router.api.rendering import render
 from baton_router.api.run import ChoiceOutput, Run, running
 from baton_router.api.served import Served
-from baton_router.api.tokens import MOST_TOKENS
 from baton_router.api.toolbox import Toolbox
+from baton_router.api.truncation import MOST_TOKENS
 
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
 _DELTAS = {

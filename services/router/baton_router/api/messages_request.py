@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec import Meta, Struct
 
-from baton_router.api.body import Loader, Name, Positive
+from baton_router.api.body import Count, Fields, Loader, Name, Positive
 from baton_router.api.errors import ApiError
 from baton_router.api.messages_content import (
     CustomTool,
@@ -32,8 +32,8 @@ class ToolUseChoice(Struct, kw_only=True):
 
 
 class ThinkingOptions(Struct, kw_only=True):
-    type: Literal["enabled", "adaptive", "disabled"]
-    budget_tokens: Positive | None = None  # a target in Anthropic's API, not a limit
+    type: Literal["enabled", "adaptive", "between_tools", "disabled"]
+    budget_tokens: Count | None = None
 
 
 class OutputFormat(Struct, kw_only=True):
@@ -41,7 +41,7 @@ class OutputFormat(Struct, kw_only=True):
     schema: dict[str, Any]
 
 
-class OutputConfig(Struct, kw_only=True, forbid_unknown_fields=True):
+class OutputConfig(Fields, kw_only=True):
     effort: Literal["low", "medium", "high", "xhigh", "max"] | None = None
     format: OutputFormat | None = None
 
@@ -55,6 +55,13 @@ class CountTokensRequest(SamplingBody, kw_only=True):
         "user_profile_id",
         "workspace_id",
     }
+    NEUTRAL: ClassVar[dict[str, list[Any]]] = SamplingBody.NEUTRAL | {
+        "container": [],
+        "mcp_servers": [[]],
+        "compaction": [],
+        "resumption": [],
+        "thread": [],
+    }
 
     messages: Annotated[list[InputMessage], Meta(min_length=1)]
     system: str | list[Text] = ""
@@ -63,6 +70,7 @@ class CountTokensRequest(SamplingBody, kw_only=True):
     tool_choice: ToolUseChoice | None = None
     thinking: ThinkingOptions | None = None
     output_config: OutputConfig | None = None
+    output_format: OutputFormat | None = None  # the earlier name of `output_config.format`
     chat_template_kwargs: dict[str, Any] = {}
 
     def chat(self, toolbox: Toolbox, options: ApiOptions) -> Chat:
@@ -90,7 +98,8 @@ class MessagesRequest(CountTokensRequest, kw_only=True):
     stop_sequences: list[str] = []
 
     def to_spec(self, options: ApiOptions) -> ChatSpec:
-        format = self.output_config.format if self.output_config else None
+        config = self.output_config or OutputConfig()
+        format = config.format or self.output_format
         toolbox = Toolbox(options)
         return ChatSpec(
             chat=self.chat(toolbox, options),
@@ -100,7 +109,10 @@ class MessagesRequest(CountTokensRequest, kw_only=True):
             max_tokens=self.max_tokens,
             tool_choice=self._tool_choice(toolbox),
             content_format=ContentFormat("json", format.schema) if format else None,
-            params=Params(content_format="output_config.format"),
+            params=Params(
+                content_format="output_config.format" if config.format else "output_format"
+            ),
+            budget_tokens=self.thinking.budget_tokens if self.thinking else None,
             fit_reply=True,
         )
 

@@ -50,6 +50,9 @@ class ApiOptions(Struct, frozen=True, kw_only=True):
     enable_auto_tool_choice: Annotated[
         bool, Meta(description="Let the model choose whether to call a tool.")
     ] = True
+    strict_requests: Annotated[
+        bool, Meta(description="Answer 400 to a field that Baton would otherwise ignore and name.")
+    ] = False
     max_body_bytes: Annotated[int, Meta(ge=1, description="Largest request body.")] = 32 * 2**20
     max_body_values: Annotated[
         int,

@@ -1,37 +1,40 @@
 """The one chat request that the three chat routes are translated to, and its checks."""
 
-import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Literal, Protocol, TypeVar
+from typing import Literal, Protocol, TypeVar
 
 from msgspec.structs import replace
 
+from baton.protocol.messages import ThinkingBudget
 from baton.protocol.tokens import pack
-from baton_router.api.arguments import check_depth
+from baton_router.api import prompt_logprobs
 from baton_router.api.body import check_limit
 from baton_router.api.errors import ApiError
 from baton_router.api.exchange import Exchange, encode
 from baton_router.api.formats import check_schema
 from baton_router.api.grammars import GrammarSpec, enforce
-from baton_router.api.images import Downloads, load_images, place_images, prepare_with_images
+from baton_router.api.images import Downloads, prepare_with_images
 from baton_router.api.options import ApiOptions
+from baton_router.api.rendering import render, without_oldest
 from baton_router.api.run import PreparedRequest
 from baton_router.api.sampling import SamplingBody, sampling
 from baton_router.api.served import Served
+from baton_router.api.thinking import can_limit, cannot_limit, thinking_budget
 from baton_router.api.toolbox import Toolbox
+from baton_router.api.truncation import MOST_TOKENS, kept_tokens, truncated
 from baton_router.generation import Generation
 from baton_router.text.calls import Functions
-from baton_router.text.chat import Chat, ImagePart
+from baton_router.text.chat import Chat
 from baton_router.text.grammar import ContentFormat, build
-from baton_router.text.injected import cacheable
 from baton_router.text.parser import Syntax
 from baton_router.text.prompt import Prompt
-from baton_router.text.template import TemplateRefusal
-from baton_router.text.tokenizer import TooManyTokens
 
 ToolMode = Literal["auto", "none", "required"]
+Verbosity = Literal["low", "medium", "high"]
+
+_REPLY_SHARE = 8  # a chat that is cut leaves one part in this many to a reply of no set length
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,7 @@ class Params:
     messages: str = "messages"
     max_tokens: str = "max_tokens"
     content_format: str = "response_format"
+    verbosity: str = "verbosity"
 
 
 @dataclass
@@ -62,6 +66,10 @@ class ChatSpec:
     params: Params = field(default_factory=Params)
     n: int = 1
     logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    verbosity: Verbosity | None = None
+    budget_tokens: int | None = None  # of reasoning, as Anthropic's API asks for it
+    drop_oldest: bool = False  # messages, if the chat is too long
     fit_reply: bool = False  # lower max_tokens to what the context leaves, and do not refuse it
 
 
@@ -72,51 +80,12 @@ class ChatBody(Protocol):
 C = TypeVar("C", bound=ChatBody)
 
 
-def thinking_variables(effort: str | None, given: dict[str, Any]) -> dict[str, Any]:
-    if effort is None:
-        return given
-    return {"enable_thinking": effort != "none", "reasoning_effort": effort} | given
-
-
-def render(
-    chat: Chat, served: Served, downloads: Downloads, param: str, limit: int, with_hints: bool
-) -> Prompt:
-    options, prompter = served.options, served.prompter
-    if prompter is None:
-        problem = "the model has no chat template. Use /v1/completions, or set --chat-template."
-        raise ApiError(param, problem)
-    if not chat.turns:
-        raise ApiError(param, "there must be at least one message.")
-    check_limit(param, len(chat.turns), "messages", options.max_messages, "--max-messages")
-    check_depth("chat_template_kwargs", chat.variables)
-    if taken := sorted(prompter.template.reserved & chat.variables.keys()):
-        raise ApiError(f"chat_template_kwargs.{taken[0]}", "this name is reserved.")
-    chat.variables = options.default_chat_template_kwargs | chat.variables
-    for turn in chat.turns:
-        shown = [part for part in turn.parts if isinstance(part, ImagePart)]
-        if shown and turn.role not in ("user", "tool"):
-            raise ApiError(shown[0].param, "only a user or a tool can show an image.")
-    images = load_images(chat.images, served, downloads)
-    chat = dataclasses.replace(chat, turns=cacheable(chat.turns, prompter.template))
-    try:
-        prompt = prompter.prompt(
-            chat, limit - sum(image.length - 1 for image in images), with_hints
-        )
-    except TemplateRefusal as refusal:
-        raise ApiError(param, f"the model's chat template refuses this chat: {refusal}") from None
-    except TooManyTokens:
-        raise served.too_long(param) from None
-    if images and served.source.images:
-        return place_images(prompt, images, served.source.images.token, param)
-    return prompt
-
-
 async def prepare_chat(
     read: Callable[[], C], served: Served, exchange: Exchange
 ) -> tuple[C, PreparedRequest]:
     def work(downloads: Downloads) -> tuple[C, PreparedRequest, list[GrammarSpec]]:
         body = read()
-        return body, *_prepare(body.to_spec(served.options), served, downloads, exchange.id)
+        return body, *_prepare(body.to_spec(served.options), served, downloads, exchange)
 
     served.check_room()
     body, prepared, grammars = await prepare_with_images(work, served, exchange)
@@ -124,7 +93,7 @@ async def prepare_chat(
 
 
 def _prepare(
-    spec: ChatSpec, served: Served, downloads: Downloads, request_id: str
+    spec: ChatSpec, served: Served, downloads: Downloads, exchange: Exchange
 ) -> tuple[PreparedRequest, list[GrammarSpec]]:
     options, body, params, choice = served.options, spec.body, spec.params, spec.tool_choice
     check_limit("n", spec.n, "choices", options.max_choices, "--max-choices")
@@ -139,12 +108,12 @@ def _prepare(
     content = spec.content_format
     format_size = check_schema(params.content_format, content.value, options) if content else 0
 
-    limit = served.max_model_len
-    prompt = render(spec.chat, served, downloads, params.messages, limit, with_hints=True)
+    served.ignored.note(exchange, [f"tools.{kind}" for kind in spec.tools.left_out])
+    prompt = _prompt(spec, served, downloads, exchange)
     assert served.prompter
     length, asked = len(prompt.tokens), spec.max_tokens
     if asked and spec.fit_reply:
-        asked = min(asked, limit - length)
+        asked = min(asked, served.max_model_len - length)
     max_tokens = served.reply_length(length, asked, params.messages, params.max_tokens)
 
     added = served.tokenizer.added
@@ -161,15 +130,55 @@ def _prepare(
         # The tools stay in the prompt, for the cache's sake, so the model may still try one.
         body = replace(body, logit_bias={added[syntax.calls.opener]: -100.0} | body.logit_bias)
 
-    chosen = sampling(body, served.source, max_tokens, enforced, spec.logprobs)
+    scores = spec.logprobs, spec.prompt_logprobs
+    chosen = sampling(body, served.source, served.tokenizer, max_tokens, enforced, *scores)
+    if (budget := _budget(spec, prompt, served, exchange)) and budget.tokens < max_tokens:
+        chosen = replace(chosen, thinking_budget=budget)
     tokens = pack(prompt.tokens)
     generation = Generation(
-        request_id, tokens, chosen, spec.n, body.cache_salt, prompt.hints, prompt.images
+        exchange.id, tokens, chosen, spec.n, body.cache_salt, prompt.hints, prompt.images
     )
     plain = syntax.reasoning == "closed" and not functions
     parsed = None if plain else syntax
     stops = [] if choice.mode == "required" else spec.stops  # one could only break the call
     return PreparedRequest([generation], body, stops, parsed, spec.tools), grammars
+
+
+def _prompt(spec: ChatSpec, served: Served, downloads: Downloads, exchange: Exchange) -> Prompt:
+    chat, param, limit = spec.chat, spec.params.messages, served.max_model_len
+    if spec.verbosity and served.prompter and served.prompter.template.takes_verbosity:
+        chat.variables = {"verbosity": spec.verbosity} | chat.variables
+    elif spec.verbosity in ("low", "high"):
+        served.ignored.note(exchange, [spec.params.verbosity])
+
+    asked = None if spec.fit_reply else spec.max_tokens
+    room = limit - (asked or limit // _REPLY_SHARE)
+    if spec.drop_oldest:
+        chat = without_oldest(chat, served, downloads, param, room)
+    most = limit if spec.body.truncate_prompt_tokens is None else MOST_TOKENS
+    prompt = render(chat, served, downloads, param, most, with_hints=True)
+    prompt = truncated(prompt, kept_tokens(len(prompt.tokens), spec.body, room))
+
+    if (scored := spec.prompt_logprobs) is not None:
+        if prompt.images:
+            raise ApiError("prompt_logprobs", "a prompt with images cannot be scored.")
+        prompt_logprobs.check_size("prompt_logprobs", len(prompt.tokens), scored, served.options)
+    return prompt
+
+
+def _budget(
+    spec: ChatSpec, prompt: Prompt, served: Served, exchange: Exchange
+) -> ThinkingBudget | None:
+    own = spec.body.thinking_token_budget
+    if (tokens := own if own >= 0 else spec.budget_tokens) is None:
+        return None
+    if can_limit(served.tokenizer):
+        return thinking_budget(tokens, prompt.tokens, spec.chat.continue_last, served.tokenizer)
+    if prompt.reasoning != "closed":
+        if own >= 0:
+            raise cannot_limit()
+        served.ignored.note(exchange, ["thinking.budget_tokens"])  # agents send it unasked
+    return None
 
 
 def _callable(spec: ChatSpec, served: Served) -> Functions:

@@ -62,6 +62,8 @@ class _Responses:
             "parallel_tool_calls": body.parallel_tool_calls,
             "text": body.text or {"format": {"type": "text"}},
             "reasoning": body.reasoning,
+            "truncation": body.truncation,
+            "max_tool_calls": body.max_tool_calls,
             "metadata": body.metadata,
             "store": False,
             "usage": None,

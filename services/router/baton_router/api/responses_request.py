@@ -7,17 +7,18 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec import Meta, Struct
 
-from baton_router.api.body import Loader, Name, Positive
-from baton_router.api.chat_request import Effort
-from baton_router.api.formats import ANY_OBJECT, JsonSchema
+from baton_router.api.body import Count, Fields, Loader, Name, Positive
+from baton_router.api.formats import ANY_OBJECT, FormatBody, JsonSchema
 from baton_router.api.options import ApiOptions
-from baton_router.api.prepare import ChatSpec, Params, ToolChoice, ToolMode, thinking_variables
+from baton_router.api.prepare import ChatSpec, Params, ToolChoice, ToolMode, Verbosity
 from baton_router.api.responses_input import InputItem, to_turns
 from baton_router.api.responses_tools import ResponsesTool, declare
-from baton_router.api.sampling import SamplingBody, stop_strings
+from baton_router.api.sampling import stop_strings
+from baton_router.api.thinking import thinking_variables
 from baton_router.api.toolbox import Toolbox
 from baton_router.text.chat import Chat, Turn
 from baton_router.text.grammar import ContentFormat
+from baton_router.text.template import Effort
 
 
 class NamedFunction(Struct, tag="function", omit_defaults=True):
@@ -38,28 +39,46 @@ class TextFormat(JsonSchema, kw_only=True, omit_defaults=True):
     name: str | None = None
 
 
-class TextOptions(Struct, kw_only=True, forbid_unknown_fields=True):
+class TextOptions(Fields, kw_only=True):
     format: TextFormat | None = None
-    verbosity: Literal["medium"] | None = None
+    verbosity: Verbosity | None = None
 
 
-class ReasoningOptions(Struct, kw_only=True, forbid_unknown_fields=True):
+class ReasoningOptions(Fields, kw_only=True):
+    HARMLESS: ClassVar[frozenset[str]] = frozenset({"generate_summary"})
+    NEUTRAL: ClassVar[dict[str, list[Any]]] = {"mode": ["standard"]}
+
     effort: Effort | None = None
     summary: Literal["auto", "concise", "detailed"] | None = None
 
 
-class ResponsesRequest(SamplingBody, kw_only=True):
-    HARMLESS: ClassVar[frozenset[str]] = SamplingBody.HARMLESS - {"metadata"} | {
+# The reasoning comes back as text, which serves a client as well as a ciphertext. The others are
+# of items that no reply has.
+Includable = Literal[
+    "reasoning.encrypted_content",
+    "web_search_call.results",
+    "web_search_call.action.sources",
+    "file_search_call.results",
+    "code_interpreter_call.outputs",
+    "computer_call_output.output.image_url",
+    "message.input_image.image_url",
+]
+
+
+class ResponsesRequest(FormatBody, kw_only=True):
+    HARMLESS: ClassVar[frozenset[str]] = FormatBody.HARMLESS | {
         "stream_options",
         "client_metadata",
     }
-    NEUTRAL: ClassVar[dict[str, list[Any]]] = {
+    NEUTRAL: ClassVar[dict[str, list[Any]]] = FormatBody.NEUTRAL | {
         "background": [False],
-        "truncation": ["disabled"],
         "top_logprobs": [0],
         "previous_response_id": [None],
-        # The reasoning comes back as text, which serves a client as well as a ciphertext.
-        "include": [["reasoning.encrypted_content"], []],
+        "conversation": [],
+        "prompt": [],
+        "context_management": [[]],
+        "previous_input_messages": [[]],
+        "enable_response_messages": [False],
     }
 
     input: str | list[InputItem]
@@ -70,6 +89,9 @@ class ResponsesRequest(SamplingBody, kw_only=True):
     parallel_tool_calls: bool = True
     text: TextOptions | None = None
     reasoning: ReasoningOptions | None = None
+    truncation: Literal["auto", "disabled"] = "disabled"
+    max_tool_calls: Count | None = None  # of the provider's own tools, of which Baton calls none
+    include: list[Includable] = []
     metadata: dict[str, str] = {}
     chat_template_kwargs: dict[str, Any] = {}
 
@@ -82,6 +104,7 @@ class ResponsesRequest(SamplingBody, kw_only=True):
         else:
             turns += to_turns(self.input, toolbox, Loader(options))
         effort = self.reasoning.effort if self.reasoning else None
+        format, param = self.requested_format(self._content_format(), "text.format", options)
         return ChatSpec(
             chat=Chat(turns, toolbox.listed, thinking_variables(effort, self.chat_template_kwargs)),
             tools=toolbox,
@@ -89,8 +112,10 @@ class ResponsesRequest(SamplingBody, kw_only=True):
             stops=stop_strings(self.stop, options),
             max_tokens=self.max_output_tokens,
             tool_choice=self._tool_choice(toolbox),
-            content_format=self._content_format(),
-            params=Params("input", "max_output_tokens", "text.format"),
+            content_format=format,
+            params=Params("input", "max_output_tokens", param, "text.verbosity"),
+            verbosity=self.text.verbosity if self.text else None,
+            drop_oldest=self.truncation == "auto",
         )
 
     def _tool_choice(self, toolbox: Toolbox) -> ToolChoice:

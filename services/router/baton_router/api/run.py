@@ -105,6 +105,7 @@ class Run:
         self.completion_tokens = 0
         self.reasoning_tokens = 0
         self._tools = prepared.tools
+        self._shows_reasoning = prepared.body.include_reasoning
         self.outputs = self._outputs()
 
     def tool(self, name: str) -> Origin:
@@ -126,6 +127,8 @@ class Run:
             choice = choices[delta.choice]
             reasoning_before = choice.reasoning_tokens
             output = choice.output(delta)
+            if not self._shows_reasoning:
+                output.pieces = [piece for piece in output.pieces if piece[0] != "reasoning"]
             if custom:
                 own = inputs.setdefault(delta.choice, CustomInputs(custom))
                 output.pieces = own.convert(output.pieces, bool(output.finish))

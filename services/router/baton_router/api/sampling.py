@@ -4,15 +4,17 @@
 # ruff: noqa: RUF012
 
 import random
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec import Meta
 
 from baton.loading.source import ModelSource
 from baton.protocol.messages import Sampling
+from baton.protocol.tokens import pack
 from baton_router.api.body import Body, Count, Token, check_limit
 from baton_router.api.errors import ApiError
 from baton_router.api.options import ApiOptions
+from baton_router.text.tokenizer import Tokenizer
 
 Share = Annotated[float, Meta(ge=0, le=1)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
@@ -28,13 +30,41 @@ _MODEL_MAY_SET = (
 )
 # Below this a temperature or a top_p leaves one token, and dividing by it may overflow.
 _NEXT_TO_ZERO = 1e-5
+# Bad words are looked for in every step, at each length that one has.
+_MOST_BAD_WORDS = 1024
+_LONGEST_BAD_WORD = 128
+BadWord = Annotated[str, Meta(max_length=_LONGEST_BAD_WORD, pattern=r"\S")]
+
+# vLLM's ways for a request to change how its prompt is made. Here only the server's flags can.
+TEMPLATE_OPTIONS: dict[str, list[Any]] = {
+    "chat_template": [],
+    "mm_processor_kwargs": [{}],
+    "media_io_kwargs": [{}],
+}
 
 
 class SamplingBody(Body, kw_only=True):
     HARMLESS: ClassVar[frozenset[str]] = frozenset(
         {"user", "metadata", "store", "service_tier", "safety_identifier", "request_id"}
         | {"prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"}
+        | {"session_id", "stream_interval", "spaces_between_special_tokens"}
     )
+    NEUTRAL: ClassVar[dict[str, list[Any]]] = TEMPLATE_OPTIONS | {
+        "best_of": [1],
+        "use_beam_search": [False],
+        "early_stopping": [False],
+        "length_penalty": [1],
+        "priority": [0],
+        "logits_processors": [[]],
+        "repetition_detection": [],
+        "watermarking": [False],
+        "moderation": [],
+        "vllm_xargs": [{}],
+        "kv_transfer_params": [{}],
+        "ec_transfer_params": [{}],
+        "mm_payload": [],
+        "return_mm_kwargs": [False],
+    }
 
     stream: bool = False
     temperature: Annotated[float, Meta(ge=0, le=100)] | None = None
@@ -53,6 +83,12 @@ class SamplingBody(Body, kw_only=True):
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
     cache_salt: Annotated[str, Meta(max_length=1024)] = ""
+    allowed_token_ids: Annotated[list[Token], Meta(min_length=1)] | None = None
+    bad_words: Annotated[list[BadWord], Meta(max_length=_MOST_BAD_WORDS)] = []
+    truncate_prompt_tokens: Annotated[int, Meta(ge=-1)] | None = None
+    truncation_side: Literal["left", "right"] = "left"
+    thinking_token_budget: Annotated[int, Meta(ge=-1, le=2**31 - 1)] = -1
+    include_reasoning: bool = True
 
 
 def stop_strings(stop: str | list[str], options: ApiOptions, param: str = "stop") -> list[str]:
@@ -81,6 +117,7 @@ def choose_seed(body: SamplingBody) -> int:
 def sampling(
     body: SamplingBody,
     source: ModelSource,
+    tokenizer: Tokenizer,
     max_tokens: int,
     constrained: bool,
     logprobs: int | None = None,
@@ -89,6 +126,11 @@ def sampling(
     """Without the grammar, which a `constrained` reply gets once it has been tried."""
     check_tokens("logit_bias", max(body.logit_bias, default=0), source)
     check_tokens("stop_token_ids", max(body.stop_token_ids, default=0), source)
+    allowed = set(body.allowed_token_ids or ())
+    check_tokens("allowed_token_ids", max(allowed, default=0), source)
+    bad_words = _spellings(body.bad_words, tokenizer)
+    if allowed and allowed <= {word[0] for word in bad_words if len(word) == 1}:
+        raise ApiError("bad_words", "they bar every one of the `allowed_token_ids`.")
     check_min_tokens(body, max_tokens)
     if body.min_tokens and constrained:
         raise ApiError("min_tokens", "it cannot be kept while a format or a call is enforced.")
@@ -114,5 +156,13 @@ def sampling(
         logit_bias=body.logit_bias,
         logprobs=logprobs if logprobs is None else min(logprobs, source.vocab_size),
         prompt_logprobs=prompt_logprobs,
+        allowed_token_ids=pack(allowed),
+        bad_words=bad_words,
         **chosen,
     )
+
+
+def _spellings(words: list[str], tokenizer: Tokenizer) -> tuple[tuple[int, ...], ...]:
+    """A word has other tokens after a space than at the start of a line."""
+    texts = (space + word.lstrip() for word in words for space in ("", " "))
+    return tuple(dict.fromkeys(filter(None, (tuple(tokenizer.encode(text)) for text in texts))))

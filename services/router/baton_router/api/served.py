@@ -11,6 +11,7 @@ from baton_router.api.body import B, decode
 from baton_router.api.defaults import check_variables, choose_sampling
 from baton_router.api.errors import ApiError
 from baton_router.api.exchange import Exchange
+from baton_router.api.ignored import IgnoredFields
 from baton_router.api.options import ApiOptions
 from baton_router.generation import Backend
 from baton_router.text.prompt import Prompter
@@ -33,6 +34,7 @@ class Served:
         self.options = options
         self.backend = backend
         self.names = options.served_model_name or (str(source.folder),)
+        self.ignored = IgnoredFields(backend, options.strict_requests)
         self.created = int(time.time())
         self.tokenizer = Tokenizer(source.folder)
         self.prompter: Prompter | None = None
@@ -54,7 +56,8 @@ class Served:
 
     def read(self, exchange: Exchange, kind: type[B]) -> B:
         """Call it inside `prepare`."""
-        body = decode(exchange.body, kind, self.options)
+        body, unknown = decode(exchange.body, kind, self.options)
+        self.ignored.note(exchange, unknown)
         body.model = self.named(body.model or self.names[0])
         return body
 

@@ -3,7 +3,7 @@
 # msgspec copies an empty default for each instance.
 # ruff: noqa: RUF012
 
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 from msgspec import Meta
 
@@ -12,16 +12,16 @@ from baton_router.api.chat_messages import ChatMessage, Tool, to_chat, to_toolbo
 from baton_router.api.errors import ApiError
 from baton_router.api.exchange import Exchange, encode
 from baton_router.api.images import Downloads, prepare_with_images
-from baton_router.api.prepare import render
-from baton_router.api.sampling import check_tokens
+from baton_router.api.rendering import render
+from baton_router.api.sampling import TEMPLATE_OPTIONS, check_tokens
 from baton_router.api.served import Served
+from baton_router.api.truncation import MOST_TOKENS
 from baton_router.text.tokenizer import TooManyTokens
-
-# Clients count tokens to learn by how much a text is too long, so the model's limit won't do.
-MOST_TOKENS = 2**21
 
 
 class TokenizeRequest(Body, kw_only=True):
+    NEUTRAL: ClassVar[dict[str, list[Any]]] = TEMPLATE_OPTIONS
+
     prompt: str | None = None
     messages: list[ChatMessage] | None = None
     tools: list[Tool] = []

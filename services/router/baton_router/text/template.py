@@ -7,7 +7,7 @@ import inspect
 import logging
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, get_args
 
 import jinja2
 
@@ -19,11 +19,13 @@ from baton_router.text.tokenizer import Disguise, Tokenizer
 log = logging.getLogger(__name__)
 
 Message = dict[str, Any]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 _SYSTEM = {"role": "system", "content": "Sx"}
 _USER = {"role": "user", "content": "Ux"}
 _ASSISTANT = {"role": "assistant", "content": "Ax"}
 _CALL = {"id": "call0000x", "type": "function", "function": {"name": "Fx", "arguments": {}}}
+_DOCUMENT = {"title": "Dx", "text": "Dx", "doc_id": 1}
 _TOOL = {"type": "function", "function": {"name": "Tx", "description": "", "parameters": {}}}
 
 
@@ -44,6 +46,8 @@ class ChatTemplate:
         # As variables, these would change how `transformers` renders, or which template it runs.
         self.reserved = {*inspect.signature(self._apply).parameters, "messages", "conversations"}
         self.reserved |= {"self", "sanitize_control_tokens", "return_assistant_tokens_mask"}
+        self.reserved -= {"documents"}
+        self._nearest_effort: dict[str, str] = {}
         markup = {text for text in tokenizer.added if text.strip() and text in jinja}
         self.disguise_special = Disguise(tokenizer.special)
         self.disguise_markup = Disguise(tokenizer.special | markup)
@@ -66,6 +70,11 @@ class ChatTemplate:
         around = self._try([{"role": "user", "content": [parts[0], {"type": "image"}, parts[1]]}])
         marker = re.search(r"Px(<[^\s'\"]+>)Px", around)
         self.image_marker = marker[1] if marker else ""
+        self.takes_documents = "Dx" in self._try([_USER], documents=[_DOCUMENT])
+        self.takes_verbosity = self._try([_USER], verbosity="low") != self._try(
+            [_USER], verbosity="high"
+        )
+        self._nearest_effort = self._find_nearest_efforts()
         self.shows_reasoning = END_THINK in jinja or "reasoning_content" in jinja
 
         if call_format != "auto":
@@ -87,6 +96,9 @@ class ChatTemplate:
         add_header: bool = True,
         continue_last: bool = False,
     ) -> str:
+        variables = variables or {}
+        if isinstance(effort := variables.get("reasoning_effort"), str):
+            variables = variables | {"reasoning_effort": self._nearest_effort.get(effort, effort)}
         try:
             return self._apply(
                 messages,
@@ -95,7 +107,7 @@ class ChatTemplate:
                 tokenize=False,
                 add_generation_prompt=add_header,
                 continue_final_message=continue_last,
-                **(variables or {}),
+                **variables,
             )
         except jinja2.TemplateSyntaxError as error:
             raise TemplateRefusal(f"line {error.lineno}: {error.message}") from None
@@ -109,9 +121,19 @@ class ChatTemplate:
             return "closed"
         return "open" if end.endswith(THINK) else "optional" if self._marked else "unlikely"
 
-    def _try(self, messages: list[Any], tools: list[Any] | None = None) -> str:
+    def _find_nearest_efforts(self) -> dict[str, str]:
+        """For each level, the nearest one that the template does not refuse: of two, the higher."""
+        levels = get_args(Effort)
+        known = [n for n, name in enumerate(levels) if self._try([_USER], reasoning_effort=name)]
+        # `none` is no way to think a little.
+        return {
+            name: levels[min(known, key=lambda n: (n == 0 != at, abs(n - at), -n), default=at)]
+            for at, name in enumerate(levels)
+        }
+
+    def _try(self, messages: list[Any], tools: list[Any] | None = None, **variables: Any) -> str:
         try:
-            return self.render(messages, tools)
+            return self.render(messages, tools, variables)
         except TemplateRefusal:
             return ""
 
