@@ -5,6 +5,7 @@ import pytest
 import typer
 
 from baton_launcher.cli import app
+from baton_router.options import RouterOptions
 from tests.support.chart import CHART, LEAST, render, template, tool
 from tests.support.hub import COMMIT, hub
 from tests.support.servers import baton
@@ -90,6 +91,19 @@ def test_values_carry_json_to_the_processes_that_need_it():
 @pytest.mark.parametrize("flag", ["--hf_overrides.a=1", "--rope-scaling={}", "-tp=2"])
 def test_a_pool_cannot_change_the_fleets_settings_in_vllms_spelling(flag):
     assert template({"decode": {"args": [flag]}}, *LEAST).returncode != 0
+
+
+def test_stored_responses_have_the_routers_defaults_until_values_change_them():
+    def router_options(values):
+        name, *arguments = container(render(values), "router")["args"]
+        given = typer.main.get_command(app).commands[name].make_context(name, arguments).params
+        sizes = int(given["stored_response_ttl"]), int(given["max_stored_bytes"])
+        return given["store_responses"], *sizes
+
+    default = RouterOptions()
+    assert router_options({}) == (True, default.stored_response_ttl, default.max_stored_bytes)
+    changed = {"store": False, "ttlSeconds": 2_592_000, "maxMebibytes": 4096}
+    assert router_options({"responses": changed}) == (False, 2_592_000, 2**32)
 
 
 def test_all_processes_get_the_same_model(everything):

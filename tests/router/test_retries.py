@@ -4,8 +4,9 @@ import asyncio
 
 import pytest
 
-from baton.protocol.messages import Cancel, Generate, Started
-from baton_router.generation import GenerationError
+from baton.protocol.messages import Cancel, Generate, Sampling, Started
+from baton.protocol.tokens import pack
+from baton_router.generation import Delta, Generation, GenerationError, Progress
 from tests.router.scripted import read, routing, until
 
 pytestmark = pytest.mark.anyio
@@ -70,3 +71,29 @@ async def test_a_client_that_leaves_while_its_job_is_held_back_starts_nothing():
         await d2.expect(Cancel)
         d2.frozen = False
         assert await d2.hears_nothing(0.3)
+
+
+def inherited(fingerprint):
+    deltas = [Delta(0, [10], None, None), Delta(0, [11, 12], None, None)]
+    progress = Progress(deltas, fingerprint, cached_tokens=2)
+    return Generation("request", pack([1, 2, 3]), Sampling(max_tokens=9), progress=progress)
+
+
+async def test_a_reply_from_another_router_is_never_shed_and_goes_on_from_its_tokens():
+    async with routing("d", max_queued_requests=1) as (router, worker):
+        waiting = router.ask()
+        await worker.expect(Generate)
+        reply = await router.start(inherited(router.workers["d"].view.fingerprint))
+        job = (await worker.expect(Generate)).job
+        waiting.cancel()
+        assert (job.tokens, job.prompt_len) == (pack([1, 2, 3, 10, 11, 12]), 3)
+        worker.emit(job, 3, [13], "stop")
+        assert (await read(reply), reply.cached_tokens) == ([10, 11, 12, 13], 2)
+        assert router.metric("resumes_total", cause="lost_router") == 1
+
+
+async def test_a_reply_from_another_router_never_goes_on_with_other_weights():
+    async with routing("d", no_worker_timeout=0.05) as (router, _):
+        reply = await router.start(inherited(frozenset({("revision", "gone")})))
+        with pytest.raises(GenerationError, match="weights that this reply began on"):
+            await read(reply)

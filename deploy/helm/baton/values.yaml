@@ -116,10 +116,16 @@ planner:
   resources:
     requests: {cpu: 50m, memory: 256Mi}
 
+# The replies of /v1/responses, with their prompts, are kept in Redis: see docs/responses.md.
+responses:
+  store: true
+  ttlSeconds: 86400
+  maxMebibytes: 256  # Keep Redis's memory request above this.
+
 redis:
   image: redis:7.4-alpine
   resources:
-    requests: {cpu: 50m, memory: 64Mi}
+    requests: {cpu: 50m, memory: 384Mi}
   external:
     # A Secret whose key `url` is redis://... or rediss://USER:PASSWORD@HOST:PORT/DB. With it, the
     # chart runs no Redis. Give each release a database of its own.

@@ -30,6 +30,7 @@ from baton_router import admin
 from baton_router.api.app import create_app
 from baton_router.dispatch import Dispatcher
 from baton_router.membership import Membership
+from baton_router.stores.choice import open_store
 
 log = logging.getLogger(__name__)
 
@@ -108,7 +109,8 @@ class RouterReplica:
         dispatcher = Dispatcher(router.router)
         source = resolve(router.model, weights=False)
         dispatcher.fleet.identity = identify(source)
-        self._app = create_app(source, replace(router.api, served_model_name=names), dispatcher)
+        api = replace(router.api, served_model_name=names)
+        self._app = create_app(source, api, dispatcher, open_store(router.router))
         self._app.include_router(admin.routes(dispatcher))
         membership = Membership(router.router, dispatcher, _watch(roster))
         self._links = asyncio.create_task(membership.run())

@@ -25,7 +25,7 @@ from baton.protocol.messages import (
 )
 from baton_router.evacuation import RETRY_S, evacuate
 from baton_router.fleet import Fleet
-from baton_router.generation import Generation, GenerationError, Reply
+from baton_router.generation import Generation, GenerationError, Reply, ShuttingDown
 from baton_router.metrics import Metrics
 from baton_router.options import RouterOptions
 from baton_router.reply import ReplyQueue
@@ -267,7 +267,7 @@ class Dispatcher:
 
     def _fail_all(self) -> None:
         for sequence, _ in list(self.requests.live.values()):
-            self.requests.fail(sequence, GenerationError(503, "The server is shutting down.", 1))
+            self.requests.fail(sequence, ShuttingDown())
 
 
 def _target_drains(sequence: RoutedSequence) -> bool:

@@ -1,11 +1,30 @@
 """Where the HTTP API meets the fleet: tokens in, tokens out. Neither side knows the other."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 from baton.protocol.images import Image
 from baton.protocol.messages import Finish, Logprobs, Sampling
+
+
+@dataclass(slots=True)
+class Delta:
+    """The next tokens of one choice: in order, and each exactly once."""
+
+    choice: int  # p * n + k, for the k-th reply to the p-th generation
+    tokens: list[int]
+    logprobs: list[Logprobs] | None
+    finish: Finish | None
+
+
+@dataclass(frozen=True, slots=True)
+class Progress:
+    """How far another router got. The reply gives `deltas` again, and goes on from there."""
+
+    deltas: Sequence[Delta] = ()
+    fingerprint: frozenset[tuple[str, str]] | None = None
+    cached_tokens: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,16 +38,7 @@ class Generation:
     salt: str = ""
     hints: tuple[int, ...] = ()  # positions where the chat template will branch
     images: tuple[Image, ...] = ()
-
-
-@dataclass(slots=True)
-class Delta:
-    """The next tokens of one choice: in order, and each exactly once."""
-
-    choice: int  # p * n + k, for the k-th reply to the p-th generation
-    tokens: list[int]
-    logprobs: list[Logprobs] | None
-    finish: Finish | None
+    progress: Progress | None = None  # for one choice that was admitted earlier: it is never shed
 
 
 class GenerationError(Exception):
@@ -40,6 +50,13 @@ class GenerationError(Exception):
         self.retry_after_s = retry_after_s
 
 
+class ShuttingDown(GenerationError):
+    """The router's drain is over. Another router could go on with the generation."""
+
+    def __init__(self) -> None:
+        super().__init__(503, "The server is shutting down.", 1)
+
+
 class Reply(Protocol):
     """The generations of one request, of which the first has produced a token."""
 
@@ -48,6 +65,10 @@ class Reply(Protocol):
     cached_tokens: int  # of the prompts that have begun
     # By generation, from the prompt's second token on. They are here before its first Delta.
     prompt_logprobs: dict[int, list[Logprobs]]
+
+    @property
+    def fingerprint(self) -> frozenset[tuple[str, str]] | None:
+        """Of the weights that the first choice began on."""
 
     def __aiter__(self) -> AsyncIterator[Delta]:
         """Ends when every choice has finished or been stopped. May raise GenerationError."""

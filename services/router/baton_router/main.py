@@ -14,16 +14,17 @@ import uvicorn
 import uvloop
 from msgspec.structs import replace
 
-from baton.errors import SetupError
 from baton.loading.identity import identify
 from baton.loading.source import ModelSource, resolve
 from baton.options import ModelOptions
+from baton.protocol.listener import listen
 from baton_router import admin
 from baton_router.api.app import create_app
 from baton_router.api.options import ApiOptions
 from baton_router.dispatch import Dispatcher
 from baton_router.membership import Membership
 from baton_router.options import RouterOptions
+from baton_router.stores.choice import open_store
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +49,7 @@ def run(
     dispatcher = Dispatcher(router)
     membership = Membership(router, dispatcher)
     _raise_descriptor_limit()
-    with listener or _listen(router.host, router.port) as bound:
+    with listener or listen(router.host, router.port) as bound:
         source = resolve(model, weights=False)
         dispatcher.fleet.identity = identify(source)
         uvloop.run(_serve(source, api, dispatcher, membership, bound))
@@ -61,7 +62,7 @@ async def _serve(
     membership: Membership,
     listener: socket.socket,
 ) -> None:
-    app = create_app(source, api, dispatcher)
+    app = create_app(source, api, dispatcher, open_store(dispatcher.options))
     app.include_router(admin.routes(dispatcher))
     config = uvicorn.Config(
         app,
@@ -100,16 +101,6 @@ class _Server(uvicorn.Server):
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         self._dispatcher.drain()
         await super().shutdown(sockets)
-
-
-def _listen(host: str, port: int) -> socket.socket:
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    try:
-        return socket.create_server((host, port), family=family)
-    except OSError as error:
-        raise SetupError(
-            f"cannot listen on {host} port {port} ({error.strerror}): change --host or --port"
-        ) from None
 
 
 def _raise_descriptor_limit() -> None:

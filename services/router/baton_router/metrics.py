@@ -43,7 +43,7 @@ class Metrics:
         self.tpot = self._seconds("tpot", "A reply's mean time for each token after the first.")
 
         outcomes = ("completed", "cancelled", "shed", "invalid", "unavailable", "failed")
-        causes = ("lost_worker", "handoff", "draining", "slow_client")
+        causes = ("lost_worker", "lost_router", "handoff", "draining", "slow_client")
         ends = ("ok", "failed")
         self._requests = self._count("requests", "Requests that ended.", outcome=outcomes)
         self.placements = self._count("placements", "Plans made.", kind=("local", "handoff"))

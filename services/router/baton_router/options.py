@@ -50,3 +50,12 @@ class RouterOptions(Struct, frozen=True, kw_only=True):
     drain_timeout: Annotated[
         float, Meta(ge=0, description="Seconds that running streams get to finish after SIGTERM.")
     ] = 60.0
+    store_responses: Annotated[
+        bool, Meta(description="Keep the replies of /v1/responses: in Redis, or else in memory.")
+    ] = True
+    stored_response_ttl: Annotated[
+        float, Meta(ge=1, le=2**31, description="Seconds that a stored response is kept.")
+    ] = 86400.0
+    max_stored_bytes: Annotated[
+        int, Meta(ge=2**16, description="Room for all stored responses. The oldest give way.")
+    ] = 2**28

@@ -6,7 +6,8 @@ from collections.abc import Callable
 from typing import Self
 
 from baton.protocol.messages import Logprobs, Output
-from baton_router.generation import Delta, GenerationError
+from baton_router.fleet import Fingerprint
+from baton_router.generation import Delta, GenerationError, Progress
 from baton_router.sequence import RoutedSequence
 from baton_router.turns import Turns
 
@@ -28,7 +29,8 @@ class ReplyQueue:
     ) -> None:
         self.decode_id = ""
         self.prefill_id: str | None = None
-        self.cached_tokens = 0
+        progress = sequences[0].generation.progress or Progress()
+        self.cached_tokens = progress.cached_tokens
         self.prompt_logprobs: dict[int, list[Logprobs]] = {}
         self.turns = Turns(sequences)
         self._begun: set[int] = set()  # the prompts that `cached_tokens` counts
@@ -41,14 +43,19 @@ class ReplyQueue:
         self._paused: list[RoutedSequence] = []
         self._end, self._resume = end, resume
         self._closed: Callable[[ReplyQueue, str], None] | None = closed
+        self._inherited = deque(progress.deltas)
         self._deltas: deque[Delta] = deque()
         self._unread = 0
         self._error: GenerationError | None = None
         self._waiter: asyncio.Future[None] | None = None
 
+    @property
+    def fingerprint(self) -> Fingerprint | None:
+        return self._first.fingerprint
+
     def begin(self, sequence: RoutedSequence, cached_tokens: int) -> bool:
         """A prefill has begun. Says whether it is the one that counts for its prompt."""
-        if sequence.choice or sequence.prompt in self._begun:
+        if sequence.choice or sequence.inherited or sequence.prompt in self._begun:
             return False
         self._begun.add(sequence.prompt)
         self.cached_tokens += cached_tokens
@@ -88,6 +95,8 @@ class ReplyQueue:
         return self
 
     async def __anext__(self) -> Delta:
+        if self._inherited:
+            return self._inherited.popleft()
         while not self._deltas:
             while self._paused:
                 if (sequence := self._paused.pop()).index in self._running:

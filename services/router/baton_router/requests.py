@@ -58,7 +58,8 @@ class Requests:
 
     def admit(self, *generations: Generation) -> ReplyQueue:
         """A request is admitted whole or not at all, however many choices it has."""
-        self.check_room()
+        if generations[0].progress is None:
+            self.check_room()
         choices = [generation for generation in generations for _ in range(generation.n)]
         group = secrets.token_hex(8) if len(choices) > 1 else ""
         sequences = [
@@ -68,6 +69,9 @@ class Requests:
         reply = ReplyQueue(sequences, self.end, self.restart, partial(self._closed, sequences))
         for sequence in sequences:
             self.live[sequence.id] = (sequence, reply)
+            if sequence.inherited:
+                sequence.first_token_at = sequence.last_token_at = monotonic()
+                self._metrics.resumes.labels("lost_router").inc()
         try:
             self._place_next(reply)
         except BaseException:
@@ -102,7 +106,7 @@ class Requests:
         self.live.pop(sequence.id)[1].turns.end(sequence)
         if deadline := self._parked.pop(sequence, None):
             deadline.cancel()
-        if len(sequence.generated) > 1:
+        if len(sequence.generated) > 1 and not sequence.inherited:
             decoding_s = sequence.last_token_at - sequence.first_token_at
             self._metrics.tpot.observe(decoding_s / (len(sequence.generated) - 1))
 
@@ -176,7 +180,7 @@ class Requests:
             None if placement.decode is placement.prefill else self._workers[placement.decode.id]
         )
         self._metrics.placements.labels("handoff" if target else "local").inc()
-        if first.index == 0 and not first.generated:
+        if first.index == 0 and len(first.generated) == first.inherited:
             reply = self.live[first.id][1]
             reply.decode_id, reply.prefill_id = (
                 placement.decode.id,
@@ -214,7 +218,7 @@ class Requests:
         line = f"{outcome}: {prompt_tokens} tokens in ({reply.cached_tokens} cached)"
         if first.generated:
             generated = sum(len(sequence.generated) for sequence in sequences)
-            ttft_ms = (first.first_token_at - first.queued_at) * 1e3
+            ttft_ms = max(first.first_token_at - first.queued_at, 0) * 1e3
             workers = " and ".join(filter(None, (reply.prefill_id, reply.decode_id)))
             line += f", {generated} out, the first after {ttft_ms:.0f} ms, on {workers}"
         first.log(line)

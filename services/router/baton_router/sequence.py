@@ -18,7 +18,7 @@ from baton.protocol.messages import Cancel, Command, Job, Migrate, Output
 from baton.protocol.tokens import count
 from baton_router import features
 from baton_router.fleet import Fingerprint, WorkerView
-from baton_router.generation import Generation
+from baton_router.generation import Generation, Progress
 
 log = logging.getLogger(__name__)
 
@@ -46,10 +46,13 @@ class RoutedSequence:
         self.index = index  # among the choices of all the request's prompts
         self.prompt, self.choice = divmod(index, generation.n)
         self.group = group
-        self.prompt_len = self.position = count(generation.prompt)
-        self.generated = array("i")
+        progress = generation.progress or Progress()
+        self.generated = array("i", (token for delta in progress.deltas for token in delta.tokens))
+        self.inherited = len(self.generated)  # from another router
+        self.prompt_len = count(generation.prompt)
+        self.position = self.prompt_len + self.inherited
         self.scores_prompt = self.choice == 0 and generation.sampling.prompt_logprobs is not None
-        self.fingerprint: Fingerprint | None = None
+        self.fingerprint: Fingerprint | None = progress.fingerprint
         self.may_hand_off = True
         self.losses = 0  # of workers that it may have crashed
         self.excused = False  # it has outlived a worker that had not begun it: see `blame`

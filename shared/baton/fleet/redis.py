@@ -62,12 +62,12 @@ async def watch(url: str) -> AsyncGenerator[set[str] | None, None]:
             await _pause()
 
 
-def connect(url: str) -> Redis:
+def connect(url: str, text: bool = True) -> Redis:
     """A client, which dials on first use. Raises SetupError for a URL that is not Redis's."""
     try:
         return Redis.from_url(
             url,
-            decode_responses=True,
+            decode_responses=text,
             socket_timeout=TIMEOUT_S,
             socket_connect_timeout=TIMEOUT_S,
             retry=Retry(NoBackoff(), 1),
@@ -79,10 +79,14 @@ def connect(url: str) -> Redis:
         ) from None
 
 
-async def _pause() -> None:
-    # redis-py waits with `asyncio.wait_for`, which before Python 3.12 can swallow a cancellation.
+def raise_if_cancelled() -> None:
+    """redis-py waits with `asyncio.wait_for`, which before Python 3.12 can swallow one."""
     if (task := asyncio.current_task()) and task.cancelling():
         raise asyncio.CancelledError
+
+
+async def _pause() -> None:
+    raise_if_cancelled()
     await asyncio.sleep(PERIOD_S)
 
 

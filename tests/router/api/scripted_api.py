@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import socket
 import threading
 
@@ -17,9 +18,12 @@ from baton.protocol.tokens import unpack
 from baton_router.api.app import create_app
 from baton_router.api.options import ApiOptions
 from baton_router.generation import Delta
+from baton_router.stores.memory import MemoryStore
 from baton_router.text.tokenizer import Tokenizer
 from tests.support.checkpoints import END_OF_TURN
 from tests.support.servers import wait_until
+
+_OWN_STORE = object()
 
 
 def scored(token):
@@ -29,6 +33,7 @@ def scored(token):
 
 class ScriptedReply:
     decode_id, prefill_id, cached_tokens = "decode-1", "prefill-1", 1
+    fingerprint = frozenset({("revision", "a")})
 
     def __init__(self, generations, backend):
         self.generations, self.backend = generations, backend
@@ -42,7 +47,13 @@ class ScriptedReply:
     async def __aiter__(self):
         backend, sampling = self.backend, self.generations[0].sampling
         tokens = backend.tokens[: sampling.max_tokens]
-        for start in range(0, len(tokens), backend.tokens_per_delta):
+        progress, done = self.generations[0].progress, 0
+        for delta in progress.deltas if progress else ():
+            done += len(delta.tokens)
+            yield delta
+        for start in range(done, len(tokens), backend.tokens_per_delta):
+            while start >= backend.pause_at:
+                await asyncio.sleep(0.01)
             part = tokens[start : start + backend.tokens_per_delta]
             finish = None
             if start + len(part) == len(tokens):
@@ -72,7 +83,7 @@ class ScriptedBackend:
         self.ready, self.max_model_len = True, None
         self.replies, self.waiting = [], 0
         self.tokens_per_delta, self.fail_at_end = 1, None
-        self.no_room = None
+        self.no_room, self.pause_at = None, math.inf
         self.ignored_fields = 0
         self.before_start = None  # a coroutine function of the generation
         self.say("Hello")
@@ -130,10 +141,12 @@ def anthropic_client(url, key="none"):
 
 
 @contextlib.contextmanager
-def scripted_api(folder, extend=None, **options):
+def scripted_api(folder, extend=None, store=_OWN_STORE, **options):
+    store = MemoryStore(2**26, 600) if store is _OWN_STORE else store
     backend = ScriptedBackend(Tokenizer(folder))
     source = resolve(ModelOptions(model=str(folder)), weights=False)
-    app = create_app(source, ApiOptions(served_model_name=("m", "org/alias"), **options), backend)
+    options = ApiOptions(served_model_name=("m", "org/alias"), **options)
+    app = create_app(source, options, backend, store)
     if extend:
         extend(app)
     config = uvicorn.Config(app, log_config=None, proxy_headers=False, timeout_graceful_shutdown=1)

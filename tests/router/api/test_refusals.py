@@ -118,7 +118,7 @@ RESPONSES = [
     ("prompt", {"prompt": {"id": "pmpt_1"}}),
     ("include[0]", {"include": ["message.output_text.logprobs"]}),
     ("input[0].role", {"input": [{"content": "Hi"}]}),
-    ("input[0].type", {"input": [{"type": "item_reference", "id": "1"}]}),
+    ("input[0].type", {"input": [{"type": "computer_call", "id": "1"}]}),
     ("tools[0].type", {"tools": [{"type": "file_search"}]}),
 ]
 CASES = [

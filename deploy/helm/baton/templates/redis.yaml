@@ -1,6 +1,7 @@
 {{- if not .Values.redis.external.urlSecret }}
 {{- $this := list . "redis" }}
-# It only lists the workers, which announce themselves every second. So it keeps nothing on disk.
+# It keeps nothing on disk: workers announce themselves every second, and a client can send its chat
+# again if a stored response is gone.
 apiVersion: apps/v1
 kind: Deployment
 metadata:

@@ -54,6 +54,11 @@ spec:
             {{- with .Values.defaultChatTemplateKwargs }}
             - {{ printf "--default-chat-template-kwargs=%s" (toJson .) | quote }}
             {{- end }}
+            {{- with .Values.responses }}
+            - --{{ if not .store }}no-{{ end }}store-responses
+            - --stored-response-ttl={{ int64 .ttlSeconds }}
+            - --max-stored-bytes={{ mul .maxMebibytes 1048576 }}
+            {{- end }}
             {{- range $router.args }}
             - {{ quote . }}
             {{- end }}

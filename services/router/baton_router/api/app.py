@@ -1,5 +1,6 @@
 """The HTTP application: its routes, their guard, and their OpenAPI document."""
 
+import re
 from collections.abc import Awaitable, Callable
 from functools import partial
 from http import HTTPStatus
@@ -26,24 +27,29 @@ from baton_router.api.messages import count_tokens, create_message
 from baton_router.api.messages_request import CountTokensRequest, MessagesRequest
 from baton_router.api.missing import why_missing
 from baton_router.api.options import ApiOptions
-from baton_router.api.responses import respond
 from baton_router.api.responses_request import ResponsesRequest
 from baton_router.api.served import Served
+from baton_router.api.stored.routes import Responses
 from baton_router.api.tokens import DetokenizeRequest, TokenizeRequest, detokenize, tokenize
 from baton_router.generation import Backend
+from baton_router.stores.store import Store
 
 
 class _Route(NamedTuple):
     path: str
-    handler: Callable[[Served, Exchange], Awaitable[None]]
-    body: type[Body] | None  # a route with a body takes POST, and the others GET
+    handler: Callable[[Any, Exchange], Awaitable[None]]
+    body: type[Body] | None
     summary: str
+    bodiless_method: str = "GET"
+
+    @property
+    def method(self) -> str:
+        return "POST" if self.body else self.bodiless_method
 
 
 _ROUTES = [
     _Route("/v1/completions", complete, CompletionRequest, "Continue a text"),
     _Route("/v1/chat/completions", chat, ChatRequest, "Reply to a chat"),
-    _Route("/v1/responses", respond, ResponsesRequest, "Reply to a chat, as OpenAI's Responses"),
     _Route("/v1/messages", create_message, MessagesRequest, "Reply to a chat, as Anthropic does"),
     _Route("/v1/messages/count_tokens", count_tokens, CountTokensRequest, "Count a chat's tokens"),
     _Route("/tokenize", tokenize, TokenizeRequest, "Turn a text or a chat into token ids"),
@@ -53,43 +59,56 @@ _ROUTES = [
     _Route("/health", status.health, None, "Whether the router is alive"),
     _Route("/ready", status.ready, None, "Whether a request could be served"),
 ]
+_RESPONSE = "/v1/responses/{response_id}"
+_RESPONSE_ROUTES = [
+    _Route("/v1/responses", Responses.create, ResponsesRequest, "Reply as OpenAI's Responses do"),
+    _Route(_RESPONSE, Responses.retrieve, None, "Get a stored response, or stream it"),
+    _Route(_RESPONSE, Responses.delete, None, "Delete a stored response", "DELETE"),
+    _Route(f"{_RESPONSE}/cancel", Responses.cancel, None, "Stop a background response", "POST"),
+    _Route(f"{_RESPONSE}/input_items", Responses.list_input_items, None, "List a response's input"),
+]
 
 
 class _App(FastAPI):
     def openapi(self) -> dict[str, Any]:
         """FastAPI describes only routes that use pydantic, so the others are added."""
         document = super().openapi()
-        bodies = [route.body for route in _ROUTES if route.body]
+        routes = _ROUTES + _RESPONSE_ROUTES
+        bodies = [route.body for route in routes if route.body]
         references, schemas = msgspec.json.schema_components(
             bodies, ref_template="#/components/schemas/{name}"
         )
         document.setdefault("components", {}).setdefault("schemas", {}).update(schemas)
-        for route in _ROUTES:
+        for route in routes:
             responses = {"200": {"description": "Done"}, "default": {"description": "An error"}}
             operation: dict[str, Any] = {"summary": route.summary, "responses": responses}
             if route.body:
                 content = {"application/json": {"schema": references[bodies.index(route.body)]}}
                 operation["requestBody"] = {"required": True, "content": content}
-            if "{model" in route.path:
-                name = {"name": "model", "in": "path", "required": True}
+            if parameter := re.search(r"{(\w+)", route.path):
+                name = {"name": parameter[1], "in": "path", "required": True}
                 operation["parameters"] = [name | {"schema": {"type": "string"}}]
             path = route.path.replace(":path", "")
-            document["paths"][path] = {"post" if route.body else "get": operation}
+            document["paths"].setdefault(path, {})[route.method.lower()] = operation
         return document
 
 
-def create_app(source: ModelSource, options: ApiOptions, backend: Backend) -> FastAPI:
+def create_app(
+    source: ModelSource, options: ApiOptions, backend: Backend, store: Store | None = None
+) -> FastAPI:
     if "" in options.api_key or options.admin_key == "":
         raise SetupError(
             "A key is empty: give --api-key and --admin-key a value, or leave them out."
         )
     served = Served(source, options, backend)
-    # The pages that display the document would load scripts from elsewhere.
-    app = _App(title="Baton", docs_url=None, redoc_url=None)
     room = Room(options.max_held_bytes)
-    for route in _ROUTES:
-        endpoint = Endpoint(partial(route.handler, served), options, room)
-        app.routes.append(Route(route.path, endpoint, methods=["POST" if route.body else "GET"]))
+    responses = Responses(served, store, room)
+    # The pages that display the document would load scripts from elsewhere.
+    app = _App(title="Baton", docs_url=None, redoc_url=None, lifespan=responses.lifespan)
+    for context, routes in (served, _ROUTES), (responses, _RESPONSE_ROUTES):
+        for route in routes:
+            endpoint = Endpoint(partial(route.handler, context), options, room)
+            app.routes.append(Route(route.path, endpoint, methods=[route.method]))
     app.add_exception_handler(HTTPException, _refuse)
     app.add_exception_handler(RequestValidationError, _refuse)
     app.add_middleware(Guard, options=options)

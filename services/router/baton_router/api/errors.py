@@ -6,6 +6,7 @@ from typing import Any
 
 from baton.lanes import LaneFull
 from baton_router.generation import GenerationError
+from baton_router.stores.store import StoreUnavailable
 
 log = logging.getLogger(__name__)
 
@@ -61,6 +62,9 @@ def explain(error: Exception, request_id: str) -> ApiError:
         return error
     if isinstance(error, LaneFull):
         return overloaded(str(error))
+    if isinstance(error, StoreUnavailable):
+        problem = "Stored responses are out of reach, because Redis does not answer."
+        return ApiError(None, problem, 503, headers={"retry-after": "1"})
     if isinstance(error, GenerationError):
         wait = error.retry_after_s
         headers = {} if wait is None else {"retry-after": str(wait)}

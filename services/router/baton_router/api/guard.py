@@ -14,6 +14,7 @@ OPEN_PATHS = frozenset({"/health", "/ready", "/metrics"})
 
 # A proxy on this machine, or a web page in its browser, calls from loopback on another's behalf.
 _RELAYED = (b"forwarded", b"x-forwarded-for", b"x-real-ip", b"origin")
+_CALLER = "baton.caller"
 
 
 class Guard:
@@ -38,9 +39,13 @@ class Guard:
             if not _is_local(scope):
                 problem = "Admin routes answer only this machine: set --admin-key to allow others."
                 return ApiError(None, problem, 403)
-        if self._api_keys and not _shows(scope, self._api_keys):
-            return _unauthorized("API key")
-        return None
+        scope[_CALLER] = _shows(scope, self._api_keys)
+        return _unauthorized("API key") if self._api_keys and not scope[_CALLER] else None
+
+
+def caller(scope: Scope) -> bytes:
+    """The digest of the API key that let a request in. Empty on a server without keys."""
+    return bytes(scope[_CALLER])
 
 
 def _digest(key: bytes) -> bytes:
@@ -48,14 +53,16 @@ def _digest(key: bytes) -> bytes:
     return hashlib.sha256(key).digest()
 
 
-def _shows(scope: Scope, keys: list[bytes]) -> bool:
+def _shows(scope: Scope, keys: list[bytes]) -> bytes:
+    """The first of the keys that it shows, if any."""
     shown = []
     for name, value in scope["headers"]:
         if name == b"x-api-key":
             shown.append(_digest(value))
         elif name == b"authorization" and value[:7].lower() == b"bearer ":
             shown.append(_digest(value[7:].strip()))
-    return sum(hmac.compare_digest(given, key) for given in shown for key in keys) > 0
+    matches = [key for given in shown for key in keys if hmac.compare_digest(given, key)]
+    return matches[0] if matches else b""
 
 
 def _is_local(scope: Scope) -> bool:

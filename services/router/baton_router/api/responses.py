@@ -1,20 +1,15 @@
-"""POST /v1/responses."""
+"""A response of /v1/responses, and its events. They depend on no clock and no chance."""
 
 import itertools
-import secrets
-import time
-from functools import partial
+from collections.abc import AsyncGenerator
 from typing import Any
 
 from baton.protocol.messages import Sampling
 from baton_router.api.arguments import salvaged
-from baton_router.api.blocks import Block, Event, send_blocks
+from baton_router.api.blocks import Block, Event, block_events
 from baton_router.api.errors import ApiError
-from baton_router.api.exchange import Exchange
-from baton_router.api.prepare import prepare_chat
 from baton_router.api.responses_request import ResponsesRequest
-from baton_router.api.run import ChoiceOutput, Run, running
-from baton_router.api.served import Served
+from baton_router.api.run import ChoiceOutput, Run
 
 # By the kind of a block, or for a call by the type of its tool.
 _ID_PREFIXES = {
@@ -32,24 +27,17 @@ _TEXT_EVENTS = {
 }
 
 
-async def respond(served: Served, exchange: Exchange) -> None:
-    read = partial(served.read, exchange, ResponsesRequest)
-    body, prepared = await prepare_chat(read, served, exchange)
-    async with running(prepared, served, exchange) as run:
-        dialect = _Responses(body, prepared.generations[0].sampling, run)
-        await send_blocks(run, dialect, exchange, body.stream)
+class ResponseEvents:
+    _run: Run
 
-
-class _Responses:
-    def __init__(self, body: ResponsesRequest, sampling: Sampling, run: Run) -> None:
-        self._run = run
+    def __init__(self, body: ResponsesRequest, sampling: Sampling, id: str, created: int) -> None:
         self._numbers = itertools.count()
         self._output: list[Event] = []
         self._response: Event = {
-            "id": f"resp_{secrets.token_hex(16)}",
+            "id": id,
             "object": "response",
-            "created_at": int(time.time()),
-            "status": "in_progress",
+            "created_at": created,
+            "status": "queued" if body.background else "in_progress",
             "error": None,
             "incomplete_details": None,
             "model": body.model,
@@ -65,12 +53,27 @@ class _Responses:
             "truncation": body.truncation,
             "max_tool_calls": body.max_tool_calls,
             "metadata": body.metadata,
-            "store": False,
+            "store": body.store,
+            "background": body.background,
+            "previous_response_id": body.previous_response_id,
             "usage": None,
         }
 
+    def of(self, run: Run) -> AsyncGenerator[list[Event], None]:
+        self._run = run
+        return block_events(run, self, self._response["id"].removeprefix("resp_"))
+
+    def queued(self) -> list[Event]:
+        """What a background response says before it runs."""
+        return [self._event(name, response=self.whole()) for name in ("created", "queued")]
+
+    def not_stored(self) -> None:
+        self._response["store"] = False
+
     def opened(self) -> list[Event]:
-        return [self._event(name, response=self.whole()) for name in ("created", "in_progress")]
+        self._response["status"] = "in_progress"
+        names = ["in_progress"] if self._response["background"] else ["created", "in_progress"]
+        return [self._event(name, response=self.whole()) for name in names]
 
     def begun(self, block: Block) -> list[Event]:
         item = _item(block, "in_progress")
@@ -117,8 +120,8 @@ class _Responses:
         return [self._event(status, response=self.whole())]
 
     def failed(self, error: ApiError) -> list[Event]:
-        code = "server_error" if error.status >= 500 else "invalid_prompt"
-        self._response |= {"status": "failed", "error": {"code": code, "message": str(error)}}
+        self.not_stored()
+        self._response |= {"status": "failed", "error": failure(error)}
         return [self._event("failed", response=self.whole())]
 
     def whole(self) -> Event:
@@ -133,6 +136,11 @@ class _Responses:
         if event.startswith("output_text"):
             fields["logprobs"] = []
         return self._event(event, item_id=_item_id(block), output_index=block.index, **fields)
+
+
+def failure(error: ApiError) -> dict[str, str]:
+    code = "server_error" if error.status >= 500 else "invalid_prompt"
+    return {"code": "rate_limit_exceeded" if error.status == 429 else code, "message": str(error)}
 
 
 def _kind(block: Block) -> str:

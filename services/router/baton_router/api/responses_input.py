@@ -54,9 +54,11 @@ class InputItem(Struct, kw_only=True):
             "additional_tools",
             "web_search_call",
             "image_generation_call",
+            "item_reference",
         ]
         | None
     ) = None
+    id: str | None = None
     role: Literal["system", "developer", "user", "assistant"] | None = None
     content: str | list[InputPart] | None = None
     summary: list[InputPart] | None = None
@@ -67,6 +69,11 @@ class InputItem(Struct, kw_only=True):
     input: str | None = None
     output: str | list[InputPart] | None = None
     tools: list[ResponsesTool] = []
+
+    @property
+    def is_reference(self) -> bool:
+        """To a stored item, which takes its place before `to_turns` sees it."""
+        return self.type == "item_reference" or bool(self.id and not (self.type or self.role))
 
 
 def to_turns(items: list[InputItem], toolbox: Toolbox, loader: Loader) -> list[Turn]:

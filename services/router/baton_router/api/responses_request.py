@@ -1,4 +1,4 @@
-"""The request of /v1/responses. Baton stores nothing, so `input` holds the whole chat."""
+"""The request of /v1/responses. `to_spec` needs the whole chat in `input`: see `stored.history`."""
 
 # msgspec copies an empty default for each instance.
 # ruff: noqa: RUF012
@@ -71,9 +71,7 @@ class ResponsesRequest(FormatBody, kw_only=True):
         "client_metadata",
     }
     NEUTRAL: ClassVar[dict[str, list[Any]]] = FormatBody.NEUTRAL | {
-        "background": [False],
         "top_logprobs": [0],
-        "previous_response_id": [None],
         "conversation": [],
         "prompt": [],
         "context_management": [[]],
@@ -82,6 +80,9 @@ class ResponsesRequest(FormatBody, kw_only=True):
     }
 
     input: str | list[InputItem]
+    store: bool = True
+    background: bool = False
+    previous_response_id: Annotated[str, Meta(max_length=256)] | None = None
     instructions: str | None = None
     max_output_tokens: Positive | None = None
     tools: list[ResponsesTool] = []

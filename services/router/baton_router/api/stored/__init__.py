@@ -1,0 +1,1 @@
+"""The routes under /v1/responses, and what lets a response outlive its request."""

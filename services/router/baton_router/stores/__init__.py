@@ -1,0 +1,1 @@
+"""Where responses are kept between requests. Nothing here knows what a response says."""
