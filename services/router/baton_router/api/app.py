@@ -27,6 +27,7 @@ from baton_router.api.messages import count_tokens, create_message
 from baton_router.api.messages_request import CountTokensRequest, MessagesRequest
 from baton_router.api.missing import why_missing
 from baton_router.api.options import ApiOptions
+from baton_router.api.pacing import Pacing
 from baton_router.api.responses_request import ResponsesRequest
 from baton_router.api.served import Served
 from baton_router.api.stored.routes import Responses
@@ -120,6 +121,7 @@ def create_app(
             allow_headers=["*"],
             expose_headers=["*"],
         )
+    app.add_middleware(Pacing)
     return app
 
 
