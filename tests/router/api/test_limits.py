@@ -85,7 +85,7 @@ def test_values_are_counted_past_any_text_wherever_it_is_sliced(monkeypatch, sli
     monkeypatch.setattr(body_module, "_SLICE_BYTES", slice_bytes)
     texts = ["".join(random.Random(seed).choices('\\\\"[{,é', k=9)) for seed in range(50)]
     data = json.dumps({"texts": texts, "numbers": [1, 2, 3]}).encode()
-    assert body_module._count_values(data, 10**9) == 16 * (50 + 2 + 3) + 49 + 1 + 2
+    assert body_module._count_values(data, 10**9) == 8 * (50 + 2 + 3) + 49 + 1 + 2
 
 
 def test_large_bodies_wait_in_a_short_queue_that_small_ones_are_not_in(small, monkeypatch):

@@ -19,7 +19,7 @@ Positive = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 Name = Annotated[str, Meta(min_length=1, max_length=256, pattern=r'^[^\s<>"\\]+$')]
 
 # Against a number, what it costs to build a string, an array or an object.
-_WEIGHT = 16
+_WEIGHT = 8
 _SLICE_BYTES = 2**18
 
 _AT_PATH = re.compile(r"(.*?)(?: - at (?:`key` in )?`\$([^`]*)`)?", re.DOTALL)

@@ -58,9 +58,9 @@ class ApiOptions(Struct, frozen=True, kw_only=True):
         int,
         Meta(
             ge=1,
-            description="Most JSON values in a body. A string, key, array or object counts as 16.",
+            description="Most JSON values in a body. A string, key, array or object counts as 8.",
         ),
-    ] = 5_000_000
+    ] = 2_500_000
     max_reply_bytes: Annotated[
         int, Meta(ge=1, description="Largest reply that is not streamed.")
     ] = 2**28
