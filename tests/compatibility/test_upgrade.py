@@ -8,6 +8,7 @@ import pytest
 
 from tests.chaos.streams import Stream, begin, prompt_of
 from tests.compatibility.checkout import RELEASE, unpack
+from tests.support.checkpoints import TOKEN_IDS
 from tests.support.reference import assert_matches
 from tests.support.servers import route, start_redis, start_worker
 
@@ -75,4 +76,30 @@ def test_streams_cross_between_versions_by_handoff_and_by_drain(
             assert_matches(folder, stream.body["prompt"], stream.tokens)
         assert counted(client, 'baton_migrations_total{outcome="ok"}') >= 1
         assert counted(client, "baton_resumes_total") == 0
+        client.assert_clean()
+
+
+def test_a_worker_of_the_release_skips_no_new_field(versions, qwen_folder):
+    opener, closer = TOKEN_IDS["<think>"], TOKEN_IDS["</think>"]
+    body = {"prompt": [7, opener], "max_tokens": 8, "temperature": 0, "return_token_ids": True}
+    body |= {"logit_bias": {7: 100}, "thinking_token_budget": 3}
+    with contextlib.ExitStack() as stack:
+        redis = ["--redis", stack.enter_context(start_redis()).url]
+        stack.enter_context(start_worker("decode", qwen_folder, *redis, env=versions["old"]))
+        client = stack.enter_context(route(qwen_folder, [], *redis, "--no-worker-timeout", 0.5))
+        client.process.wait_for(lambda: client.ready(1))
+
+        def ask(**fields):
+            reply = client.http.post("/v1/completions", json=body | fields).json()
+            return (
+                reply["error"]["message"] if "error" in reply else reply["choices"][0]["token_ids"]
+            )
+
+        assert "too old for bad_words" in ask(bad_words=["a"])
+        assert "too old for thinking_budget" in ask()
+        assert ask(logit_bias={closer: 100}) == [closer] * 8
+
+        stack.enter_context(start_worker("decode", qwen_folder, *redis))
+        client.process.wait_for(lambda: client.ready(2))
+        assert [ask() for _ in range(4)] == [[7, 7, 7, closer, 7, 7, 7, 7]] * 4
         client.assert_clean()

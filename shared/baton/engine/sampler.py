@@ -38,10 +38,14 @@ class Draw:
     def read(self) -> list[Sampled]:
         results = []
         for sequence, token in zip(self.sequences, self.tokens.tolist(), strict=True):
-            error = sequence.processor.error
-            if token == NOT_FINITE and not error:
-                error = "the model's logits are not finite, or the request allows no token"
-            results.append(Sampled([token], error=error))
+            processor = sequence.processor
+            result = Sampled([token], error=processor.error)
+            if token == NOT_FINITE and not result.error:
+                result.error = "the model's logits are not finite, or the request allows no token"
+                if processor.allowed or processor.bad_words:
+                    result.error = "allowed_token_ids or bad_words leave no token to go on with"
+                    result.bad_request = True
+            results.append(result)
         if self.scores:
             for row, logprobs in zip(self.scored_rows, self.scores.read(), strict=True):
                 wanted = self.sequences[row].job.sampling.logprobs

@@ -287,7 +287,7 @@ class Scheduler:
             sequence.computed = length
             if sampled.error:
                 sequence.spoiled = True
-                self.fail(sequence, sampled.error)
+                self.fail(sequence, sampled.error, sampled.bad_request)
             elif length == len(sequence.tokens):
                 self._extend(sequence, sampled)
             if sequence.phase is not Phase.RUNNING:

@@ -82,3 +82,4 @@ class Sampled:
     tokens: list[int]
     logprobs: list[Logprobs] | None = None
     error: str | None = None
+    bad_request: bool = False  # the error is the request's own fault

@@ -58,6 +58,12 @@ def test_the_model_sees_what_there_is_of_a_broken_call(api, arguments, shown):
     assert xml_call("weather", **shown) in prompt(api, RESPONSES, [*HI, call])
 
 
+def test_only_a_system_message_may_lack_its_content(api):
+    assert prompt(api, MESSAGES, [*HI, {"role": "system"}]) == prompt(api, MESSAGES, HI)
+    for role in "user", "system":
+        assert post(api, MESSAGES, [{"role": role}]).status_code == 400
+
+
 def file_part(route, data):
     encoded = base64.b64encode(data).decode()
     file = {"filename": "Ferries", "file_data": f"data:text/plain;base64,{encoded}"}

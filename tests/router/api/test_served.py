@@ -71,6 +71,35 @@ def test_a_tool_history_is_served_whatever_its_arguments(client, arguments):
     assert client.chat.completions.create(**fields).usage.completion_tokens == 1
 
 
+def test_a_thinking_budget_holds_across_a_handoff_and_the_format_follows(server):
+    schema = {"type": "json_schema", "json_schema": {"schema": {"const": 7}}}
+    body = {"messages": HI, "thinking_token_budget": 6, "response_format": schema, "n": 2}
+    body |= {
+        "allowed_token_ids": [*range(94), END_OF_TEXT, END_OF_TURN, TOKEN_IDS["</think>"]],
+        "seed": 1,
+    }
+    body |= {"logit_bias": {TOKEN_IDS["</think>"]: -100}, "bad_words": ["x"], "max_tokens": 30}
+    response = server.http.post("/v1/chat/completions", json=body | {"return_token_ids": True})
+    assert response.raise_for_status().headers["x-baton-prefill"]
+    for choice in response.json()["choices"]:
+        assert choice["token_ids"].index(TOKEN_IDS["</think>"]) == 6
+        assert max(choice["token_ids"][:6]) < 94 and choice["message"]["content"] == "7"
+
+    response = server.http.post("/v1/chat/completions", json=body | {"bad_words": ["7"]})
+    assert response.status_code == 400 and "leave no token" in response.text
+
+
+def test_prompt_logprobs_are_those_that_transformers_gives(server, qwen_folder):
+    body = {"messages": HI, "prompt_logprobs": 2, "max_tokens": 1, "return_token_ids": True}
+    reply = server.http.post("/v1/chat/completions", json=body | {"novel": 1}).json()
+    prompt, scores = reply["prompt_token_ids"], reply["prompt_logprobs"]
+    own = [each[str(token)] for token, each in zip(prompt[1:], scores[1:], strict=True)]
+    expected = list(score(qwen_folder, prompt[:1], prompt[1:]))
+    assert [each["logprob"] for each in own] == pytest.approx(expected, abs=1e-3)
+    assert all(each["rank"] >= 1 for each in own)
+    assert "baton_ignored_fields_total 1.0" in server.http.get("/metrics").text
+
+
 def test_several_calls_stream_with_their_indices_and_the_same_json_as_unstreamed(client):
     fields = {"model": "m", "messages": HI, "tools": [WEATHER], "tool_choice": "required"}
     fields |= {"logit_bias": BRIEF | NO_END, "seed": 1, "n": 2, "max_tokens": 160}

@@ -190,6 +190,12 @@ def test_a_tool_that_claude_code_refers_to_is_shown_once_where_it_is_found(api):
     assert "The forecast." in api.backend.prompt  # since nothing could find it
 
 
+def test_the_model_sees_a_tools_example_inputs(api):
+    tool = test_messages.TOOLS[0] | {"input_examples": [{"city": "Tromsø"}]}
+    test_messages.whole(api, tools=[tool])
+    assert "Tromsø" in api.backend.prompt
+
+
 def test_a_system_message_can_add_and_remove_tools(api):
     added = {"type": "tool_definition", "definition": {"name": "tides", "input_schema": {}}}
     changes = [

@@ -1,16 +1,15 @@
 """The content blocks and tools of Anthropic's /v1/messages, as the turns and tools of a chat."""
 
-# msgspec copies an empty default for each instance.
-
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from baton_router.api.arguments import call_arguments
+from baton_router.api.arguments import call_arguments, check_depth
 from baton_router.api.body import Loader, Name, unsupported
 from baton_router.api.documents import document, file_text
 from baton_router.api.errors import ApiError
+from baton_router.api.exchange import encode
 from baton_router.api.toolbox import Toolbox, function_tool
 from baton_router.text.chat import Call, ImagePart, Turn
 
@@ -24,6 +23,7 @@ class CustomTool(Struct, kw_only=True):
     name: Name
     description: str | None = None
     input_schema: dict[str, Any] | None = None
+    input_examples: list[dict[str, Any]] | None = None
     strict: bool | None = None
     defer_loading: bool | None = None
 
@@ -122,7 +122,7 @@ Dropped = RedactedThinking | ServerToolUse | HostedResult
 
 class InputMessage(Struct):
     role: Literal["user", "assistant", "system"]
-    content: str | list[Shown | Thinking | ToolUse | ToolResult | Dropped] = []
+    content: str | list[Shown | Thinking | ToolUse | ToolResult | Dropped] | None = None
 
 
 def declare(tools: list[CustomTool], toolbox: Toolbox) -> None:
@@ -141,12 +141,22 @@ def _add(tool: CustomTool, at: str, toolbox: Toolbox, deferred: bool) -> None:
     elif tool.input_schema is None:
         raise ApiError(f"{at}.input_schema", "this field is required.")
     else:
-        function = function_tool(tool.name, tool.description, tool.input_schema, tool.strict)
+        description = tool.description
+        if examples := tool.input_examples:
+            check_depth(f"{at}.input_examples", examples)
+            description = (
+                f"{description or ''}\nExample inputs: {encode(examples).decode()}".strip()
+            )
+        function = function_tool(tool.name, description, tool.input_schema, tool.strict)
         toolbox.add(function, at, deferred=deferred)
 
 
 def to_turns(message: InputMessage, at: str, toolbox: Toolbox, loader: Loader) -> list[Turn]:
     """The results of tools come inside a user's message, but each is a turn of its own."""
+    if message.content is None:
+        if message.role != "system":  # whose message may hold only settings
+            raise ApiError(f"{at}.content", "this field is required.")
+        return []
     if isinstance(message.content, str):
         return [Turn(message.role, [message.content])]
     own = Turn(message.role)

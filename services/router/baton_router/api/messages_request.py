@@ -85,7 +85,7 @@ class CountTokensRequest(SamplingBody, kw_only=True):
         }
         if self.output_config and self.output_config.effort:
             variables["reasoning_effort"] = self.output_config.effort
-        last = turns[-1]
+        last = turns[-1] if turns else Turn("system")
         if last.role == "assistant" and not any(last.parts) and not last.calls:
             turns.pop()
         prefilled = last.role == "assistant" and any(last.parts) and not last.calls
