@@ -107,6 +107,7 @@ def test_schemas_of_other_dialects_are_enforced(accepts, schema, right, wrong):
         (STRING | {"pattern": r"\p{Nothing}"}, "in your own code"),
         (STRING | {"pattern": "a(b"}, "in your own code"),
         ({"$ref": "#/$defs/missing"}, "under `$defs`"),
+        ({"propertyNames": {"$ref": "#"}}, "`patternProperties`"),
         ({"type": "datetime"}, "JSON's types"),
         ({"if": STRING, "then": STRING}, "`anyOf`"),
         ({"type": "array", "items": {"oneOf": [STRING, STRING | {"maxLength": 3}]}}, "`anyOf`"),

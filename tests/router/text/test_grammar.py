@@ -8,6 +8,7 @@ from baton_router.text import trial
 from baton_router.text.calls import HERMES, LLAMA, XML
 from baton_router.text.dialect import Unenforceable
 from baton_router.text.grammar import ContentFormat, build
+from baton_router.text.lark import GrammarTooLarge
 from baton_router.text.parser import Parser, Syntax
 from baton_router.text.template import ChatTemplate
 from baton_router.text.tokenizer import Disguise
@@ -275,6 +276,19 @@ def test_a_grammar_with_a_syntax_error_is_refused():
     with pytest.raises(Unenforceable, match="not valid GBNF"):
         build({}, None, ContentFormat("grammar", "root ::= ("))
     assert trial.fault(build({}, None, ContentFormat("grammar", "start: missing")).lark)
+
+
+def test_references_that_loop_allow_anything_but_many_of_them_are_refused(monkeypatch):
+    monkeypatch.setattr("baton_router.text.lark._MOST_CHARS", 2**18)
+
+    def looping(count):
+        keys = {f"p{n}": {"$ref": "#/$defs/loop", "minLength": n} for n in range(count)}
+        schema = {"properties": keys, "$defs": {"loop": {"$ref": "#/$defs/loop"}}}
+        return build({}, Syntax("closed", XML, {"f": schema}), None, must_call=True)
+
+    assert "<parameter=p1>" in looping(2).lark
+    with pytest.raises(GrammarTooLarge):
+        looping(100)
 
 
 def test_a_bound_that_means_no_limit_compiles():

@@ -10,7 +10,6 @@ from baton_router.text.calls import HERMES, LLAMA, XML
 from baton_router.text.parser import Parser, Syntax
 from baton_router.text.scanner import Scanner
 from baton_router.text.stops import Stops
-from baton_router.text.xml_calls import XmlReader
 from tests.router.text.templates import xml_call
 
 STRING = {"type": "string"}
@@ -78,6 +77,7 @@ def parse(parts, calls=XML, reasoning="closed", truncated=False, stops=(), **syn
         ("items", '["one\ntwo\t", "\\d+\\x41\\u00e9",\n]', ["one\ntwo\t", "\\d+Aé"]),
         ("items", "('True', None, (1, 2,))", ["True", None, [1, 2]]),
         ("items", '"[1, 2]"', [1, 2]),
+        pytest.param("items", str(["ab", None] * 200), ["ab", None] * 200, id="long"),
         ("object", "{'fresh': True, brand : None}", {"fresh": True, "brand": None}),
         ("items", "['rye'.upper()]", "['rye'.upper()]"),
         ("items", "[1 + 1]", "[1 + 1]"),
@@ -224,26 +224,35 @@ def test_a_call_with_a_slip_is_read_as_it_was_meant(calls, text):
     assert calls_in(f"Hm.\n{text}\n", calls, reasoning="open") == ["Hm.", *call]
 
 
+def test_a_tag_that_names_no_parameter_ends_the_call_and_loses_no_text():
+    text = "<tool_call><function=g><parameter>1</parameter>"
+    assert calls_in(text) == ["g", {}, "<parameter>1</parameter>"]
+
+
 def test_text_after_a_call_that_lacks_its_closer_is_not_taken_into_its_value():
     text = f"<function=f>\n{TEXT}</function>\nAnd now:\n{xml_call('f', count=1)}"
     assert calls_in(text) == ["f", {"text": "a"}, "And now:", "f", {"count": 1}]
 
 
-def test_values_that_never_close_are_read_again_only_a_few_times():
-    class Counted(Scanner):
-        def consume(self, count):
-            consumed.append(count)
-            return super().consume(count)
+@pytest.mark.parametrize(
+    ("calls", "unit"),
+    [
+        (XML, xml_call("f", text="<parameter=x><function=x><tool_call>")),
+        (HERMES, '{"name": "f", "arguments": {"a":\n'),
+        (HERMES, '{"name": "f", "a":\n'),
+    ],
+)
+def test_a_model_that_repeats_a_slip_does_not_take_quadratic_time(monkeypatch, calls, unit):
+    def counted(self, count):
+        consumed.append(count)
+        return consume(self, count)
 
-    consumed, text = [], xml_call("f", text="<parameter=x>") * 300
-    scanner, reader = Counted(text), XmlReader(FUNCTIONS, enforced=False)
-    scanner.ended = True
-    while scanner.text:
-        scanner.text = scanner.text.removeprefix("<tool_call>")
-        list(reader.read_call(scanner, tagged=True))
-        scanner.text = scanner.text.removeprefix("\n</tool_call>")
-    assert scanner.pieces == [("call", "f"), ("arguments", '{"text": "<parameter=x>"}')] * 300
-    assert sum(consumed) < 10 * len(text)
+    consumed, consume, text = [], Scanner.consume, unit * 300
+    monkeypatch.setattr(Scanner, "consume", counted)
+    monkeypatch.setattr("baton_router.text.scanner._MOST_REREAD_CHARS", 100)
+    pieces = parse([text], calls, truncated=calls is HERMES)
+    assert pieces == [("content", text)] or pieces.count(("call", "f")) == 300
+    assert sum(consumed) < 8 * len(text)
 
 
 @settings(max_examples=200, derandomize=True, deadline=None)

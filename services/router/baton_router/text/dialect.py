@@ -15,6 +15,8 @@ _COUNTS = ("minLength", "maxLength", "minItems", "maxItems", "minProperties", "m
 _BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
 _ONE_SCHEMA = ("items", "additionalItems", "additionalProperties")
 _LISTS = ("allOf", "anyOf", "oneOf", "prefixItems", "items")
+_NESTING = {*_ONE_SCHEMA, *_LISTS, "properties", "patternProperties", "unevaluatedProperties"}
+_NESTING |= {"propertyNames", "not"}
 # Generators write their language's largest number for "no limit", and llguidance would unroll it.
 _UNREACHABLE_COUNT = 2**20
 _UNREACHABLE_BOUND = 2**63 - 1
@@ -177,9 +179,12 @@ class _Translation:
         """Rewrites the `propertyNames` of a map, which zod's records and pydantic's dicts have."""
         if isinstance(node, dict) and isinstance(node.get("$ref"), str):
             node = follow(node["$ref"], self._root)
-        names = self._schema(node, (*path, "propertyNames"))
-        asked = names.keys() - {"type"} if isinstance(names, dict) else set() if names else {""}
-        if not asked:
+        if node is True:
+            return
+        # A schema with others inside could lead back here.
+        is_flat = isinstance(node, dict) and not node.keys() & _NESTING
+        names = self._schema(node, (*path, "propertyNames")) if is_flat else {"not": {}}
+        if not (asked := names.keys() - {"type"}):
             return
         value, listed = result.get("additionalProperties", True), result.get("properties")
         if not listed and "patternProperties" not in result:

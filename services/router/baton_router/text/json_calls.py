@@ -32,7 +32,7 @@ def read_call(scanner: Scanner, functions: Functions, tagged: bool) -> Waits[boo
         return True
 
     # The keys come in another order, or the arguments are missing or a string: read it whole.
-    if not (yield from scanner.peek(_OTHER_HEAD)):
+    if not scanner.may_guess or not (yield from scanner.peek(_OTHER_HEAD)):
         return False
     _, text, pieces = yield from scanner.attempt(read_arguments)
     call = loose_json.decode("".join(part for _, part in pieces), {})
@@ -43,7 +43,7 @@ def read_call(scanner: Scanner, functions: Functions, tagged: bool) -> Waits[boo
     elif tagged and not call.keys() & {"arguments", "parameters"}:
         arguments = {key: value for key, value in call.items() if key != "name"}
     if not name or not isinstance(arguments, dict):
-        scanner.text = text + scanner.text
+        scanner.unread(text)
         return False
     scanner.emit("call", name)
     scanner.emit("arguments", loose_json.dump(arguments))

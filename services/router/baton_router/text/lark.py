@@ -31,10 +31,14 @@ class Lark:
 
     def define(self, name: str, body: str) -> str:
         self.lines.append(f"{name}: {body}")
-        self._chars += len(self.lines[-1])
+        self.spend(len(self.lines[-1]))
+        return name
+
+    def spend(self, chars: int) -> None:
+        """Counts towards the size limit. So may work that writes little."""
+        self._chars += chars
         if self._chars > _MOST_CHARS:
             raise GrammarTooLarge
-        return name
 
     def rule(self, *options: str) -> str:
         return self.define(self.name(), " | ".join(options))

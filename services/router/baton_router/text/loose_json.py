@@ -14,6 +14,7 @@ _BRACKETS = {"{": "}", "[": "]", "(": "]"}
 _WORDS = {"True": "true", "False": "false", "None": "null"}
 _WORD = r"""([^\s{}\[\]()"',:<]+)(\s*:|\s+[^\s:]|[{}\[\]()"',<])"""
 _IN_STRING = ('"', "'", "\\", *map(chr, range(32)))
+_SLICE_CHARS = 1024
 _ESCAPE = r"""\\(?:["\\/bfnrt']|u[0-9a-fA-F]{4}|x[0-9a-fA-F]{2})"""
 
 
@@ -73,10 +74,14 @@ def _string(scanner: Scanner, sink: Sink) -> Waits[bool]:
 
 def load(text: str) -> Any:
     """The array or object that is all of `text`, or None."""
-    scanner, parts = Scanner(text), list[str]()
-    scanner.ended = True
-    if text[:1] in _BRACKETS:
-        next(read(scanner, parts.append), None)
+    if text[:1] not in _BRACKETS:
+        return None
+    scanner, parts = Scanner(), list[str]()
+    steps = read(scanner, parts.append)
+    for start in range(0, len(text), _SLICE_CHARS):  # a scanner copies its text at every step
+        scanner.text += text[start : start + _SLICE_CHARS]
+        scanner.ended = start + _SLICE_CHARS >= len(text)
+        next(steps, None)
     return decode("".join(parts) + scanner.text)
 
 

@@ -23,6 +23,7 @@ Reasoning = Literal["open", "optional", "unlikely", "closed"]
 
 _OPENER = r"(<tool_call>(?:\s*<tool_call>)?(?:\s*```(?:json|xml)?)?)\s*(?:<function|\{)"
 _EXACT_OPENER = r"(<tool_call>)\n"
+_JSON_NAME = r"""\{\s*["']name["']\s*:\s*["']([^"'\n]{1,256})["']"""
 _CLOSER = r"[\s}`]*</tool_call>"
 _STRAY_CLOSER = r"</(?:tool_call|function)>"
 
@@ -167,10 +168,13 @@ class Parser:
             after = yield from inner.peek(r"""\s*(?:</?tool_call>|\{\s*["']name["'])""", True)
             return after is not None and not (after.partial and inner.truncated)
 
+        head = yield from scanner.peek(_JSON_NAME)
+        if not head or head[1] not in self._syntax.functions or not scanner.may_guess:
+            return False
         called, text, pieces = yield from scanner.attempt(read)
         for piece in pieces if called else ():
             scanner.emit(*piece)
-        scanner.text = ("" if called else text) + scanner.text
+        scanner.unread("" if called else text)
         return called
 
     def _between_calls(self, scanner: Scanner) -> Waits[None]:

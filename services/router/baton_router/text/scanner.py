@@ -19,13 +19,16 @@ Sink = Callable[[str], object]
 Kind = Literal["reasoning", "content", "call", "arguments"]
 Piece = tuple[Kind, str]
 
+_MOST_REREAD_CHARS = 2**16
+
 
 class Scanner:
-    def __init__(self, text: str = "") -> None:
-        self.text = text  # arrived and not yet consumed
+    def __init__(self) -> None:
+        self.text = ""  # arrived and not yet consumed
         self.ended = False
         self.truncated = False  # it was cut off, and did not end by the model's choice
         self.pieces: list[Piece] = []
+        self._reread = 0
 
     def emit(self, kind: Kind, text: str) -> None:
         if not text:
@@ -37,6 +40,15 @@ class Scanner:
     def consume(self, count: int) -> str:
         taken, self.text = self.text[:count], self.text[count:]
         return taken
+
+    def unread(self, text: str) -> None:
+        self.text = text + self.text
+        self._reread += len(text)
+
+    @property
+    def may_guess(self) -> bool:
+        """Whether to try a reading that may have to be taken back. Too many take quadratic time."""
+        return self._reread < _MOST_REREAD_CHARS
 
     def peek(self, pattern: str, or_end: bool = False) -> Waits[regex.Match | None]:
         """Match what comes next. More text must not be able to change a match that is complete.
@@ -89,6 +101,7 @@ class Scanner:
     def attempt(self, read: Callable[["Scanner"], Waits[T]]) -> Waits[tuple[T, str, list[Piece]]]:
         """Run `read` with nothing emitted. Returns its result, its text and its pieces."""
         inner = Scanner()
+        inner._reread = self._reread
         steps, texts, pieces = read(inner), list[str](), list[Piece]()
         while True:
             texts.append(self.consume(len(self.text)))
@@ -97,7 +110,7 @@ class Scanner:
             try:
                 next(steps)
             except StopIteration as stop:
-                self.text, text = inner.text, "".join(texts)
+                self.text, self._reread, text = inner.text, inner._reread, "".join(texts)
                 return stop.value, text[: len(text) - len(inner.text)], pieces + inner.pieces
             pieces += inner.pieces
             inner.pieces = []

@@ -7,7 +7,7 @@ Schema = dict[str, Any]
 Branch = tuple[Schema, ...]  # one alternative of a schema: all of these hold
 
 COMBINERS = frozenset({"$ref", "allOf", "anyOf", "oneOf"})
-_MOST_STEPS = 4096  # references may form a loop, and unions multiply
+MOST_STEPS = 4096  # references may form a loop, and unions multiply
 _TYPE_NAMES = {
     str: "string",
     bool: "boolean",
@@ -66,7 +66,7 @@ def branches(schema: Any, root: Schema) -> list[Branch] | None:
         known, unread = pending.pop()
         node = unread[0] if unread else None
         steps += len(node) * (len(known) + len(unread)) if isinstance(node, tuple) else 1
-        if steps + len(unread) > _MOST_STEPS:
+        if steps + len(unread) > MOST_STEPS:
             return None
         if not unread:
             found.append(known)

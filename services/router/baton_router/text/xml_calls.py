@@ -13,7 +13,7 @@ from baton_router.text.schema import Arguments, type_of
 
 VALUE_END = "\n</parameter>\n"  # under a grammar, nothing else ends a value
 
-_NAME = r"""(?:=| name=) *["']?([^<>\n]*?)["']? *(?<!/)>"""
+_NAME = r"""(?:=| name=) ?["']?([^<>\n]{0,256}?)["']? ?(?<!/)>"""
 _FUNCTION, _PARAMETER = f"<function{_NAME}", f"<parameter{_NAME}"
 _EXACT_FUNCTION, _EXACT_PARAMETER = r"<function=([^<>\n]+)>\n", r"<parameter=([^\n]*)>(?=\n)"
 _BODY = r"\s*(?:<parameter|</function>|</tool_call>|\{)"
@@ -34,18 +34,15 @@ _OPENS = {
     "<tool_call>": ("<tool_call>", "</tool_call>"),
 }
 _TAGS = tuple(lead + tag for key in _OPENS for tag in (key, _OPENS[key][1]) for lead in ("", "\n"))
-# Each time, the rest of the reply is read again. Without a limit that would take quadratic time.
-_MOST_REREADS = 8
 _NOT_JSON = object()
 
 
 class XmlReader:
-    """For one reply. `enforced` says that a grammar holds its calls to their exact form."""
+    """`enforced` says that a grammar holds the calls to their exact form."""
 
     def __init__(self, functions: Functions, enforced: bool) -> None:
         self._functions = functions
         self._enforced = enforced
-        self._rereads = 0
 
     def read_call(self, scanner: Scanner, tagged: bool) -> Waits[bool]:
         """Where no call comes next, it consumes and emits nothing."""
@@ -90,7 +87,8 @@ class XmlReader:
             return True
         if (yield from scanner.peek(r"\s*</tool_call>")):
             return True
-        if (yield from scanner.peek(r"\s*<(?:/function>|parameter[^<>\n]*>)", or_end=True)):
+        tag = yield from scanner.peek(r"\s*<(?:/function>|parameter[^<>\n]*>)", or_end=True)
+        if tag and tag.partial:  # the reply ends before or inside the next tag
             scanner.text = ""
             return not scanner.truncated
         return True
@@ -127,8 +125,7 @@ class XmlReader:
             (held.append if held else give)(text)
 
         def go_back(index: int) -> None:
-            self._rereads += 1
-            scanner.text = "".join(held[index:]) + scanner.text
+            scanner.unread("".join(held[index:]))
             del held[index:]
 
         while marker := (yield from scanner.until(_TAGS, sink)):
@@ -150,7 +147,7 @@ class XmlReader:
                 nested_end = None if is_own else nested_end
                 break
             may_end = begins_line or goes_on or (yield from scanner.peek(tag + _CLOSES))
-            if may_end and self._rereads >= _MOST_REREADS:
+            if may_end and not scanner.may_guess:
                 break
             if goes_on and is_own and nested_end is None and not opened["</function>"]:
                 nested_end = len(held)

@@ -8,6 +8,7 @@ from baton_router.text.dialect import Unenforceable
 from baton_router.text.lark import ANY, GrammarTooLarge, Lark, quote
 from baton_router.text.schema import (
     COMBINERS,
+    MOST_STEPS,
     Branch,
     Schema,
     branches,
@@ -66,6 +67,7 @@ class XmlArguments:
 
     def _branches(self, schema: Any) -> list[Branch]:
         found = branches(schema, self._root)
+        self._lark.spend(16 * (MOST_STEPS if found is None else sum(map(len, found))))
         if found is None and not self._lenient:
             raise GrammarTooLarge
         return [({"additionalProperties": True},)] if found is None else found
