@@ -1,42 +1,23 @@
-"""Third-party clients, unchanged, against a real server. `make test-clients` runs this file.
-
-Each is installed under .tools/clients. It sees the packages of .venv, so that torch is not
-downloaded again, but cannot change them.
-"""
+"""Third-party clients, unchanged, against a real server. `make test-clients` runs this file."""
 
 import json
 import os
 import subprocess
-import sys
-import sysconfig
 from pathlib import Path
 
 import pytest
 
+from tests.clients.installs import programs
 from tests.router.text import templates
 from tests.support.checkpoints import SMOLLM2
-from tests.support.servers import ROOT, serve
+from tests.support.servers import serve
 
 HERE = Path(__file__).parent
-REQUIREMENTS = {
-    "schemathesis": "schemathesis==4.32.5",
-    "langchain": "langchain-openai==1.8.11",
-    "lm_eval": "lm_eval[api,hf]==0.4.13",
-    "guidellm": "guidellm==0.8.1",
-}
 QUIET = {"HF_HUB_DISABLE_TELEMETRY": "1", "LANGSMITH_TRACING": "false", "DO_NOT_TRACK": "1"}
 
 
 def run(client, program, *arguments, cwd, env=None):
-    folder, requirement = ROOT / ".tools/clients" / client, REQUIREMENTS[client]
-    installed = folder / "installed"
-    if not installed.is_file() or installed.read_text() != requirement:
-        subprocess.run([sys.executable, "-m", "venv", folder], check=True)
-        (packages,) = folder.glob("lib/*/site-packages")
-        (packages / "baton-venv.pth").write_text(sysconfig.get_path("purelib"))
-        subprocess.run([folder / "bin/pip", "install", "--quiet", requirement], check=True)
-        installed.write_text(requirement)
-    command = [folder / "bin" / program, *map(str, arguments)]
+    command = [programs(client) / program, *map(str, arguments)]
     subprocess.run(command, cwd=cwd, env=os.environ | QUIET | (env or {}), check=True)
 
 
