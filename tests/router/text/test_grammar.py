@@ -168,14 +168,14 @@ def test_a_model_that_keeps_writing_tags_gets_only_valid_calls_through(
     compiled = LLMatcher(vocabulary, build(tokenizer.added, syntax, None, must_call).lark)
     texts = ["<think>", "</think>", "<tool_call>", "\n</tool_call>", "\n", " ", "1", "x>\n", "f>\n"]
     texts += ["<function=", "</function>", "<parameter=a>\n", "<parameter=b>\n", "</parameter>"]
-    texts += ["\n</parameter>\n", "\n<function=f>\n", "<|im_end|>"]
+    texts += ["\n</parameter>\n", "\n<function=f>\n", "</tool_call>", "<|im_end|>"]
     choices, rng, calls = [tokenizer.encode(text) for text in texts], random.Random(0), 0
     for _ in range(60):
         matcher, tokens = compiled.deep_copy(), []
         while END_OF_TURN not in tokens:
             fitting = [each for each in choices if matcher.validate_tokens(each) == len(each)]
-            step = rng.choice(fitting or [matcher.compute_ff_tokens()])
-            assert step and matcher.consume_tokens(step)
+            step = rng.choice(fitting or [[t] for t in range(256) if matcher.validate_tokens([t])])
+            assert matcher.consume_tokens(step)
             tokens += step
         pieces = Parser(syntax).end(tokenizer.decode(tokens[:-1]))
         arguments = [json.loads(text) for kind, text in pieces if kind == "arguments"]
@@ -183,6 +183,14 @@ def test_a_model_that_keeps_writing_tags_gets_only_valid_calls_through(
         assert all(each.keys() == {"a", "b"} and each["b"] == 1 for each in arguments)
         calls += len(arguments)
     assert calls
+
+
+def test_a_call_that_nothing_requires_may_be_cut_into_tokens_in_any_way(tokenizer, vocabulary):
+    grammar = build(tokenizer.added, Syntax("closed", XML, FUNCTIONS), None)
+    matcher = LLMatcher(vocabulary, grammar.lark)
+    letters = [token for char in "\n<function=weather>" for token in tokenizer.encode(char)]
+    for token in tokenizer.added["<tool_call>"], *letters:
+        assert matcher.compute_logit_bias()[token] and matcher.consume_token(token)
 
 
 def fits(holds, schema, **arguments):

@@ -71,7 +71,10 @@ def build(
             reasoning = lark.rule(*endings(text, ""))
         is_open = syntax.reasoning == "open"
         start = reasoning if is_open else f"{lark.marker(THINK)} {reasoning} | {start}"
-    return Grammar("\n".join([f"start: {start}", *lark.lines]), dialect)
+    # Where only one text can follow, llguidance allows only one way to cut it into tokens. A model
+    # that calls of its own accord keeps its own tokens, as it would with no strict tool.
+    head = ['%llguidance {"no_forcing": true}'] * is_free
+    return Grammar("\n".join([*head, f"start: {start}", *lark.lines]), dialect)
 
 
 def _content(lark: Lark, dialect: Dialect, form: ContentFormat) -> str:
