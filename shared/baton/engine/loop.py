@@ -38,6 +38,8 @@ class Engine:
         launch = self._in_flight = self.runner.forward(step) if step else None
         if previous:
             self._confirm(previous, attend)
+            if previous.step.chunks:
+                attend(0)  # first tokens leave at once
         if launch:
             self.runner.sample(launch)
             if not self.overlap:
@@ -47,7 +49,11 @@ class Engine:
 
     def _confirm(self, launch: Launch, attend: Callable[[float], None]) -> None:
         while not launch.done():
-            attend(POLL_S)
+            if launch.step.decodes:
+                attend(POLL_S)
+            else:  # a first token waits for it, and a timer may be late by a millisecond
+                attend(0)
+                time.sleep(0)
         step, now = launch.step, time.monotonic()
         seconds, self.busy_since = now - (self.busy_since or now), now
         self.rates.add(step.prefill_tokens, len(step.decodes), seconds)

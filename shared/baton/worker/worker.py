@@ -92,7 +92,9 @@ class Worker:
             # Only here: `attend` also runs while a planned step has yet to read its images.
             encoded = self.engine.runner.images.advance(self._scheduler, self._wake)
             if not stepped and not encoded:
-                self._attend(CHECK_S)
+                self._take_posts(CHECK_S)
+                if self._scheduler.waiting:
+                    self.engine.step(self._attend)  # which reports that the job came, and began
             self._attend(0)
         for sequence in list(self._scheduler.sequences.values()):
             self._give_back(sequence, "the worker's drain timed out")
@@ -237,15 +239,19 @@ class Worker:
 
     def _attend(self, seconds: float) -> None:
         """Act on what the other threads have posted. With `seconds`, only if something comes."""
+        if self._take_posts(seconds):
+            self._advance()
+
+    def _take_posts(self, seconds: float) -> bool:
         if seconds:
             try:
                 call = self._inbox.get(timeout=seconds)
             except queue.Empty:
-                return
+                return False
             call()
         for _ in range(self._inbox.qsize()):
             self._inbox.get()()
-        self._advance()
+        return True
 
     def _advance(self) -> None:
         if self.sender and self.receiver:
