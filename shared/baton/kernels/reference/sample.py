@@ -12,8 +12,8 @@ _LOW_32 = 0xFFFFFFFF
 def sample(logits: Tensor, batch: SampleBatch, newest: Tensor, out: Tensor) -> None:
     best, tokens = logits.max(-1)
     finite = best.isfinite()
-    if not batch.greedy:
-        rows = ((batch.temperature > 0) & finite).nonzero()[:, 0]
+    sampled = [] if batch.greedy else ((batch.temperature > 0) & finite).nonzero()[:, 0].split(8)
+    for rows in sampled:  # a few at a time, to stay in the processor's cache
         scaled = (logits[rows] - best[rows, None]) / batch.temperature[rows, None]
         floor = _floor(scaled, batch.top_k[rows], batch.top_p[rows], batch.min_p[rows])
         noise = gumbel(batch.key_low[rows], batch.key_high[rows], logits.shape[1])
