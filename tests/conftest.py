@@ -10,6 +10,8 @@ import pytest
 from tests.support import forking, interpreter
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+# Where FLA is installed, `transformers` would run its Triton kernels and not the plain reference.
+sys.modules["fla"] = None
 # OpenMP's threads spin while they wait, which is ruinous when many processes share few cores.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 if not Path("/dev/nvidiactl").exists():
@@ -19,7 +21,7 @@ if not Path("/dev/nvidiactl").exists():
     if sys.platform == "linux":
         forking.install()
 
-pytest_plugins = ["tests.support.checkpoints", "tests.support.servers"]
+pytest_plugins = ["tests.support.checkpoints", "tests.support.quantized", "tests.support.servers"]
 pytest.register_assert_rewrite("tests.support.reference")
 
 GPU_TESTS = Path(__file__).parent / "gpu"

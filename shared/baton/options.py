@@ -24,6 +24,14 @@ class ModelOptions(Struct, frozen=True, kw_only=True):
     language_model_only: Annotated[
         bool, Meta(description="Load no vision tower, and refuse images.")
     ] = False
+    quantization: Annotated[
+        Literal["fp8", "int4"] | None,
+        Meta(description="Quantize 16-bit weights as they load. A quantized model needs no flag."),
+    ] = None
+    kv_cache_dtype: Annotated[
+        Literal["auto", "fp8", "fp8_e4m3"],
+        Meta(description="Of the KV pages. `fp8` halves them, and `auto` is --dtype."),
+    ] = "auto"
 
     def __hash__(self) -> int:
         return hash(json.encode(self, order="sorted"))  # a dict has no hash of its own

@@ -25,10 +25,13 @@ class Reply:
 
 
 class Driver:
-    def __init__(self, folder, *, overlap=True, max_model_len=None, **options):
-        model = ModelOptions(model=str(folder), max_model_len=max_model_len)
+    def __init__(self, folder, *, overlap=True, **options):
+        own = {
+            name: options.pop(name) for name in ModelOptions.__struct_fields__ if name in options
+        }
+        model = ModelOptions(model=str(folder), **own)
         options = {"device": "cpu", "kv_cache_tokens": 8192, "state_slots": 32} | options
-        source = resolve(model, weights=True)
+        self.source = source = resolve(model, weights=True)
         self.group = RankGroup(EngineOptions(**options))
         self.engine = self.group.start_engine(source)
         self.engine.overlap = overlap

@@ -17,7 +17,7 @@ def test_handed_off_sequences_match_while_four_slots_are_reused_at_once(wide_qwe
     lengths = [1, 2, 40, 3000, *(draw.randrange(3, 300) for _ in range(196))]
     prompts = [random_prompt(length, seed) for seed, length in enumerate(lengths)]
     stops = list(range(300, 2048, 25))  # so that most replies end with a step in flight
-    flags = *SPLIT, "--state-slots", 4, "--max-num-batched-tokens", 1024
+    flags = *SPLIT, "--state-slots", 4, "--max-num-batched-tokens", 1024, "--kv-cache-tokens", 65536
     with serve(wide_qwen, *flags) as client, ThreadPoolExecutor(16) as pool:
 
         def complete(prompt):
@@ -35,6 +35,7 @@ def test_streams_migrate_with_steps_in_their_journals_and_resume_from_the_cache(
     wide_qwen, tmp_path
 ):
     flags = "--dtype", "bfloat16", "--max-num-seqs", 8, "--max-num-batched-tokens", 256
+    flags += "--kv-cache-tokens", 16384, "--state-slots", 32
     prompts = [random_prompt(40 + seed, seed) for seed in range(8)]
     with (
         start_faulty("decode", wide_qwen, *flags, folder=tmp_path / "leaving") as leaving,

@@ -10,6 +10,7 @@ from tests.support.servers import serve
 def test_replies_to_images_match(tmp_path):
     folder = build_seeing_qwen(tmp_path, **QWEN)
     flags = "--prefill", 0, "--dtype", "bfloat16", "--max-num-batched-tokens", 100
+    flags += "--kv-cache-tokens", 16384, "--state-slots", 32
     ours, theirs = [], []
     with serve(folder, *flags, "--max-num-seqs", 4) as client:
         for seed in range(3):

@@ -11,6 +11,9 @@ from baton.cache.memory import Memory
 from baton.engine.packer import Packer, measure, shape_for
 from baton.engine.pools import Pools
 from baton.kernels.interface import Norm, Normed
+from baton.kernels.matrix import Matrix
+from baton.loading.formats import rounded
+from baton.loading.schemes import WHOLE, Format
 from baton.protocol.messages import Job, Sampling
 from baton.protocol.tokens import pack
 from baton.scheduler.scheduler import Scheduler
@@ -30,16 +33,33 @@ def randn(*shape, dtype=DTYPE, scale=1.0):
     return (torch.randn(shape, device=DEVICE) * scale).to(dtype)
 
 
+# By name: (bits, rows and columns of a block).
+FORMATS = {"fp8 rows": (8, 1, WHOLE), "fp8 blocks": (8, 128, 128), "int4": (4, 1, 128)}
+FORMATS |= {"fp8 small blocks": (8, 64, 64), "int4 small groups": (4, 1, 32), "plain": None}
+
+
+def random_matrix(outputs, inputs, form="plain", scale=None):
+    """Its blocks differ in size, so that a scale from the wrong one shows."""
+    weights = randn(outputs, inputs, scale=scale or inputs**-0.5)
+    if not FORMATS[form]:
+        return Matrix(weights)
+    rows, columns = (torch.arange(size, device=DEVICE) // 32 for size in weights.shape)
+    weights *= 0.4 + (rows[:, None] // 4 * 2 + columns[None, :] // 4) % 5 * 0.3
+    shape = outputs, inputs
+    whole = rounded("", shape, Format(*FORMATS[form]), lambda *_: weights)
+    return whole.cut(*map(range, shape))
+
+
 def normed(values):
     return Normed(values, Norm(1 + randn(values.shape[1], dtype=torch.float32, scale=0.3), 1e-6))
 
 
-def assert_close(ours, reference, narrow=False):
+def assert_close(ours, reference, narrow=False, allowed=None):
     """By the norm of each row's error, so that one wrong row among many shows.
 
     In a `narrow` state, sums of 16 terms may nearly cancel: bf16 alone moves a row by up to 5%.
     """
-    allowed = (5e-2 if narrow else 1.5e-2) if ON_GPU else 1e-4
+    allowed = allowed or ((5e-2 if narrow else 1.5e-2) if ON_GPU else 1e-4)
     ours, reference = (each.float().reshape(len(each), -1) for each in (ours, reference))
     error = (ours - reference).norm(dim=1) / reference.norm(dim=1)
     assert error.max() < allowed, f"row {error.argmax()}: {error.max()}"

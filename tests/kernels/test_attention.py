@@ -13,15 +13,19 @@ from tests.kernels.harness import (
     randn,
 )
 
+THOROUGH = pytest.mark.thorough
 # (heads, kv_heads, head_dim, with Qwen3.5's norms, gate and partial rotation)
 SHAPES = [(4, 2, 32, True), (3, 1, 16, False)]
 if ON_GPU:
     SHAPES += [(16, 4, 256, True), (24, 4, 256, True), (32, 8, 128, False), (9, 3, 64, False)]
 
 
-@pytest.mark.parametrize("padded", [pytest.param(False, marks=pytest.mark.thorough), True])
+@pytest.mark.parametrize(
+    ("padded", "fp8"),
+    [(True, False), (True, True), *(pytest.param(False, fp8, marks=THOROUGH) for fp8 in (0, 1))],
+)
 @pytest.mark.parametrize(("heads", "kv_heads", "dim", "qwen"), SHAPES)
-def test_attention_matches_the_reference(heads, kv_heads, dim, qwen, padded):
+def test_attention_matches_the_reference(heads, kv_heads, dim, qwen, padded, fp8):
     from baton.kernels import cuda
 
     torch.manual_seed(0)
@@ -29,7 +33,9 @@ def test_attention_matches_the_reference(heads, kv_heads, dim, qwen, padded):
     rotation = torch.cat([angles.cos(), angles.sin()], dim=1)
     norms = [1 + randn(dim, dtype=torch.float32, scale=0.3) if qwen else None for _ in "qk"]
     spec = AttentionSpec(heads, kv_heads, dim, qwen, rotation, *norms, 1e-6, 1.0 if qwen else 0.7)
-    layout = attention_layout(kv_heads, dim, DTYPE_NAME)
+    if fp8:
+        spec.key_scale, spec.value_scale = 0.5, 0.03
+    layout = attention_layout(kv_heads, dim, "float8_e4m3fn" if fp8 else DTYPE_NAME)
     traffic = Traffic(layout, budget=3000 if ON_GPU else 150, pages=512)
     for number, length in enumerate((1, 63, 9000, 128, 700) if ON_GPU else (1, 63, 200)):
         traffic.add([number] * length, 3 + number)
@@ -40,4 +46,4 @@ def test_attention_matches_the_reference(heads, kv_heads, dim, qwen, padded):
             ops.attention(x, spec, pools.views["keys"][:, 1], pools.views["values"][:, 1], batch)
             for ops, pools in ((cuda, traffic.ours), (reference, traffic.theirs))
         )
-        assert_close(ours[:tokens], theirs[:tokens])
+        assert_close(ours[:tokens], theirs[:tokens], allowed=3e-2 if fp8 and ON_GPU else None)

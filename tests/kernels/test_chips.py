@@ -72,6 +72,7 @@ def pretend_to_have(capability):
     with patch.multiple(torch.cuda, is_available=lambda: True, get_device_properties=lambda: card):
         chip()  # which keeps its answer
     torch.cuda.synchronize = lambda: None
+    torch._scaled_mm = lambda *_, **__: None  # the meta device lacks it
     logprobs.download = lambda tensor: tensor  # a meta tensor has nothing to copy
 
 

@@ -1,3 +1,4 @@
+from dataclasses import replace
 from functools import lru_cache
 
 import pytest
@@ -5,8 +6,8 @@ import torch
 
 from baton.kernels import reference
 from baton.kernels.interface import ExpertsSpec, ExpertStack, Norm, Normed
-from baton.kernels.matrix import Matrix
-from tests.kernels.harness import DEVICE, DTYPE, ON_GPU, assert_close, normed, randn
+from baton.kernels.matrix import Matrix, stack
+from tests.kernels.harness import DEVICE, DTYPE, ON_GPU, assert_close, normed, randn, random_matrix
 
 # (hidden, inner, routed, per_token, shared, gated, a shared expert's width if it has its own)
 QWEN, GRANITE = (80, 48, 3, 2, 1, True), (32, 16, 3, 2, 2, False)
@@ -22,14 +23,14 @@ if ON_GPU:
 def make_spec(hidden, inner, routed, per_token, shared, gated, wide=None):
     router = randn(routed + (8 if ON_GPU else 1), hidden, scale=0.1 * hidden**-0.5)
 
-    def stack(first, count, inner):
+    def plain(first, count, inner):
         gate_up = randn(count, 2 * inner, hidden, scale=hidden**-0.5)
         down = randn(count, hidden, inner, scale=inner**-0.5)
         return ExpertStack(first, Matrix(gate_up), Matrix(down))
 
-    stacks = [stack(0, routed + shared, inner)]
+    stacks = [plain(0, routed + shared, inner)]
     if wide:
-        stacks = [stack(0, routed, inner), stack(routed, shared, wide)]
+        stacks = [plain(0, routed, inner), plain(routed, shared, wide)]
     return ExpertsSpec(routed, per_token, not wide, gated, router, stacks)
 
 
@@ -73,11 +74,16 @@ def test_padding_changes_no_bit_of_the_real_rows(rows):
     assert torch.equal(run(cuda, spec, x).values[:real], clean[:real])
 
 
-@pytest.mark.skipif(ON_GPU, reason="the real sizes above use these tiles")
-def test_the_tiles_for_many_rows_match_the_reference(monkeypatch):
+@pytest.mark.parametrize("form", ["fp8 rows", "fp8 blocks", "int4"])
+@pytest.mark.parametrize("rows", [1, 32, 200, 2000] if ON_GPU else [2])
+def test_quantized_experts_beside_a_plain_shared_one_match_the_reference(form, rows):
     from baton.kernels import cuda
 
-    monkeypatch.setattr(cuda.experts, "MANY_ROWS", 4)
-    spec = make_spec(*GRANITE)
-    x = decisive_rows(spec, 5)
-    assert_close(run(cuda, spec, x).values - x, run(reference, spec, x).values - x)
+    hidden, inner, routed = (2048, 512, 32) if ON_GPU else (256, 128, 3)
+    spec = make_spec(hidden, inner, routed, 2, 1, True, inner)
+    shapes = (2 * inner, hidden), (hidden, inner)
+    stacks = (stack([random_matrix(*shape, form) for _ in range(routed)]) for shape in shapes)
+    spec = replace(spec, stacks=[ExpertStack(0, *stacks), spec.stacks[1]])
+    x = decisive_rows(spec, rows)
+    ours, theirs = (run(ops, spec, x).values - x for ops in (cuda, reference))
+    assert_close(ours, theirs, allowed=7e-2 if "fp8" in form and rows > 256 else None)

@@ -53,15 +53,6 @@ def test_added_products_match_the_reference_and_repeat_exactly(cuda, rows, sizes
     assert torch.equal(first.values, second.values)
 
 
-def test_the_wide_swiglu_kernel_matches_the_reference(cuda, rows, sizes):
-    hidden, inner = sizes
-    x, weight = randn(3 * rows, hidden), randn(2 * inner, hidden, scale=hidden**-0.5)
-    out = torch.full_like(randn(3 * rows, inner), torch.nan)
-    cuda.wide_swiglu.wide_swiglu(x, weight, out)
-    gate, up = (x.float() @ weight.float().T).chunk(2, dim=1)
-    assert_close(out, torch.nn.functional.silu(gate) * up)
-
-
 def test_logits_match_the_reference(cuda, rows, sizes):
     if rows > 64 and not ON_GPU:
         pytest.skip("torch has out_dtype on a GPU only")

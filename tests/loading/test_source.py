@@ -137,7 +137,7 @@ def test_a_model_downloads_once_and_then_needs_no_hub(folder, tmp_path):
     ("fields", "message"),
     [
         ({"architectures": ["MambaForCausalLM"]}, "has the architecture MambaForCausalLM"),
-        ({"quantization_config": {"quant_method": "awq"}}, "is quantized with awq"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "is quantized with hqq"),
     ],
 )
 def test_a_model_is_refused_by_name_before_its_weights_download(folder, tmp_path, fields, message):

@@ -37,6 +37,14 @@ def score(folder, prompt, reply, dtype=torch.float32, device="cpu"):
 
 
 @torch.inference_mode()
+def logprobs_in(model, prompt, reply):
+    """The same from a model that is loaded already."""
+    tokens = torch.tensor([[*prompt, *reply[:-1]]], device=model.device)
+    logits = model(tokens, use_cache=False, logits_to_keep=len(reply)).logits[0]
+    return logits.float().log_softmax(-1).cpu()[range(len(reply)), list(reply)]
+
+
+@torch.inference_mode()
 def greedy(folder, prompt, count):
     """The next `count` tokens, going on past any end token."""
     output = load(folder).generate(

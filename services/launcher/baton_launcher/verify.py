@@ -1,6 +1,7 @@
 """`baton verify`: does a server compute what `transformers` computes from the same weights?
 
-It compares logprobs, since a server that has lost its state still writes fluent text.
+It compares logprobs, since a server that has lost its state still writes fluent text. A quantized
+server is judged against the weights that its own stand for.
 """
 
 import asyncio
@@ -15,6 +16,7 @@ from baton.loading.source import ModelSource, resolve
 from baton.options import EngineOptions, ModelOptions, WorkerOptions
 from baton_launcher.options import FleetOptions, LogOptions, VerifyOptions
 from baton_launcher.probes import TEXT, Findings, Probe, ask
+from baton_launcher.reference import Reference, compare
 from baton_launcher.roles import RouterService
 from baton_launcher.serve import prepare
 from baton_launcher.supervisor import Supervisor
@@ -61,13 +63,17 @@ def verify(
     answers, dtype = findings.answers, findings.dtype or engine.dtype
 
     log.info("Scoring %d answers with transformers on %s", len(answers), device)
-    exact = _distributions(source, answers, torch.float32, device)
+    reference = Reference(source, device)
+    exact = _distributions(source, answers, reference.load(torch.float32))
     verdict = _judge_float32(answers, exact)
     # Where the server's dtype is not known, meeting the stricter rule settles it.
-    if dtype != "float32" and not verdict.matches:
-        half = _half_dtype(source, dtype)
-        verdict = _judge_half(answers, exact, _distributions(source, answers, half, device), half)
+    if (dtype != "float32" or reference.fp8_pages) and not verdict.matches:
+        own = _own_dtype(source, dtype)
+        rounded = _distributions(source, answers, reference.load(own, rounding=True))
+        verdict = _judge_rounded(answers, exact, rounded, own)
     _report(answers, verdict)
+    if source.rounding:
+        _report_cost(source, _distributions(source, answers, reference.original()), exact)
     return verdict.matches
 
 
@@ -80,7 +86,9 @@ async def _ask_own_server(supervisor: Supervisor, tokens: list[int]) -> Findings
         await supervisor.stop()
 
 
-def _half_dtype(source: ModelSource, dtype: str) -> torch.dtype:
+def _own_dtype(source: ModelSource, dtype: str) -> torch.dtype:
+    if dtype == "float32":
+        return torch.float32
     if dtype == "auto":
         dtype = source.text_config.get("dtype") or source.text_config.get("torch_dtype", "")
     return torch.float16 if dtype == "float16" else torch.bfloat16
@@ -88,16 +96,14 @@ def _half_dtype(source: ModelSource, dtype: str) -> torch.dtype:
 
 @torch.inference_mode()
 def _distributions(
-    source: ModelSource, answers: list[Probe], dtype: torch.dtype, device: torch.device
+    source: ModelSource, answers: list[Probe], model: transformers.PreTrainedModel
 ) -> list[torch.Tensor]:
     """For each answer, [reply, vocabulary]: the logprobs that its tokens were chosen from."""
-    family = getattr(transformers, source.architecture)
-    model = family.from_pretrained(source.folder, dtype=dtype).to(device).eval()
     rows = []
     for answer in answers:
         if max(answer.reply) >= source.vocab_size:
             raise SetupError("The server answers with tokens that MODEL lacks: give its own model.")
-        tokens = torch.tensor([answer.prompt + answer.reply[:-1]], device=device)
+        tokens = torch.tensor([answer.prompt + answer.reply[:-1]], device=model.device)
         logits = model(tokens, use_cache=False, logits_to_keep=len(answer.reply)).logits
         rows.append(logits[0].float().log_softmax(-1).cpu())
     return rows
@@ -119,7 +125,7 @@ def _judge_float32(answers: list[Probe], exact: list[torch.Tensor]) -> Verdict:
     return Verdict(rule, errors, FLOAT32_TOLERANCE, matches)
 
 
-def _judge_half(
+def _judge_rounded(
     answers: list[Probe], exact: list[torch.Tensor], half: list[torch.Tensor], dtype: torch.dtype
 ) -> Verdict:
     """One reply is too short for a steady mean, so it is held to the worst of `transformers`."""
@@ -132,7 +138,7 @@ def _judge_half(
     mean, their_mean = sum(ours) / len(ours), sum(theirs) / len(theirs)
     rule = (
         f"{str(dtype).removeprefix('torch.')}: a mean error ({mean:.2g}) at most "
-        f"{HALF_PRECISION_FACTOR:g} times that of transformers in this dtype ({their_mean:.2g})"
+        f"{HALF_PRECISION_FACTOR:g} times transformers' with the same rounding ({their_mean:.2g})"
     )
     matches = mean <= HALF_PRECISION_FACTOR * their_mean and all(error <= bound for error in ours)
     return Verdict(rule, ours, bound, matches)
@@ -148,3 +154,14 @@ def _report(answers: list[Probe], verdict: Verdict) -> None:
     if not any(answer.cached_tokens for answer in answers):
         print("No request hit the prefix cache, so only cold answers were checked.")
     print(f"The server {'matches' if verdict.matches else 'DOES NOT match'} transformers.")
+
+
+def _report_cost(
+    source: ModelSource, before: list[torch.Tensor], after: list[torch.Tensor]
+) -> None:
+    divergence, agreement = compare(torch.cat(before), torch.cat(after))
+    print(
+        f"--quantization {source.options.quantization} moves the model by a KL divergence of "
+        f"{divergence:.2g}, and keeps its likeliest token at {agreement:.0%} of "
+        f"{sum(map(len, before))} positions."
+    )

@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import psutil
 import torch
@@ -24,6 +24,7 @@ SHORT_MODEL_LEN = 4096
 SIZE_FLAGS = "kv_cache_tokens", "state_slots", "max_num_seqs", "max_num_batched_tokens"
 
 Change = dict[str, Any]  # new values for fields of the options, and for `workers` and `free`
+Options = TypeVar("Options", ModelOptions, EngineOptions)
 
 
 def footprint(model: Model, source: ModelSource) -> Footprint:
@@ -36,7 +37,7 @@ def footprint(model: Model, source: ModelSource) -> Footprint:
         hidden_state=model.hidden * itemsize,
         logits=model.vocab * 4,
         images=image_memory(source, itemsize, source.max_model_len) if model.vision else 0,
-        widened=0,
+        widened=model.widest * itemsize,
         page_tokens=layout.page_tokens,
         max_model_len=source.max_model_len,
         needs_full_length=source.options.max_model_len is not None,
@@ -57,6 +58,12 @@ def measure_memory(device: torch.device, degree: int, weights: int = 0) -> Devic
     return DeviceMemory(True, total, free + reserved, reserved - weights)
 
 
+def _changed(options: Options, change: Change) -> Options:
+    return replace(
+        options, **{key: change[key] for key in options.__struct_fields__ if key in change}
+    )
+
+
 class Fit:
     """One model on one device, which `workers` share evenly."""
 
@@ -71,10 +78,7 @@ class Fit:
 
     def plan(self, **change: Any) -> Plan:
         """For the first rank, which holds the most."""
-        model, options = (
-            replace(each, **{key: change[key] for key in each.__struct_fields__ if key in change})
-            for each in (self._source.options, self._options)
-        )
+        model, options = _changed(self._source.options, change), _changed(self._options, change)
         workers, memory = change.get("workers", self._workers), self._memory
         share = options.gpu_memory_utilization / workers
         memory = dataclasses.replace(memory, free=change.get("free", memory.free) // workers)

@@ -47,6 +47,9 @@ class AttentionSpec:
     k_norm: Tensor | None
     eps: float
     query_scale: float = 1.0  # beyond the usual 1 / sqrt(head_dim)
+    # Pages in FP8 hold the keys and the values divided by these.
+    key_scale: float = 1.0
+    value_scale: float = 1.0
 
 
 @dataclass(slots=True)

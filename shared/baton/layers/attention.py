@@ -63,15 +63,17 @@ class Attention(Layer):
         k, v = Projection.whole("k_proj", keys), Projection.whole("v_proj", keys)
         self.project = Linear.by_outputs(weights, [q, k, v, *gate], config.hidden, config.bias)
         self.output = Linear.by_inputs(weights, "o_proj", config.hidden, queries, config.bias)
-        self.layout = attention_layout(config.kv_heads, dim, weights.dtype_name)
+        self.linears = self.project, self.output
+        if weights.fp8_pages:
+            self.spec.key_scale = weights.scalar("k_scale", "k_proj.k_scale", "kv_scale") or 1.0
+            self.spec.value_scale = weights.scalar("v_scale", "v_proj.v_scale", "kv_scale") or 1.0
+        dtype = "float8_e4m3fn" if weights.fp8_pages else weights.dtype_name
+        self.layout = attention_layout(config.kv_heads, dim, dtype)
 
     def forward(self, stream: Residual, batch: Batch, cache: Cache, ops: Kernels) -> None:
         x = self.project.project(stream.normed, ops)
         found = ops.attention(x, self.spec, cache["keys"], cache["values"], batch)
         stream.add_linear(found, self.output)
-
-    def weight_bytes(self, rows: int | None = None) -> float:
-        return self.project.nbytes + self.output.nbytes
 
 
 def attention_layout(kv_heads: int, head_dim: int, dtype: str) -> CacheLayout:

@@ -1,7 +1,7 @@
 """Gated DeltaNet, which keeps its state in the slot and its decode steps in the journal."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
@@ -68,8 +68,11 @@ class DeltaNet(Layer):
             norm=weights.tensor("norm.weight", values.width),
             eps=config.eps,
         )
-        self.project = Linear.by_outputs(weights, inputs, config.hidden)
+        # An error in a decay would grow with every token, and these two are tiny.
+        gates = [replace(each, unrounded=True) for each in inputs[4:]]
+        self.project = Linear.by_outputs(weights, [*inputs[:4], *gates], config.hidden)
         self.output = Linear.by_inputs(weights, "out_proj", config.hidden, values)
+        self.linears = self.project, self.output
         self.layout = config.layout(weights.dtype_name)
 
     def forward(self, stream: Residual, batch: Batch, cache: Cache, ops: Kernels) -> None:
@@ -79,6 +82,3 @@ class DeltaNet(Layer):
 
     def settle(self, journals: Tensor, cache: Cache, ops: Kernels) -> None:
         ops.settle_delta_net(DeltaNetMemory(*cache.values()), journals)
-
-    def weight_bytes(self, rows: int | None = None) -> float:
-        return self.project.nbytes + self.output.nbytes

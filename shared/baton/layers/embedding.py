@@ -19,13 +19,13 @@ class Embedding:
             self.table = torch.empty((0, hidden), dtype=weights.dtype, device=weights.device)
             return
         # As in `transformers`: of tied weights either may be saved, and a head that differs wins.
-        saved_head = "lm_head.weight" in weights
+        saved_head = weights.has_matrix("lm_head")
         only_head = tied and saved_head and "embed_tokens.weight" not in weights
         name = "lm_head" if only_head else "embed_tokens"
         self.table = weights.table(f"{name}.weight", vocab, hidden)
         if not tied or (saved_head and not only_head):
-            head = Linear.whole(weights, "lm_head", vocab, hidden)
-            if not (tied and torch.equal(head.matrix.values, self.table)):
+            head = Linear.whole(weights.unrounded(), "lm_head", vocab, hidden)
+            if head.matrix.bits or not (tied and torch.equal(head.matrix.values, self.table)):
                 self._head = head
 
     @property

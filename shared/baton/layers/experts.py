@@ -7,6 +7,7 @@ from itertools import groupby
 import torch
 import torch.nn.functional as F
 
+from baton.errors import SetupError
 from baton.kernels.batch import Batch
 from baton.kernels.interface import ExpertsSpec, ExpertStack, Kernels, Norm
 from baton.kernels.matrix import Matrix, stack
@@ -50,7 +51,7 @@ class Experts(Layer):
         if config.shared_gate:
             scores[config.shared_gate] = 1
         hidden = config.expert.hidden
-        rows = [weights.matrix(module, (count, hidden)) for module, count in scores.items()]
+        rows = [weights.unrounded().matrix(name, (count, hidden)) for name, count in scores.items()]
         router = torch.cat([matrix.widened(weights.dtype) for matrix in rows])
         router = F.pad(router, (0, 0, 0, -len(router) % ALIGNED_SCORES))
         gated = config.shared_gate is not None
@@ -75,11 +76,12 @@ class Experts(Layer):
 def _routed(config: ExpertsConfig, weights: Weights) -> Iterator[tuple[Matrix, Matrix]]:
     gate_up, down = config.stacked
     stacked = replace(config.expert, gate_up=(gate_up,), down=down)
-    for index in range(config.routed):
-        if gate_up in weights or f"{gate_up}.weight" in weights:
-            yield _read(stacked, weights.one_of(index, config.routed))
-        else:
-            yield _read(config.expert, weights.at(f"experts.{index}"))
+    if weights.device.type == "meta":  # for sizes, one stands for all
+        yield from [_read(config.expert, weights.at("experts.0"))] * config.routed
+    elif weights.has_matrix(gate_up):
+        yield from (_read(stacked, weights.one_of(n, config.routed)) for n in range(config.routed))
+    else:
+        yield from (_read(config.expert, weights.at(f"experts.{n}")) for n in range(config.routed))
 
 
 def _shared(config: MLPConfig, weights: Weights, inner: int) -> Iterator[tuple[Matrix, Matrix]]:
@@ -95,4 +97,9 @@ def _shared(config: MLPConfig, weights: Weights, inner: int) -> Iterator[tuple[M
 
 def _read(config: MLPConfig, weights: Weights) -> tuple[Matrix, Matrix]:
     gate_up, down = config.load(weights)
+    if len(gate_up.matrices) > 1 or any(each.matrix.order is not None for each in (gate_up, down)):
+        raise SetupError(
+            f"{weights.prefix}* has its columns in activation order (desc_act), or its gate and up "
+            "projections in two formats, which Baton does not load in an expert."
+        )
     return gate_up.matrix, down.matrix

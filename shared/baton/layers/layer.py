@@ -1,12 +1,14 @@
 """What a model asks of every layer. Nothing outside a layer asks what kind it is."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 
 from torch import Tensor
 
 from baton.cache.layout import CacheLayout
 from baton.kernels.batch import Batch
 from baton.kernels.interface import Kernels, Norm
+from baton.layers.linear import Linear
 from baton.layers.residual import Residual
 
 Cache = dict[str, Tensor]  # by the names that the layer declares: [pages, slots or seats, ...]
@@ -16,13 +18,15 @@ class Layer(ABC):
     norm: Norm  # of its input
     layout = CacheLayout()  # what it keeps in pages, slot and journal, over all the ranks
 
+    linears: Sequence[Linear] = ()
+
     @abstractmethod
     def forward(self, stream: Residual, batch: Batch, cache: Cache, ops: Kernels) -> None:
         """Read the stream, and add to it once."""
 
-    @abstractmethod
     def weight_bytes(self, rows: int | None = None) -> float:
         """Of this rank's matrices: all, or those that a step of so many rows reads on average."""
+        return sum(linear.nbytes for linear in self.linears)
 
     def settle(self, journals: Tensor, cache: Cache, ops: Kernels) -> None:  # noqa: B027
         """Fold journals into their slots. Each is a row (seat, slot, steps).

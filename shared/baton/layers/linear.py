@@ -24,6 +24,7 @@ class Projection:
     stored_rows: int
     offset: int  # inside a group
     groups: int
+    unrounded: bool = False
 
     @classmethod
     def whole(cls, module: str, part: Part) -> "Projection":
@@ -61,7 +62,8 @@ class Linear:
         matrices, biases = [], []
         for each in projections:
             spans = each.spans(weights.rank)
-            matrices.append(weights.matrix(each.module, (each.stored_rows, inputs), rows=spans))
+            own = weights.unrounded() if each.unrounded else weights
+            matrices.append(own.matrix(each.module, (each.stored_rows, inputs), rows=spans))
             if bias:
                 biases.append(weights.tensor(f"{each.module}.bias", each.stored_rows, rows=spans))
         fused = [join(list(run)) for _, run in groupby(matrices, key=lambda each: each.format)]

@@ -70,6 +70,7 @@ class Mamba2(Layer):
         inputs = Projection.split("in_proj", inner, *config.channels, *heads)
         self.project = Linear.by_outputs(weights, inputs, config.hidden, config.bias)
         self.output = Linear.by_inputs(weights, "out_proj", config.hidden, inner, config.bias)
+        self.linears = self.project, self.output
         self.layout = config.layout(weights.dtype_name)
 
     def forward(self, stream: Residual, batch: Batch, cache: Cache, ops: Kernels) -> None:
@@ -78,9 +79,6 @@ class Mamba2(Layer):
         z = x[:, : self.spec.inner]
         gated = ops.gated_norm(y, z, self.spec) if self.sharers == 1 else self._norm_across(y, z)
         stream.add_linear(gated, self.output)
-
-    def weight_bytes(self, rows: int | None = None) -> float:
-        return self.project.nbytes + self.output.nbytes
 
     def _norm_across(self, y: Tensor, z: Tensor) -> Tensor:
         """The gated norm of a group that several ranks share."""

@@ -33,10 +33,7 @@ class MLPConfig:
 class MLP(Layer):
     def __init__(self, config: MLPConfig, weights: Weights, norm: Norm) -> None:
         self.norm = norm
-        self.gate_up, self.down = config.load(weights)
+        self.linears = self.gate_up, self.down = config.load(weights)
 
     def forward(self, stream: Residual, batch: Batch, cache: Cache, ops: Kernels) -> None:
         stream.add_linear(self.gate_up.project_swiglu(stream.normed, ops), self.down)
-
-    def weight_bytes(self, rows: int | None = None) -> float:
-        return self.gate_up.nbytes + self.down.nbytes

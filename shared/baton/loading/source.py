@@ -17,6 +17,7 @@ from baton.errors import SetupError
 from baton.loading.architectures import architecture_of
 from baton.loading.images import ImageSettings
 from baton.loading.overrides import override
+from baton.loading.schemes import Scheme, read_scheme, scheme_on_load
 from baton.options import ModelOptions
 
 log = logging.getLogger(__name__)
@@ -53,6 +54,12 @@ class ModelSource:
     dummy: bool
     revision: str  # a Hub commit or a hash of a folder's files; --hf-overrides changes either
     images: ImageSettings | None = None  # None if it is served for text only
+    scheme: Scheme | None = None  # how the checkpoint is quantized
+
+    @property
+    def rounding(self) -> Scheme | None:
+        """How its plain matrices are quantized as they load."""
+        return scheme_on_load(self.options.model, self.scheme, self.options.quantization)
 
 
 def resolve(options: ModelOptions, *, weights: bool) -> ModelSource:
@@ -72,7 +79,9 @@ def resolve(options: ModelOptions, *, weights: bool) -> ModelSource:
     saved, config = config, override(config, options.hf_overrides)
     text_config = config.get("text_config") or config
     architecture = architecture_of(options.model, config)
-    _refuse_quantized(options.model, folder, [config, text_config])
+    modelopt = _read_json(folder / "hf_quant_config.json")
+    scheme = read_scheme(options.model, [config, text_config], modelopt)
+    scheme_on_load(options.model, scheme, options.quantization)
     text_config = _DEFAULTS.get(architecture, {}) | text_config
     max_model_len = _max_model_len(options, text_config)
     sees = config.get("vision_config") and not options.language_model_only
@@ -100,6 +109,7 @@ def resolve(options: ModelOptions, *, weights: bool) -> ModelSource:
         dummy=dummy,
         revision=f"dummy-{revision}" if dummy else revision,
         images=images,
+        scheme=scheme,
     )
 
 
@@ -172,21 +182,6 @@ def _read_json(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise SetupError(f"Cannot read {path}: it does not hold a JSON object.")
     return content
-
-
-def _refuse_quantized(model: str, folder: Path, configs: list[dict[str, Any]]) -> None:
-    methods = [
-        quantization.get("quant_method", "an unnamed method")
-        for config in configs
-        if (quantization := config.get("quantization_config") or config.get("quantization"))
-    ]
-    if (folder / "hf_quant_config.json").is_file():
-        methods.append("modelopt")
-    if methods:
-        raise SetupError(
-            f"{model} is quantized with {methods[0]}, which Baton does not load: "
-            "use the unquantized checkpoint."
-        )
 
 
 def _image_settings(folder: Path, config: dict[str, Any]) -> ImageSettings:

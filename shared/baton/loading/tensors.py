@@ -1,7 +1,7 @@
 """The tensors in a checkpoint's safetensors files, and which of them have been read."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import dropwhile
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from baton.errors import SetupError
+from baton.parallel.rank import Span
 
 log = logging.getLogger(__name__)
 
@@ -18,7 +19,11 @@ FLOATS = ("BF16", "F16", "F32", "F64")
 _PREFIXES = {"model", "language_model", "base_model", "module"}
 # What torch.compile, FSDP, activation checkpointing and PEFT put anywhere in it.
 _WRAPPERS = {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "base_layer"}
-_DERIVED = (".inv_freq", ".position_ids")  # saved by old versions, and ignored by `transformers`
+# Saved by old versions, and ignored by `transformers` too.
+UNNEEDED: tuple[str, ...] = ".inv_freq", ".position_ids", ".weight_shape"
+# These say how to round activations, which Baton leaves exact or scales by their own size.
+UNNEEDED += ".input_scale", ".activation_scale", ".output_scale", ".q_scale", ".prob_scale"
+UNNEEDED += ".k_scale", ".v_scale", ".kv_scale"  # unless the pages are FP8
 
 
 def short_name(name: str) -> str:
@@ -49,33 +54,62 @@ class StoredTensors:
     def __contains__(self, name: str) -> bool:
         return name in self._found
 
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._found)
+
+    def full_name(self, name: str) -> str:
+        return self._found[name][1]
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        return tuple(self._slice(name).get_shape())
+
+    def peek(self, name: str) -> Tensor:
+        """All of it, which does not count as read."""
+        whole: Tensor = self._slice(name)[...]
+        return whole
+
+    def discard(self, name: str) -> None:
+        self._read.add(name)
+
     def read(
-        self, name: str, shape: tuple[int, ...], dtypes: tuple[str, ...], index: tuple[Any, ...]
+        self,
+        name: str,
+        shape: tuple[int, ...],
+        dtypes: tuple[str, ...],
+        spans: Sequence[Span],
+        stacked: tuple[int, int] | None = None,
     ) -> Tensor:
-        """Only the part that `index` selects. It may be a view of the file."""
-        if name not in self._found:
-            raise SetupError(f"The checkpoint has no tensor {name}: check that it is complete.")
-        file, stored = self._found[name]
-        whole = file.get_slice(stored)
+        """Only those spans of its first axes. It may be a view of the file.
+
+        With `stacked`, (index, count), the tensor is one of a stack of that shape.
+        """
+        whole, stored = self._slice(name), self.full_name(name)
+        nth, expected = (stacked[:1], [stacked[1], *shape]) if stacked else ((), list(shape))
         if whole.get_dtype() not in dtypes:
             raise SetupError(
                 f"{stored} is stored as {whole.get_dtype()}, which Baton does not understand "
                 "there: use the unquantized checkpoint."
             )
-        if whole.get_shape() != list(shape):
+        if whole.get_shape() != expected:
             raise SetupError(
-                f"{stored} has shape {whole.get_shape()} where config.json implies {list(shape)}: "
+                f"{stored} has shape {whole.get_shape()} where config.json implies {expected}: "
                 "use the config that came with these weights."
             )
         self._read.add(name)
-        part: Tensor = whole[index]
+        part: Tensor = whole[(*nth, *(slice(span.start, span.stop) for span in spans), ...)]
         return part
+
+    def _slice(self, name: str) -> Any:
+        if name not in self._found:
+            raise SetupError(f"The checkpoint has no tensor {name}: check that it is complete.")
+        file, stored = self._found[name]
+        return file.get_slice(stored)
 
     def check_all_read(self) -> None:
         """A part of the model is used whole or not at all, as a draft head or a value head is."""
         used = {_root(name) for name in self._read}
         used |= {"lm_head"} if "embed_tokens" in used else set()
-        unread = [name for name in self._found.keys() - self._read if not name.endswith(_DERIVED)]
+        unread = [name for name in self._found.keys() - self._read if not name.endswith(UNNEEDED)]
         if missed := sorted(self._found[name][1] for name in unread if _root(name) in used):
             more = f" and {len(missed) - 1} more" if len(missed) > 1 else ""
             raise SetupError(

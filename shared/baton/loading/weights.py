@@ -1,17 +1,23 @@
 """Reads a rank's share of a checkpoint's weights, straight to its device."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 
 import torch
 import xxhash
 from torch import Tensor
 
-from baton.kernels.matrix import Matrix
+from baton.kernels.matrix import Matrix, join
+from baton.loading.formats import PACKED_NAMES, Module, Shape, rounded, stored_quantized
+from baton.loading.schemes import Format, Scheme
 from baton.loading.tensors import FLOATS, StoredTensors
 from baton.parallel.rank import Part, Rank, Span
 
 DUMMY_STD = 0.02
+PIECE = 1 << 24  # weights that are rounded or repacked at once, which bounds the working memory
+
+Watcher = Callable[["Weights", str, Shape], None]  # is told of each quantized module that is read
 
 
 @dataclass(frozen=True)
@@ -22,6 +28,10 @@ class Weights:
     device: torch.device
     dtype: torch.dtype
     rank: Rank
+    scheme: Scheme | None = None  # the checkpoint's own
+    rounding: Scheme | None = None  # for plain matrices, as they load
+    fp8_pages: bool = False
+    watcher: Watcher | None = None
     prefix: str = ""
     stacked: tuple[int, int] | None = None  # (index, count), where each tensor is a stack
 
@@ -36,8 +46,23 @@ class Weights:
         """One expert, in a checkpoint that stacks them."""
         return replace(self, stacked=(index, count))
 
+    def unrounded(self) -> "Weights":
+        """For matrices that are small or sensitive: they stay as the checkpoint has them."""
+        return replace(self, rounding=None)
+
     def __contains__(self, name: str) -> bool:
         return self.stored is not None and self.prefix + name in self.stored
+
+    def has_matrix(self, module: str) -> bool:
+        return module in self or any(f"{module}.{end}" in self for end in ("weight", *PACKED_NAMES))
+
+    def scalar(self, *names: str) -> float | None:
+        """The first of these that the checkpoint has."""
+        for name in names:
+            if self.stored and name in self:
+                shape = (1,) * len(self.stored.shape(self.prefix + name))
+                return float(self.stored.read(self.prefix + name, shape, FLOATS, ()))
+        return None
 
     def tensor(self, name: str, *shape: int, rows: Sequence[Span] | None = None) -> Tensor:
         """A small tensor, in float32."""
@@ -55,13 +80,32 @@ class Weights:
     def matrix(
         self,
         module: str,
-        shape: tuple[int, int],
+        shape: Shape,
         rows: Sequence[Span] | None = None,
         columns: Span | None = None,
     ) -> Matrix:
         """Some rows and columns of a module's matrix, which is `shape` as a whole."""
-        name = module if module in self else f"{module}.weight"
-        return Matrix(self._read(name, shape, self.dtype, rows, columns))
+        name, quantized = module if module in self else f"{module}.weight", None
+        rows, columns, full = (
+            rows or [range(shape[0])],
+            columns or range(shape[1]),
+            self.prefix + module,
+        )
+        if self.stored:
+            tensors = Module(self.stored, full, self.prefix + name, self.stacked, self.device)
+            quantized = stored_quantized(tensors, shape, self.scheme)
+        if not quantized and self.rounding and (form := self.rounding.format_of(full)):
+            if self.device.type == "meta":
+                return _sized(shape, form, tuple(rows), columns)
+            read = self._reader(name, shape, self.dtype)
+            quantized = rounded(full, shape, form, lambda *spans: read(*spans).to(self.device))
+        if not quantized:
+            return Matrix(self._read(name, shape, self.dtype, rows, columns))
+        step = max(PIECE // shape[1] // 128, 1) * 128
+        pieces = [span[at : at + step] for span in rows for at in range(0, len(span), step)]
+        if self.watcher:
+            self.watcher(self, module, shape)
+        return join([quantized.cut(piece, columns) for piece in pieces])
 
     def _read(
         self,
@@ -69,24 +113,25 @@ class Weights:
         shape: tuple[int, ...],
         dtype: torch.dtype,
         rows: Sequence[Span] | None = None,
-        columns: Span | None = None,
+        *columns: Span,
     ) -> Tensor:
-        name, across = self.prefix + name, (slice(columns.start, columns.stop),) if columns else ()
-        indexes = [(slice(span.start, span.stop), *across) for span in rows or [range(shape[0])]]
-        if self.stored is None:
-            whole = self._random(f"{name}{self.stacked or ''}", shape, dtype)
-            parts = [whole[index] for index in indexes]
-        else:
-            nth, count = (self.stacked[:1], self.stacked[1:]) if self.stacked else ((), ())
-            parts = [
-                self.stored.read(name, (*count, *shape), FLOATS, (*nth, *index))
-                for index in indexes
-            ]
+        read = self._reader(name, shape, dtype)
+        parts = [read(span, *columns) for span in rows or [range(shape[0])]]
         lengths = [len(part) for part in parts]
         out = torch.empty((sum(lengths), *parts[0].shape[1:]), dtype=dtype, device=self.device)
         for own, part in zip(out.split(lengths), parts, strict=True):
             own.copy_(part)
         return out
+
+    def _reader(
+        self, name: str, shape: tuple[int, ...], dtype: torch.dtype
+    ) -> Callable[..., Tensor]:
+        """Of a plain tensor: it takes a span for each of the first axes."""
+        name, stored = self.prefix + name, self.stored
+        if stored:
+            return lambda *spans: stored.read(name, shape, FLOATS, spans, self.stacked)
+        whole = self._random(f"{name}{self.stacked or ''}", shape, dtype)
+        return lambda *spans: whole[tuple(slice(span.start, span.stop) for span in spans)]
 
     def _random(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         """Seeded by name, so that every worker makes the same weights."""
@@ -95,3 +140,10 @@ class Weights:
             return tensor
         seed = torch.Generator(self.device).manual_seed(xxhash.xxh32_intdigest(name.encode()))
         return tensor.normal_(std=DUMMY_STD, generator=seed)
+
+
+@cache
+def _sized(shape: Shape, form: Format, rows: tuple[Span, ...], columns: Span) -> Matrix:
+    """On the meta device, whose operations are too slow to repeat for every layer."""
+    whole = rounded("", shape, form, lambda *spans: torch.empty(*map(len, spans), device="meta"))
+    return join([whole.cut(span, columns) for span in rows])

@@ -9,18 +9,27 @@ from baton.loading.architectures import FAMILIES
 from baton.loading.config import read_config, require
 from baton.loading.source import ModelSource
 from baton.loading.tensors import StoredTensors
-from baton.loading.weights import Weights
+from baton.loading.weights import Watcher, Weights
 from baton.models.model import Model
 from baton.parallel.rank import Rank
 
 
-def load_model(source: ModelSource, device: torch.device, dtype: torch.dtype, rank: Rank) -> Model:
+def load_model(
+    source: ModelSource,
+    device: torch.device,
+    dtype: torch.dtype,
+    rank: Rank,
+    watcher: Watcher | None = None,
+) -> Model:
     """On the `meta` device it needs no weight files, and gives the model's sizes."""
     family = FAMILIES[source.architecture]
     config = read_config(family.config_class, source.text_config)
     require(config, "hidden_act", "silu", "swish")
     stored = None if source.dummy or device.type == "meta" else StoredTensors(source.weight_files)
-    weights = Weights(stored, device, dtype, rank)
+    # Random weights are rounded to what the checkpoint would hold.
+    rounding = source.rounding or (None if stored else source.scheme)
+    fp8_pages = source.options.kv_cache_dtype != "auto"
+    weights = Weights(stored, device, dtype, rank, source.scheme, rounding, fp8_pages, watcher)
     tied = source.config.get("tie_word_embeddings") or config.tie_word_embeddings
     embedding = Embedding(weights, config.vocab_size, config.hidden_size, tied)
     body = importlib.import_module(f"baton.models.{family.module}").build(config, weights, source)

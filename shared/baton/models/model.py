@@ -50,6 +50,13 @@ class Model:
         layers = sum(layer.weight_bytes() for layer in self.body.layers)
         return int(layers) + self.embedding.nbytes + (self.vision.nbytes if self.vision else 0)
 
+    @property
+    def widest(self) -> int:
+        """The weights of the largest quantized matrix, which a prefill step may widen."""
+        linears = [linear for layer in self.body.layers for linear in layer.linears]
+        quantized = [each for linear in linears for each in linear.matrices if each.bits]
+        return max((matrix.outputs * matrix.inputs for matrix in quantized), default=0)
+
     def use_cache(self, views: dict[str, Tensor]) -> None:
         """Give each layer its part of the pools, whose views go by the names in `layout`."""
         before = Counter[CacheLayout]()

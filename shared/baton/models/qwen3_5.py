@@ -19,7 +19,7 @@ def build(config: Config, weights: Weights, source: ModelSource) -> Body:
     if source.images and saved and weights.rank.leads:
         vision = read_config("Qwen3_5VisionConfig", source.config["vision_config"])
         sections = config.rope_parameters.get("mrope_section", [11, 11, 10])
-        tower = weights.at("visual")
+        tower = weights.at("visual").unrounded()
         body.vision = VisionTower(vision, source.images, tower, body.rotation, sections)
     return body
 

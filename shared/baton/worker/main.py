@@ -148,7 +148,9 @@ def _describe(
             "dtype": str(runner.model.dtype).removeprefix("torch."),
             "page_size": str(layout.page_tokens),
             "layout": layout.describe(),
-        },
+        }
+        # A checkpoint's own is in its revision. Workers without any pair with earlier releases'.
+        | ({"quantization": source.rounding.method} if source.rounding else {}),
         max_model_len=runner.sizes.max_model_len,
         max_num_seqs=runner.sizes.seats,
         page_tokens=layout.page_tokens,

@@ -25,7 +25,13 @@ _COMPILING = threading.Lock()
 
 
 def attend_long(
-    q: Tensor, gate: Tensor | None, keys: Tensor, values: Tensor, batch: Batch, out: Tensor
+    q: Tensor,
+    gate: Tensor | None,
+    keys: Tensor,
+    values: Tensor,
+    batch: Batch,
+    out: Tensor,
+    gain: float,
 ) -> bool:
     """Fill in the rows of `batch.long_chunk`, or return False if that is left to the caller."""
     attend = _flashinfer(q.device, q.dtype, q.shape[2]) if batch.long_chunk else None
@@ -35,7 +41,9 @@ def attend_long(
     context, rows = position + length, slice(start, start + length)
     pages = batch.pages[first_page : first_page + triton.cdiv(context, keys.shape[1])]
     k, v = (pool.index_select(0, pages).flatten(0, 1)[:context] for pool in (keys, values))
-    found = attend(q[rows], k, v).flatten(1)
+    found = attend(q[rows], k.to(q.dtype), v.to(q.dtype)).flatten(1)
+    if gain != 1:
+        found *= gain
     if gate is None:
         out[rows] = found
     else:

@@ -12,6 +12,9 @@ from torch import Tensor
 
 from baton.kernels.batch import Batch
 from baton.kernels.cuda.launch import launch, release, wait
+from baton.kernels.cuda.pages import in_order, load_queries, loadable, widen
+
+STAGES = 2, 3  # for 16-bit pages, and for FP8
 
 
 def attend_rows(
@@ -21,22 +24,26 @@ def attend_rows(
     values: Tensor,
     batch: Batch,
     out: Tensor,
+    gain: float,
 ) -> None:
     (_, heads, dim), kv_heads, shape = q.shape, keys.shape[2], batch.shape
+    (keys, shrunk), (values, _) = loadable(keys), loadable(values)
     parts = q.new_empty((shape.spans, heads, dim), dtype=torch.float32)
     weights = q.new_empty((shape.spans, heads), dtype=torch.float32)
     launch(
         _attend_spans,
         (kv_heads, shape.spans),
         *(q, keys, values, parts, weights, batch.span_row, batch.span_pages),
-        *(batch.span_length, batch.pages, keys.stride(0), math.log2(math.e) / math.sqrt(dim)),
+        *(batch.span_length, batch.pages, keys.stride(0)),
+        *(shrunk * math.log2(math.e) / math.sqrt(dim), shrunk * gain),
         KV_HEADS=kv_heads,
         GROUP=heads // kv_heads,
         PADDED=max(triton.next_power_of_2(heads // kv_heads), 16),
         DIM=dim,
+        WORDS=keys.shape[3],
         PAGE=keys.shape[1],
         BLOCK=64,
-        num_stages=2,
+        num_stages=STAGES[keys.shape[3] < dim],
     )
     launch(
         _merge_spans,
@@ -53,9 +60,9 @@ def attend_rows(
 @triton.jit
 def _attend_spans(
     q, keys, values, parts, weights, span_row, span_pages, span_length, pages,
-    page_stride, scale,
+    page_stride, scale, gain,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, PADDED: tl.constexpr, DIM: tl.constexpr,
-    PAGE: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
+    WORDS: tl.constexpr, PAGE: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     kv_head, span = tl.program_id(0), tl.program_id(1)
     row, length = tl.load(span_row + span), tl.load(span_length + span)
@@ -63,23 +70,23 @@ def _attend_spans(
     page = tl.load(own)
     g, d, t = tl.arange(0, PADDED), tl.arange(0, DIM), tl.arange(0, BLOCK)
     head, real = kv_head * GROUP + g, g < GROUP
-    within = (t[:, None] * KV_HEADS + kv_head) * DIM + d[None, :]
+    within = (t[:, None] * KV_HEADS + kv_head) * WORDS + tl.arange(0, WORDS)[None, :]
     wait(OVERLAP)
     release(OVERLAP)
     if length == 0:
         return
     at = (row * KV_HEADS * GROUP + head)[:, None] * DIM + d[None, :]
-    queries = tl.load(q + at, real[:, None], other=0.0)
+    queries = load_queries(q + at, real[:, None], keys)
     peak = tl.full((PADDED,), float("-inf"), tl.float32)
     mass = tl.zeros((PADDED,), tl.float32)
     total = tl.zeros((PADDED, DIM), tl.float32)
     for start in range(0, length, BLOCK):
-        where = page.to(tl.int64) * page_stride + start % PAGE * KV_HEADS * DIM
+        where = page.to(tl.int64) * page_stride + start % PAGE * KV_HEADS * WORDS
         # A turn ahead: as a load that feeds another, it would take a stage of the pipeline.
         page = tl.load(own + tl.minimum(start + BLOCK, length - 1) // PAGE)
         written = start + t < length
-        k = tl.load(keys + where + within, written[:, None], other=0.0)
-        v = tl.load(values + where + within, written[:, None], other=0.0)
+        k = widen(tl.load(keys + where + within, written[:, None], other=0), queries)
+        v = widen(tl.load(values + where + within, written[:, None], other=0), queries)
         scores = tl.where(written[None, :], tl.dot(queries, k.T) * scale, float("-inf"))
         higher = tl.maximum(peak, tl.max(scores, 1))
         shrink, shares = tl.exp2(peak - higher), tl.exp2(scores - higher[:, None])
@@ -87,7 +94,8 @@ def _attend_spans(
         total = tl.dot(shares.to(v.dtype), v, total * shrink[:, None])
         peak = higher
     part = span * KV_HEADS * GROUP + head
-    tl.store(parts + part[:, None] * DIM + d[None, :], total / mass[:, None], real[:, None])
+    total = in_order(total * (gain / mass)[:, None], keys)
+    tl.store(parts + part[:, None] * DIM + d[None, :], total, real[:, None])
     tl.store(weights + part, peak + tl.log2(mass), real)
 
 

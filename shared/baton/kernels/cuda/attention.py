@@ -10,6 +10,7 @@ from baton.kernels.cuda.attend_chunks import attend_chunks
 from baton.kernels.cuda.attend_long import attend_long, start_compiling
 from baton.kernels.cuda.attend_rows import attend_rows
 from baton.kernels.cuda.launch import compiling, launch, release, wait
+from baton.kernels.cuda.pages import storable, store
 from baton.kernels.interface import AttentionSpec
 
 
@@ -18,12 +19,12 @@ def attention(x: Tensor, spec: AttentionSpec, keys: Tensor, values: Tensor, batc
         start_compiling(x.device, x.dtype, spec.head_dim)
     q = rotate_and_store(x, spec, keys, values, batch)
     gate = x[:, (spec.heads + 2 * spec.kv_heads) * spec.head_dim :] if spec.gated else None
-    out = x.new_empty((len(x), spec.heads * spec.head_dim))
+    out, gain = x.new_empty((len(x), spec.heads * spec.head_dim)), spec.value_scale
     if batch.shape.chunks:
-        apart = attend_long(q, gate, keys, values, batch, out) and batch.long_chunk
-        attend_chunks(q, gate, keys, values, batch, out, apart.number if apart else None)
+        apart = attend_long(q, gate, keys, values, batch, out, gain) and batch.long_chunk
+        attend_chunks(q, gate, keys, values, batch, out, gain, apart.number if apart else None)
     if batch.shape.rows:
-        attend_rows(q, gate, keys, values, batch, out)
+        attend_rows(q, gate, keys, values, batch, out, gain)
     return out
 
 
@@ -38,9 +39,9 @@ def rotate_and_store(
     launch(
         _rotate_and_store,
         (triton.cdiv(len(x), block), spec.heads + 2 * spec.kv_heads),
-        *(x, q, keys, values, spec.rotation, spec.q_norm, spec.k_norm),
+        *(x, q, storable(keys), storable(values), spec.rotation, spec.q_norm, spec.k_norm),
         *(batch.rotary, batch.entry, len(x), x.stride(0), keys.stride(0), spec.eps),
-        spec.query_scale,
+        *(spec.query_scale * spec.key_scale, 1 / spec.key_scale, 1 / spec.value_scale),
         HEADS=spec.heads,
         KV_HEADS=spec.kv_heads,
         DIM=spec.head_dim,
@@ -54,7 +55,7 @@ def rotate_and_store(
 @triton.jit(do_not_specialize=["tokens"])
 def _rotate_and_store(
     x, q, keys, values, rotation, q_norm, k_norm, position, entry,
-    tokens, x_stride, page_stride, eps, query_scale,
+    tokens, x_stride, page_stride, eps, query_scale, key_gain, value_gain,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, HALF: tl.constexpr,
     PAGE: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
@@ -72,7 +73,7 @@ def _rotate_and_store(
     source = x + token.to(tl.int64)[:, None] * x_stride + head * DIM
     own = tl.load(source + d[None, :])
     if head >= HEADS + KV_HEADS:
-        tl.store(values + stored[:, None] + (head - HEADS - KV_HEADS) * DIM + d[None, :], own)
+        store(values + stored[:, None] + (head - HEADS - KV_HEADS) * DIM + d, own, value_gain)
     else:
         partner = (1 - d // HALF % 2) * HALF + d % HALF
         mine = own.to(tl.float32)
@@ -86,4 +87,4 @@ def _rotate_and_store(
         if head < HEADS:
             tl.store(q + (token[:, None] * HEADS + head) * DIM + d[None, :], turned * query_scale)
         else:
-            tl.store(keys + stored[:, None] + (head - HEADS) * DIM + d[None, :], turned)
+            store(keys + stored[:, None] + (head - HEADS) * DIM + d, turned, key_gain)

@@ -4,28 +4,28 @@ Which expert a tile belongs to is data on the device, so one graph serves any ro
 has a row of its own in both products, so neither its neighbours nor their order can change it.
 """
 
-from typing import NamedTuple
-
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from baton.kernels.cuda import skinny
-from baton.kernels.cuda.launch import chip, launch, release, silu, wait
+from baton.kernels.cuda import tiling as tilings
+from baton.kernels.cuda.launch import launch, prefetch, release, wait
+from baton.kernels.cuda.norm import Rows, begin_norm, quantize
 from baton.kernels.cuda.route import Routes, route
+from baton.kernels.cuda.tiles import (
+    format_of,
+    gated,
+    multiply,
+    operands,
+    takes_fp8_rows,
+    weight_rows,
+)
 from baton.kernels.interface import ExpertsSpec, Normed
 from baton.kernels.matrix import Matrix
 
-MANY_ROWS = 256  # above this, arithmetic counts for more than reading the weights
+FP8_ROWS = 256  # above this, FP8 weights meet rows that are rounded to FP8 too
+SUM_TILE = 64
 SUM_BLOCK = 512
-
-
-class Tiling(NamedTuple):
-    pairs: int
-    outputs: int  # rows of the weights: with a gate, two for each column of the result
-    depth: int
-    warps: int
-    stages: int
 
 
 def add_experts(out: Normed, x: Normed, spec: ExpertsSpec, scale: float) -> None:
@@ -34,46 +34,52 @@ def add_experts(out: Normed, x: Normed, spec: ExpertsSpec, scale: float) -> None
     parts = normed.new_empty((pairs, width))
     for first, gate_up, down in spec.stacks:
         inner = normed.new_empty((pairs, down.inputs))
-        _product(normed, gate_up, first, routes, inner, gated=True)
-        _product(inner, down, first, routes, parts, gated=False)
+        _product(normed, gate_up, first, routes, inner, swiglu=True)
+        _product(inner, down, first, routes, parts, swiglu=False)
     launch(
         _add_parts,
         (rows, triton.cdiv(width, SUM_BLOCK)),
-        *(parts, routes.shares, out.values, scale, *skinny.begin_norm(out)),
+        *(parts, routes.shares, out.values, scale, *begin_norm(out, SUM_TILE)),
         0 if out.squares is None else out.squares.stride(0),
         ACTIVE=spec.active,
         WIDTH=width,
-        TILE=skinny.TILE_OUTPUTS,
-        TILES=SUM_BLOCK // skinny.TILE_OUTPUTS,
+        TILE=SUM_TILE,
+        TILES=SUM_BLOCK // SUM_TILE,
         num_warps=2,
     )
 
 
 def _product(
-    x: Tensor, matrices: Matrix, first: int, routes: Routes, out: Tensor, gated: bool
+    values: Tensor, stack: Matrix, first: int, routes: Routes, out: Tensor, swiglu: bool
 ) -> None:
     """Write the row of each pair whose expert is in the stack, which begins with number `first`.
 
-    `x` has a row for each pair too, or, if `gated`, for each token.
+    `values` has a row for each pair too, or, with `swiglu`, for each token.
     """
-    (rows, active), experts = routes.shares.shape, len(matrices.values)
-    stages = 4 if chip().hopper else 3
-    tiling = Tiling(16, 64, 128, 4, stages) if rows <= MANY_ROWS else Tiling(128, 128, 64, 8, 3)
+    (rows, active), experts, form = routes.shares.shape, len(stack.values), format_of(stack)
+    x = quantize(values) if rows > FP8_ROWS and takes_fp8_rows(stack) else Rows(values)
+    depth, in_fp8 = x.values.shape[1], x.scales is not None
+    problem = tilings.Problem(rows, stack.outputs, depth, stack.bits, swiglu, False, in_fp8)
+    tiling = tilings.experts_tiling(problem, rows * min(active / experts, 1))
     tiles = pairs = rows * active
     if routes.counts is not None:
-        tiles = min(rows * min(active, experts) // tiling.pairs + experts, pairs)
+        tiles = min(rows * min(active, experts) // tiling.rows + experts, pairs)
     launch(
         _grouped_product,
-        (triton.cdiv(matrices.outputs, tiling.outputs), tiles),
-        *(x, matrices.values, out, routes.experts, routes.counts, routes.members, rows),
+        (triton.cdiv(stack.outputs, tiling.outputs), tiles),
+        *(x.values, x.scales, *operands(stack, x.values.dtype), out),
+        0 if stack.scales is None else stack.scales.stride(0),
+        *(routes.experts, routes.counts, routes.members, rows),
+        *(tiling.prefetch, int(tiling.early)),
+        **form,
         FIRST=first,
         EXPERTS=experts,
         PADDED=triton.next_power_of_2(experts),
-        SHARING=active if gated else 1,
-        GATED=gated,
+        SHARING=active if swiglu else 1,
+        GATED=swiglu,
         N=out.shape[1],
-        K=matrices.inputs,
-        BM=tiling.pairs,
+        K=depth,
+        BM=tiling.rows,
         BN=tiling.outputs,
         BK=tiling.depth,
         num_warps=tiling.warps,
@@ -81,55 +87,55 @@ def _product(
     )
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["rows", "ahead", "early"])
 def _grouped_product(
-    x, w, out, experts, counts, members, rows,
+    x, x_scales, w, scales, w_stride, scale_stride, out, expert_scales,
+    experts, counts, members, rows, ahead, early,
+    BITS: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr,
     FIRST: tl.constexpr, EXPERTS: tl.constexpr, PADDED: tl.constexpr,
     SHARING: tl.constexpr, GATED: tl.constexpr,
     N: tl.constexpr, K: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
     OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    wait(OVERLAP)
-    tile, m, k = tl.program_id(1), tl.arange(0, BM), tl.arange(0, BK)
+    if GATED:
+        wait(OVERLAP)  # the second product's routes are older than the kernel before it
+    tile, m = tl.program_id(1), tl.arange(0, BM)
     if counts is None:
         expert, pair, real = tl.load(experts + tile) - FIRST, tile + m * 0, m == 0
-        if (expert < 0) | (expert >= EXPERTS):
-            return
     else:
         e = tl.arange(0, PADDED)
         tiles = tl.cdiv(tl.load(counts + FIRST + e, e < EXPERTS, other=0), BM)
         before = tl.cumsum(tiles, 0) <= tile
         expert = tl.sum(before.to(tl.int32))
-        if expert >= EXPERTS:
-            return
+    if (expert < 0) | (expert >= EXPERTS):
+        wait(OVERLAP)
+        return
+    if counts is not None:
         nth = (tile - tl.sum(tl.where(before, tiles, 0))) * BM + m
         real = nth < tl.load(counts + FIRST + expert)
         pair = tl.load(members + (FIRST + expert) * rows + nth, real, other=0)
 
-    n = tl.program_id(0) * BN + tl.arange(0, BN)
-    if GATED:
-        # Gate and up rows alternate, so that one product leaves both in the same thread.
-        row = expert * 2 * N + n % 2 * N + tl.minimum(n // 2, N - 1)
-    else:
-        row = expert * N + tl.minimum(n, N - 1)
-    xs = x + (pair // SHARING).to(tl.int64)[:, None] * K + k[None, :]
-    ws = w + row.to(tl.int64)[None, :] * K + k[:, None]
-    total = tl.zeros((BM, BN), tl.float32)
-    for at in range(0, K, BK):
-        inside = tl.full((BK,), 1, tl.int1) if K % BK == 0 else at + k < K
-        inputs = tl.load(xs, real[:, None] & inside[None, :], other=0.0)
-        total = tl.dot(inputs, tl.load(ws, inside[:, None], other=0.0), total)
-        xs += BK
-        ws += BK
+    WIDTH: tl.constexpr = BN // 2 if GATED else BN
+    row = weight_rows(tl.program_id(0), N, GATED, BN)
+    w += expert.to(tl.int64) * (2 * N if GATED else N) * w_stride
+    if BITS:
+        scales += expert * expert_scales
+    if OVERLAP:
+        prefetch(w + row * w_stride, tl.minimum(ahead, K * (BITS if BITS else 16) // 8))
+    wait(OVERLAP)
+    if early:
+        release(OVERLAP)
+    total = multiply(
+        x + (pair // SHARING).to(tl.int64) * K, real, w, scales, w_stride, scale_stride, row,
+        0, K, K, BITS, BLOCK_ROWS, BLOCK_COLUMNS, K % BK == 0, BK,
+    )  # fmt: skip
     release(OVERLAP)
 
-    outs = out + pair.to(tl.int64)[:, None] * N
-    if GATED:
-        gate, up = total.reshape(BM, BN // 2, 2).split()
-        half = tl.program_id(0) * (BN // 2) + tl.arange(0, BN // 2)[None, :]
-        tl.store(outs + half, silu(gate) * up, real[:, None] & (half < N))
-    else:
-        tl.store(outs + n[None, :], total, real[:, None] & (n < N)[None, :])
+    if x_scales is not None:
+        total *= tl.load(x_scales + pair // SHARING)[None, :]
+    n = tl.program_id(0) * WIDTH + tl.arange(0, WIDTH)[:, None]
+    outs = out + pair.to(tl.int64)[None, :] * N + n
+    tl.store(outs, gated(total) if GATED else total, real[None, :] & (n < N))
 
 
 @triton.jit

@@ -21,6 +21,8 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 class Chip(NamedTuple):
     processors: int
     hopper: bool  # or later: dependent launch, bulk copies, 228 KB of shared memory
+    fp8: bool = False  # it has FP8 tensor cores
+    blackwell: bool = False
 
 
 class _Mode:
@@ -32,7 +34,10 @@ def chip() -> Chip:
     if not torch.cuda.is_available():
         return Chip(8, False)  # the interpreter
     properties = torch.cuda.get_device_properties()
-    return Chip(properties.multi_processor_count, properties.major in (9, 10))
+    fp8 = (properties.major, properties.minor) >= (8, 9)
+    return Chip(
+        properties.multi_processor_count, properties.major in (9, 10), fp8, properties.major >= 10
+    )
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
@@ -70,15 +75,16 @@ def release(OVERLAP: tl.constexpr):
 
 @triton.jit
 def prefetch(addresses, size):
-    """Start reading `size` bytes, a multiple of 16, from each address into the L2 cache."""
-    tl.inline_asm_elementwise(
-        "cp.async.bulk.prefetch.L2.global [$1], $2; mov.u32 $0, 0;",
-        "=r,l,r",
-        [addresses.to(tl.int64), size],
-        dtype=tl.int32,
-        is_pure=False,
-        pack=1,
-    )
+    """Start reading `size` bytes from each address into the L2 cache, in whole pieces of 16."""
+    if size >= 16:
+        tl.inline_asm_elementwise(
+            "cp.async.bulk.prefetch.L2.global [$1], $2; mov.u32 $0, 0;",
+            "=r,l,r",
+            [addresses.to(tl.int64) & -16, size & -16],
+            dtype=tl.int32,
+            is_pure=False,
+            pack=1,
+        )
 
 
 @triton.jit

@@ -1,6 +1,7 @@
-"""Embedding and matrix products, with the norms and activations around them."""
+"""Embedding and matrix products: which kernel takes which, by its rows and its weights' format."""
 
 from collections.abc import Sequence
+from enum import Enum, auto
 
 import torch
 import triton
@@ -8,12 +9,26 @@ import triton.language as tl
 from torch import Tensor
 
 from baton.kernels.batch import Batch
-from baton.kernels.cuda import skinny, wide_swiglu
+from baton.kernels.cuda import blockwise, wide
 from baton.kernels.cuda.launch import launch, release, silu, wait
+from baton.kernels.cuda.norm import Rows, finish_norm, new_rows, normalize, quantize
+from baton.kernels.cuda.product import product
+from baton.kernels.cuda.tiles import takes_fp8_rows, widened
+from baton.kernels.cuda.tiling import FEW_ROWS
 from baton.kernels.interface import Normed
 from baton.kernels.matrix import Matrix
 
 ROW_ALIGNMENT = 8  # elements, so that each row of a result starts at a multiple of 16 bytes
+WIDENING_ROWS = 256  # above this, a matrix is widened once for cuBLAS and not in every tile
+# Below these, finer tiles win: cuBLAS's, and in FP8 those of `product`.
+WIDE_OCCUPANCY, WIDE_FP8_OCCUPANCY = 0.85, 0.55
+
+
+class Kernel(Enum):
+    TILED = auto()  # `product`, which takes anything
+    WIDE = auto()
+    BLOCKWISE = auto()
+    CUBLAS = auto()  # on plain weights, or on widened ones
 
 
 def embed(table: Tensor, scale: float, newest: Tensor, batch: Batch, out: Tensor) -> None:
@@ -24,27 +39,39 @@ def embed(table: Tensor, scale: float, newest: Tensor, batch: Batch, out: Tensor
 
 def linear(x: Normed, matrices: Sequence[Matrix]) -> Tensor:
     rows, widths = len(x.values), [matrix.outputs for matrix in matrices]
-    width = sum(widths)
-    out = x.values.new_empty((rows, width + -width % ROW_ALIGNMENT))[:, :width]
-    inputs = normalize(x) if x.weighted is None else x.weighted
+    out = new_rows(x.values, sum(widths) + -sum(widths) % ROW_ALIGNMENT)[:, : sum(widths)]
+    in_fp8 = [_in_fp8(rows, matrix) for matrix in matrices]
+    inputs = quantize(x.values, x.norm, not all(in_fp8)) if any(in_fp8) else finish_norm(x)
+    first, last = matrices[0], matrices[-1]
+    # DeltaNet's two gates stay plain beside a quantized matrix, which must not cost a kernel more.
+    with_tail = len(matrices) == 2 and not last.bits and first.order is None
+    if with_tail and _kernel(rows, first) is Kernel.TILED:
+        product(inputs, first, out, tail=last.values)
+        return out
     for matrix, own in zip(matrices, out.split(widths, dim=1), strict=True):
-        if rows <= skinny.MAX_ROWS:
-            skinny.product(inputs, matrix, own, squares=x.squares, eps=x.norm.eps)
-        else:
-            torch.mm(inputs, matrix.values.T, out=own)
+        own_rows = inputs if _in_fp8(rows, matrix) else _ordered(inputs.unrounded(), matrix)
+        match _kernel(rows, matrix), own.storage_offset() % ROW_ALIGNMENT:
+            case Kernel.CUBLAS, _:
+                torch.mm(own_rows.values, widened(matrix, out.dtype).T, out=own)
+            case Kernel.WIDE, 0:
+                wide.wide_product(own_rows, matrix, own)
+            case Kernel.BLOCKWISE, 0:
+                blockwise.blockwise_product(own_rows, matrix, own)
+            case _:
+                product(own_rows, matrix, own)
     return out
 
 
 def linear_swiglu(x: Normed, matrix: Matrix) -> Tensor:
-    rows, width = len(x.values), matrix.outputs // 2
-    if rows > skinny.MAX_ROWS and not wide_swiglu.suits(rows, width):
+    rows, kernel = len(x.values), _kernel(len(x.values), matrix)
+    if kernel is Kernel.CUBLAS and wide.suits(rows, matrix.outputs, WIDE_OCCUPANCY):
+        kernel, matrix = Kernel.WIDE, Matrix(widened(matrix, x.values.dtype), order=matrix.order)
+    if kernel in (Kernel.CUBLAS, Kernel.BLOCKWISE):
         return swiglu(linear(x, [matrix]))
-    inputs = normalize(x) if x.weighted is None else x.weighted
-    out = inputs.new_empty((rows, width))
-    if rows <= skinny.MAX_ROWS:
-        skinny.product(inputs, matrix, out, squares=x.squares, eps=x.norm.eps, gated=True)
-    else:
-        wide_swiglu.wide_swiglu(inputs, matrix.values, out)
+    inputs = quantize(x.values, x.norm) if _in_fp8(rows, matrix) else finish_norm(x)
+    out = x.values.new_empty((rows, matrix.outputs // 2))
+    multiply = product if kernel is Kernel.TILED else wide.wide_product
+    multiply(_ordered(inputs, matrix), matrix, out, swiglu=True)
     return out
 
 
@@ -56,26 +83,46 @@ def swiglu(both: Tensor) -> Tensor:
 
 
 def add_linear(out: Normed, x: Tensor, matrix: Matrix, scale: float) -> None:
-    if len(x) <= skinny.MAX_ROWS:
-        skinny.product(x, matrix, out.values, add_to=out, scale=scale)
-    else:
-        out.values.addmm_(x, matrix.values.T, alpha=scale)
+    inputs = _ordered(quantize(x) if _in_fp8(len(x), matrix) else Rows(x), matrix)
+    match _kernel(len(x), matrix):
+        case Kernel.TILED:
+            product(inputs, matrix, out.values, add_to=out, scale=scale)
+        case Kernel.WIDE:
+            wide.wide_product(inputs, matrix, out.values, scale=scale)
+        case Kernel.BLOCKWISE:
+            blockwise.blockwise_product(inputs, matrix, result := new_rows(x, matrix.outputs))
+            out.values.add_(result, alpha=scale)
+        case Kernel.CUBLAS:
+            out.values.addmm_(inputs.values, widened(matrix, x.dtype).T, alpha=scale)
 
 
 def logits(x: Normed, rows: Tensor, matrix: Matrix, out: Tensor) -> None:
-    normed = normalize(x, rows)
-    if len(rows) <= skinny.MAX_ROWS:
-        skinny.product(normed, matrix, out)
+    normed = _ordered(Rows(normalize(x, rows)), matrix)
+    if len(rows) <= FEW_ROWS or matrix.bits:
+        product(normed, matrix, out)
     else:
-        torch.mm(normed, matrix.values.T, out_dtype=torch.float32, out=out)
+        torch.mm(normed.values, matrix.values.T, out_dtype=torch.float32, out=out)
 
 
-def normalize(x: Normed, rows: Tensor | None = None) -> Tensor:
-    width = x.values.shape[1]
-    out = x.values.new_empty((len(x.values if rows is None else rows), width))
-    arguments = x.values, rows, x.norm.weight, out, x.norm.eps
-    launch(_normalize, (len(out),), *arguments, WIDTH=width, BLOCK=triton.next_power_of_2(width))
-    return out
+def _in_fp8(rows: int, matrix: Matrix) -> bool:
+    """Whether the rows are rounded to FP8 too. With more than a few, arithmetic is the limit."""
+    return rows > FEW_ROWS and takes_fp8_rows(matrix)
+
+
+def _kernel(rows: int, matrix: Matrix) -> Kernel:
+    if not _in_fp8(rows, matrix):
+        return (
+            Kernel.CUBLAS if rows > (WIDENING_ROWS if matrix.bits else FEW_ROWS) else Kernel.TILED
+        )
+    if rows <= wide.TILE.value:
+        return Kernel.TILED
+    if matrix.block[1] < matrix.inputs:
+        return Kernel.BLOCKWISE if blockwise.suits(matrix) else Kernel.TILED
+    return Kernel.WIDE if wide.suits(rows, matrix.outputs, WIDE_FP8_OCCUPANCY) else Kernel.TILED
+
+
+def _ordered(x: Rows, matrix: Matrix) -> Rows:
+    return x if matrix.order is None else x._replace(values=x.values.index_select(1, matrix.order))
 
 
 @triton.jit
@@ -90,20 +137,6 @@ def _embed(
     chosen = tl.where(seat > 0, tl.load(newest + seat), tl.load(token + row)).to(tl.int64)
     values = tl.load(table + chosen * WIDTH + at, at < WIDTH).to(tl.float32)
     tl.store(out + row * WIDTH + at, values * scale, at < WIDTH)
-
-
-@triton.jit
-def _normalize(
-    x, rows, weight, out, eps, WIDTH: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr
-):
-    row, at = tl.program_id(0), tl.arange(0, BLOCK)
-    weights = tl.load(weight + at, at < WIDTH, other=0.0)
-    wait(OVERLAP)
-    release(OVERLAP)
-    source = row if rows is None else tl.load(rows + row)
-    values = tl.load(x + source * WIDTH + at, at < WIDTH, other=0.0).to(tl.float32)
-    values *= tl.rsqrt(tl.sum(values * values) / WIDTH + eps)
-    tl.store(out + row * WIDTH + at, values * weights, at < WIDTH)
 
 
 @triton.jit

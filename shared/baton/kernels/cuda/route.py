@@ -9,10 +9,11 @@ import triton.language as tl
 from torch import Tensor
 
 from baton.kernels.cuda.launch import launch, release, wait
-from baton.kernels.cuda.linear import normalize
+from baton.kernels.cuda.norm import normalize
 from baton.kernels.interface import ExpertsSpec, Normed
 
 FEW_ROWS = 4  # so few seldom choose the same expert, so their pairs are not grouped
+TAKEN = tl.constexpr(1 - 2**31)
 
 
 class Routes(NamedTuple):
@@ -84,15 +85,21 @@ def _choose(
     score = tl.load(scores + row * stride + e, e < ROUTED, other=0.0).to(tl.float32)
     # A padding row may hold anything, and it too must choose experts that exist and that differ.
     score = tl.where(e < ROUTED, tl.where(tl.abs(score) < 1e30, score, 0.0), float("-inf"))
-    expert, best = ROUTED - CHOSEN + place, tl.full((PLACES,), float("-inf"), tl.float32)
+    # Integers in the order of the scores, with the expert in their last bits: a warp finds the
+    # greatest in one instruction.
+    bits = score.to(tl.int32, bitcast=True)
+    key = tl.where(bits < 0, bits ^ 0x7FFFFFFF, bits) & -BLOCK | (BLOCK - 1 - e)
+    expert = ROUTED - CHOSEN + place
     for rank in tl.static_range(CHOSEN):
-        top, index = tl.max(score, 0, return_indices=True)
-        expert, best = tl.where(place == rank, index, expert), tl.where(place == rank, top, best)
-        score = tl.where(e == index, float("-inf"), score)
+        top = tl.max(key)
+        expert = tl.where(place == rank, BLOCK - 1 - (top & BLOCK - 1), expert)
+        key = tl.where(key == top, TAKEN, key)
+    best = tl.gather(score, tl.minimum(expert, ROUTED - 1), 0)
+    best = tl.where(place < CHOSEN, best, float("-inf"))
     share, opening = tl.exp(best - tl.max(best)), 1.0
     mass = tl.sum(share)
     if not RENORMALIZE:
-        mass += tl.sum(tl.exp(score - tl.max(best)))  # of the experts that were not chosen
+        mass += tl.sum(tl.where(key == TAKEN, 0.0, tl.exp(score - tl.max(best))))
     if GATED:
         opening = tl.sigmoid(tl.load(scores + row * stride + ROUTED).to(tl.float32))
     pair, used = row * ACTIVE + place, place < ACTIVE

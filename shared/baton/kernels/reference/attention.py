@@ -6,6 +6,7 @@ from torch import Tensor
 
 from baton.kernels.batch import Batch
 from baton.kernels.interface import AttentionSpec
+from baton.kernels.matrix import FP8, to_fp8
 from baton.kernels.reference.linear import rms
 
 # Decode rows are attended in groups whose padded contexts add up to at most this many tokens.
@@ -19,10 +20,12 @@ def attention(x: Tensor, spec: AttentionSpec, keys: Tensor, values: Tensor, batc
     if spec.q_norm is not None and spec.k_norm is not None:
         weight = torch.cat([spec.q_norm.expand(heads, -1), spec.k_norm.expand(kv_heads, -1)])
         qk = rms(qk, spec.eps) * weight
-    q, k = _rotate(qk, spec.rotation[batch.rotary]).to(x.dtype).split([heads, kv_heads], dim=1)
-    q = q * spec.query_scale
+    q, k = _rotate(qk, spec.rotation[batch.rotary]).split([heads, kv_heads], dim=1)
+    q = (q * (spec.query_scale * spec.key_scale)).to(x.dtype)
+    if keys.dtype == FP8:
+        k, v = to_fp8(k / spec.key_scale), to_fp8(v.float() / spec.value_scale)
     page, offset = batch.entry // page_tokens, batch.entry % page_tokens
-    keys[page, offset], values[page, offset] = k, v
+    keys[page, offset], values[page, offset] = k.to(keys.dtype), v
 
     out = torch.zeros_like(q)
     if (rows := int(batch.row_count)) == 1:
@@ -31,6 +34,7 @@ def attention(x: Tensor, spec: AttentionSpec, keys: Tensor, values: Tensor, batc
         _attend_rows(q[:rows], keys, values, batch, out)
     if batch.shape.chunks:
         _attend_chunks(q, keys, values, batch, out)
+    out *= spec.value_scale
     if spec.gated:
         out *= x[:, heads + 2 * kv_heads :].sigmoid()
     return out.flatten(1)
@@ -43,12 +47,17 @@ def _rotate(x: Tensor, rotation: Tensor) -> Tensor:
     return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=-1)
 
 
+def _context(pool: Tensor, pages: Tensor, length: int, q: Tensor) -> Tensor:
+    """[kv_heads, length, head_dim]."""
+    return pool[pages].flatten(0, 1)[:length].to(q.dtype).transpose(0, 1)
+
+
 def _attend_row(q: Tensor, keys: Tensor, values: Tensor, batch: Batch, out: Tensor) -> None:
     """A lone stream needs no sorting, padding or mask, which would cost more than its attention."""
     page_tokens, kv_heads = keys.shape[1:3]
     context, first_page = int(batch.position[0]) + 1, int(batch.span_pages[int(batch.row_spans[0])])
     pages = batch.pages[first_page : first_page - (-context // page_tokens)]
-    k, v = (pool[pages].flatten(0, 1)[None, :context].transpose(1, 2) for pool in (keys, values))
+    k, v = (_context(pool, pages, context, q)[None] for pool in (keys, values))
     out[:1] = F.scaled_dot_product_attention(q.unflatten(1, (kv_heads, -1)), k, v).flatten(1, 2)
 
 
@@ -67,8 +76,8 @@ def _attend_rows(q: Tensor, keys: Tensor, values: Tensor, batch: Batch, out: Ten
         page, offset = batch.pages[first_page[rows, None] + at // page_tokens], at % page_tokens
         out[rows] = F.scaled_dot_product_attention(
             q[rows].unflatten(1, (kv_heads, -1)),
-            keys[page, offset].transpose(1, 2),
-            values[page, offset].transpose(1, 2),
+            keys[page, offset].to(q.dtype).transpose(1, 2),
+            values[page, offset].to(q.dtype).transpose(1, 2),
             attn_mask=(at == wanted)[:, None, None],
         ).flatten(1, 2)
 
@@ -81,7 +90,7 @@ def _attend_chunks(q: Tensor, keys: Tensor, values: Tensor, batch: Batch, out: T
             continue
         context = position + length
         pages = batch.pages[first_page : first_page - (-context // page_tokens)]
-        k, v = (pool[pages].flatten(0, 1)[:context].transpose(0, 1) for pool in (keys, values))
+        k, v = (_context(pool, pages, context, q) for pool in (keys, values))
         mask = None
         if position:
             mask = torch.ones(length, context, dtype=torch.bool, device=q.device).tril_(position)

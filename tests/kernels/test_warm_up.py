@@ -1,0 +1,69 @@
+"""A product's tiling depends on its rows, so the warm-up must meet every one that a step can."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from tests.kernels.test_chips import pretend_to_have
+from tests.support.servers import ROOT
+
+BLOCKS = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("shape", ["qwen3.5-0.8b", "qwen3.5-4b", "qwen3.5-35b-a3b"])
+def test_no_step_of_any_size_needs_a_kernel_that_the_warm_up_left_out(shape):
+    pytest.importorskip("triton")
+    env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, "-m", "tests.kernels.test_warm_up", shape]
+    done = subprocess.run(command, env=env, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-6000:]
+
+
+def check(folder, overrides=None, **options):
+    import torch
+    import triton
+
+    from baton.engine.packer import shape_for
+    from baton.engine.runner import Runner
+    from baton.engine.sizing import Sizes
+    from baton.kernels import cuda
+    from baton.loading.source import resolve
+    from baton.models.load import load_model
+    from baton.options import ModelOptions
+    from baton.parallel.rank import Rank
+
+    options |= {"hf_overrides": {"num_hidden_layers": 4} | (overrides or {})}
+    model = ModelOptions(
+        model=str(folder), load_format="dummy", language_model_only=True, **options
+    )
+    model = load_model(resolve(model, weights=False), torch.device("meta"), torch.bfloat16, Rank())
+    runner, met = Runner(model, cuda, Sizes(512, 512, 256, 8192, 16384), None, None), set()
+    # A hook that returns True is called in place of the compiler.
+    triton.knobs.runtime.jit_cache_hook = lambda *, repr, key, **_: (
+        met.add((repr, str(key))) or True
+    )
+    with torch.inference_mode():
+        runner.rehearse()
+        warmed = met.copy()
+        # Steps outside the graphs have their exact sizes.
+        for tokens in *range(1, 300, 7), *range(300, 2500, 97), *range(2500, 8448, 701):
+            runner._forward(shape_for(tokens, min(tokens // 2, 256), 5, 1))
+            runner._head(min(tokens, 256))
+            assert met == warmed, f"{options}, {tokens} tokens: {met - warmed}"
+
+
+if __name__ == "__main__":
+    from benchmarks.shapes import write_shape
+
+    pretend_to_have(90)
+    with tempfile.TemporaryDirectory() as scratch:
+        write_shape(sys.argv[1], Path(scratch))
+        check(scratch)
+        check(scratch, BLOCKS)
+        check(scratch, quantization="fp8", kv_cache_dtype="fp8")
+        check(scratch, quantization="int4")
