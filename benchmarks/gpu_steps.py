@@ -1,6 +1,7 @@
 """Times an engine's steps on a GPU, without HTTP, and shows which kernels the time goes to.
 
     python benchmarks/gpu_steps.py MODEL [--rows 1,32] [--prompts 1024] [--kernels]
+        [--context 24000] [--quantization fp8] [--kv-cache-dtype fp8]
 
 Weights are random. A decode step's limit is the time to read the weights, and each row's slot and
 pages, once at the bandwidth that a large sum reaches on the same GPU. Of a layer's experts, it
@@ -26,7 +27,6 @@ from baton.protocol.tokens import pack
 from baton.scheduler.sequence import Sequence
 from baton.worker.ranks.group import RankGroup
 
-CONTEXT = 1280
 STEPS = 64
 NAMES = map(str, itertools.count())
 
@@ -66,11 +66,11 @@ def show_kernels(engine: Engine, steps: int) -> None:
         print(f"    {micros / 1e3:9.3f} ms {calls[name]:6} x {name[:60]}")
 
 
-def time_decode(engine: Engine, rows: int, bandwidth: float, kernels: bool) -> None:
+def time_decode(engine: Engine, rows: int, context: int, bandwidth: float, kernels: bool) -> None:
     model, seconds = engine.runner.model, {}
     for name, temperature in (("sampled", 0.7), ("greedy", 0.0)):
-        sampling = Sampling(max_tokens=4 * STEPS, temperature=temperature, top_p=0.9)
-        sequences = [submit(engine, CONTEXT - STEPS // 2, sampling) for _ in range(rows)]
+        sampling = Sampling(max_tokens=6 * STEPS, temperature=temperature, top_p=0.9)
+        sequences = [submit(engine, context - STEPS // 2, sampling) for _ in range(rows)]
         while not all(sequence.generated > 2 for sequence in sequences):
             if not engine.step():
                 raise RuntimeError(f"a sequence failed: {engine.scheduler.outbox[:1]}")
@@ -82,9 +82,9 @@ def time_decode(engine: Engine, rows: int, bandwidth: float, kernels: bool) -> N
         run(engine)
     read = model.embedding.head.nbytes + sum(each.weight_bytes(rows) for each in model.body.layers)
     layout = model.layout
-    read += rows * (layout.slot_bytes + layout.pages_for(CONTEXT) * layout.page_bytes)
+    read += rows * (layout.slot_bytes + layout.pages_for(context) * layout.page_bytes)
     print(
-        f"decode, {rows} rows: {seconds['greedy'] * 1e3:.3f} ms, "
+        f"decode, {rows} rows of {context}: {seconds['greedy'] * 1e3:.3f} ms, "
         f"{read / bandwidth / seconds['greedy']:.0%} of the limit; "
         f"top-p costs {seconds['sampled'] / seconds['greedy'] - 1:+.1%}"
     )
@@ -125,16 +125,26 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("--rows", type=numbers, default=[1, 8, 32, 128])
     parser.add_argument("--prompts", type=numbers, default=[128, 1024, 8192, 30000])
+    parser.add_argument("--context", type=int, default=1280)
+    parser.add_argument("--quantization")
+    parser.add_argument("--kv-cache-dtype", default="auto")
+    parser.add_argument("--gpu-memory-utilization", type=float, default=0.9)
     parser.add_argument("--kernels", action="store_true")
     arguments = parser.parse_args()
     logging.basicConfig(level=logging.INFO, format="%(message)s")
     bandwidth = read_bandwidth()
     print(f"{torch.cuda.get_device_name()} reads {bandwidth / 1e12:.2f} TB/s")
-    model = ModelOptions(model=arguments.model, load_format="dummy")
-    engine = RankGroup(EngineOptions()).start_engine(resolve(model, weights=True))
+    model = ModelOptions(
+        model=arguments.model,
+        load_format="dummy",
+        quantization=arguments.quantization,
+        kv_cache_dtype=arguments.kv_cache_dtype,
+    )
+    options = EngineOptions(gpu_memory_utilization=arguments.gpu_memory_utilization)
+    engine = RankGroup(options).start_engine(resolve(model, weights=True))
     gc.freeze()  # as in a worker
     for rows in arguments.rows:
-        time_decode(engine, rows, bandwidth, arguments.kernels)
+        time_decode(engine, rows, arguments.context, bandwidth, arguments.kernels)
     for length in arguments.prompts:
         time_prefill(engine, length, arguments.kernels)
 
