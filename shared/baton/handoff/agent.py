@@ -13,8 +13,10 @@ from baton.handoff.bundles import Bundle
 from baton.protocol.peers import Target
 
 # How long NIXL's progress thread sleeps. Its Python wrapper sets 0, which spins on a whole core.
-# UCX wakes it early on events, but not every transport has them, and LIBFABRIC never does.
+# LIBFABRIC never wakes it early. UCX does on events, though not every transport has them, and
+# there a poll in each millisecond would take a thirtieth of a core from an idle worker.
 PROGRESS_DELAY_US = 1000
+UCX_DELAY_US = 10_000
 # For a UCX agent that only sends: polling a write makes its progress, so the thread can rest.
 SENDER_DELAY_US = 100_000
 
@@ -77,7 +79,9 @@ class Agent:
     def __init__(self, pools: Pools, backend: str = "UCX", only_sends: bool = False) -> None:
         # Never the same name twice: removing and re-adding a peer under one name leaks.
         name = uuid.uuid4().hex
-        delay = SENDER_DELAY_US if only_sends and backend == "UCX" else PROGRESS_DELAY_US
+        delay = PROGRESS_DELAY_US
+        if backend == "UCX":
+            delay = SENDER_DELAY_US if only_sends else UCX_DELAY_US
         self._agent = start_agent(name, backend, delay)
         import nixl._bindings as nixl
 
