@@ -36,14 +36,9 @@ def undisturbed(shared_cluster):
     return [said(list(each)) for each in streams_of(shared_cluster.client, background=False)]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
-    "fault",
-    [
-        signal.SIGKILL,
-        pytest.param(signal.SIGSTOP, marks=pytest.mark.thorough),
-        pytest.param(signal.SIGTERM, marks=pytest.mark.thorough),
-    ],
-    ids=lambda fault: fault.name,
+    "fault", [signal.SIGKILL, signal.SIGSTOP, signal.SIGTERM], ids=lambda fault: fault.name
 )
 def test_no_event_is_lost_or_repeated_when_the_first_router_is_lost(cluster, undisturbed, fault):
     survivor = openai_client(cluster.client.url).responses

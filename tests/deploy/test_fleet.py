@@ -160,8 +160,8 @@ def test_status_shows_each_worker(fleet):
     rows = [line.split() for line in baton("status", "--url", fleet.router.url).stdout.splitlines()]
     for worker in fleet.router.workers():
         revision = worker["fingerprint"]["revision"][:8]
-        expected = [worker["id"], worker["address"], "ready", revision, "0", "0", "0"]
-        assert [*expected, f"0/{worker['pages']['total']}", "0/64"] in [row[:9] for row in rows]
+        expected = [worker["id"], worker["address"], "ready", worker["model"], revision, *"000"]
+        assert [*expected, f"0/{worker['pages']['total']}", "0/64"] in [row[:10] for row in rows]
     absent = baton("status", "--url", f"http://127.0.0.1:{free_port()}")
     assert absent.returncode == 1 and absent.stderr.startswith("baton: No answer from ")
 
