@@ -22,7 +22,7 @@ from baton.protocol.tokens import pack
 from baton.scheduler.sequence import Sequence
 from baton_launcher.reference import Reference, compare
 
-PROMPTS, LENGTH = 8, 1024
+PROMPTS, LENGTH = 16, 1024
 SCHEMES = {
     "bf16": {},
     "fp8": {"quantization": "fp8"},

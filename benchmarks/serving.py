@@ -1,6 +1,6 @@
 """Starts Baton on one GPU and times it through HTTP, as docs/performance.md describes.
 
-    python benchmarks/serving.py [--shape qwen3.5-4b] [--only colocated,split,drain]
+    python benchmarks/serving.py [--shape qwen3.5-4b] [--only colocated,split,fp8]
 
 With --url, it times a server that is already running instead: --only then names workloads.
 """
@@ -33,9 +33,11 @@ def tokens(count: int) -> list[int]:
     return random.choices(range(1000, 30000), k=count)
 
 
-async def stream(http: aiohttp.ClientSession, prompt: int, reply: int, **fields: object) -> Times:
+async def stream(
+    http: aiohttp.ClientSession, prompt: int | list[int], reply: int, **fields: object
+) -> Times:
     body = {
-        "prompt": tokens(prompt),
+        "prompt": tokens(prompt) if isinstance(prompt, int) else prompt,
         "max_tokens": reply,
         "temperature": 0,
         "ignore_eos": True,
@@ -124,6 +126,21 @@ async def reuse(http: aiohttp.ClientSession) -> None:
         print(f"reuse, {name}: {mean(counts) / 200:.2f} of the fewest tokens")
 
 
+async def agents(http: aiohttp.ClientSession) -> None:
+    """16 agents with 24,000 cached tokens each. A turn adds 600 and takes 256, five times."""
+
+    async def agent(history: list[int]) -> None:
+        for _ in range(5):
+            history[-4:] = tokens(600)
+            await stream(http, history, 256)
+
+    histories = [tokens(24000) for _ in range(16)]
+    await asyncio.gather(*(stream(http, history, 8) for history in histories))
+    start = time.perf_counter()
+    await asyncio.gather(*map(agent, histories))
+    print(f"agents: {16 * 5 * 256 / (time.perf_counter() - start):.0f} tokens/s")
+
+
 async def grammar(http: aiohttp.ClientSession) -> None:
     """32 free streams beside 8 others. Masks are slowest near the end of a bounded string."""
 
@@ -192,12 +209,22 @@ async def drain(http: aiohttp.ClientSession) -> None:
 
 
 WORKLOADS = {
-    work.__name__: work for work in (closed, prefill, mixed, reuse, grammar, image, long, drain)
+    work.__name__: work
+    for work in (closed, prefill, mixed, reuse, agents, grammar, image, long, drain)
 }
 FLEETS = {
-    "colocated": (["--prefill", "0"], ["closed", "prefill", "reuse", "grammar", "image", "long"]),
+    "colocated": (
+        ["--prefill", "0"],
+        ["closed", "prefill", "reuse", "agents", "grammar", "image", "long"],
+    ),
     "split": (["--prefill", "1"], ["closed", "prefill", "mixed"]),
     "drain": (["--prefill", "0", "--decode", "2"], ["drain"]),
+    "fp8": (["--prefill", "0", "--quantization", "fp8"], ["closed", "prefill", "agents"]),
+    "fp8-pages": (
+        ["--prefill", "0", "--quantization", "fp8", "--kv-cache-dtype", "fp8"],
+        ["agents"],
+    ),
+    "int4": (["--prefill", "0", "--quantization", "int4"], ["closed", "prefill"]),
 }
 
 

@@ -70,6 +70,8 @@ def test_values_carry_json_to_the_processes_that_need_it():
     yarn = {"rope_parameters": {"rope_type": "yarn", "rope_theta": 10_000_000}}
     values = {
         "hfOverrides": yarn,
+        "quantization": "int4",
+        "kvCacheDtype": "fp8",
         "generationConfig": "vllm",
         "overrideGenerationConfig": {"temperature": 0.7, "max_new_tokens": 1_000_000},
         "defaultChatTemplateKwargs": {"enable_thinking": False, "note": 'a "b": c'},
@@ -81,6 +83,10 @@ def test_values_carry_json_to_the_processes_that_need_it():
 
     for component in "router", "prefill", "decode":
         assert json.loads(flags(component)["--hf-overrides"]) == yarn
+        assert (flags(component)["--quantization"], flags(component)["--kv-cache-dtype"]) == (
+            "int4",
+            "fp8",
+        )
     router = flags("router")
     assert router["--generation-config"] == "vllm"
     assert router["--override-generation-config"] == '{"max_new_tokens":1000000,"temperature":0.7}'
@@ -160,6 +166,8 @@ def test_a_worker_asks_for_as_many_gpus_as_its_degree(values, degrees, gpus):
         ({"worker": {"replicas": 3}}, "/worker"),
         ({"worker": {"resources": {"request": {}}}}, "request"),
         ({"prefill": {"args": ["--dtype=float16"]}}, "/prefill/args"),
+        ({"prefill": {"args": ["--quantization=fp8"]}}, "/prefill/args"),
+        ({"quantization": "awq"}, "/quantization"),
         ({"decode": {"args": ["--revision", "main"]}}, "/decode/args"),
         ({"worker": {"tensorParallelSize": 0}}, "/worker/tensorParallelSize"),
         ({"decode": {"args": ["--tensor-parallel-size=2"]}}, "Set decode.tensorParallelSize"),

@@ -15,7 +15,7 @@ from tests.support.servers import route
 
 pytest.importorskip("nixl")
 
-FIELDS = ["revision", "dtype", "page_size"]
+FIELDS = ["revision", "dtype", "page_size", "quantization", "layout"]
 
 
 @pytest.fixture(scope="module")
@@ -24,8 +24,8 @@ def fleet(qwen_folder, tmp_path_factory):
     scratch = tmp_path_factory.mktemp("pairing")
     with contextlib.ExitStack() as stack:
 
-        def start(role, folder=qwen_folder, dtype="bfloat16", **env):
-            worker = start_faulty(role, folder, "--dtype", dtype, folder=scratch, env=env)
+        def start(role, folder=qwen_folder, dtype="bfloat16", flags=(), **env):
+            worker = start_faulty(role, folder, "--dtype", dtype, *flags, folder=scratch, env=env)
             return stack.enter_context(worker)
 
         workers = {
@@ -33,6 +33,8 @@ def fleet(qwen_folder, tmp_path_factory):
             "revision": start("decode", build_qwen(scratch / "other", seed=5)),
             "dtype": start("decode", dtype="float16"),
             "page_size": start("decode", FAULT_PAGE_TOKENS="32"),
+            "quantization": start("decode", flags=["--quantization", "fp8"]),
+            "layout": start("decode", flags=["--kv-cache-dtype", "fp8"]),
         }
         with route(qwen_folder, list(workers.values()), "--local-prefill-tokens", 0) as server:
             yield workers, server

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from baton.errors import SetupError
@@ -5,7 +7,7 @@ from baton.options import EngineOptions, ModelOptions
 from baton_launcher.options import FleetOptions, LogOptions, VerifyOptions
 from baton_launcher.verify import verify
 from tests.support.faulty import start_faulty
-from tests.support.servers import baton, free_port, route
+from tests.support.servers import baton, free_port, route, serve
 
 
 def check(folder, url):
@@ -33,6 +35,18 @@ def test_without_a_url_it_starts_and_stops_a_server(qwen_text_folder):
     run = baton("verify", qwen_text_folder, *flags)
     assert run.returncode == 0, run.stdout + run.stderr
     assert "only cold answers were checked" in run.stdout
+
+
+def test_a_quantized_server_is_judged_by_its_own_weights_and_the_cost_is_told(qwen_folder, capsys):
+    model = ModelOptions(model=str(qwen_folder), quantization="int4", kv_cache_dtype="fp8")
+    with serve(qwen_folder, "--prefill", 0, "-q", "int4", "--kv-cache-dtype", "fp8") as server:
+        options = VerifyOptions(url=server.url), FleetOptions(), EngineOptions(), LogOptions()
+        assert verify(model, *options)
+        cost = re.search(
+            r"int4 moves the model by a KL divergence of (\S+),", capsys.readouterr().out
+        )
+        assert 0.01 < float(cost[1]) < 2
+        assert not check(qwen_folder, server.url)
 
 
 def test_a_server_that_is_not_there_gets_one_line(llama_folder):

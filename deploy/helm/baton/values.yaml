@@ -5,6 +5,8 @@ model: ""  # A Hub id, or a folder under /weights.
 revision: ""  # A commit on the Hub. With a branch, pods that start later may get other weights.
 loadFormat: auto
 dtype: auto
+quantization: ""  # fp8 or int4 quantizes a 16-bit model as it loads. A quantized one needs neither.
+kvCacheDtype: auto  # fp8 halves the KV pages.
 maxModelLen: 0  # 0 is the model's own limit.
 hfOverrides: {}  # Changes to the model's config.json, such as YaRN.
 servedModelNames: []

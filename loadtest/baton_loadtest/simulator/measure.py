@@ -57,9 +57,14 @@ def profile(model: ModelOptions, wanted: ProfileOptions, options: EngineOptions)
         with closing(RankGroup(options)) as group:
             with torch.inference_mode():
                 engine = group.start_engine(source)
-            result = profile_engine(engine, Path(model.model).name)
+            result = profile_engine(engine, _label(model))
     result.write(Path(wanted.output))
     log.info("Wrote %s", wanted.output)
+
+
+def _label(model: ModelOptions) -> str:
+    pages = "FP8 pages" if model.kv_cache_dtype != "auto" else None
+    return ", ".join(filter(None, [Path(model.model).name, model.quantization, pages]))
 
 
 def profile_engine(engine: Engine, model: str) -> Profile:

@@ -9,6 +9,12 @@
 {{- with .Values.maxModelLen }}
 - --max-model-len={{ int64 . }}
 {{- end }}
+{{- with .Values.quantization }}
+- --quantization={{ . }}
+{{- end }}
+{{- if ne (.Values.kvCacheDtype | default "auto") "auto" }}
+- --kv-cache-dtype={{ .Values.kvCacheDtype }}
+{{- end }}
 {{- with .Values.hfOverrides }}
 - {{ printf "--hf-overrides=%s" (toJson .) | quote }}
 {{- end }}
