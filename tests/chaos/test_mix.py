@@ -28,6 +28,7 @@ WORKERS = (
 )
 # Each is admitted with one page and ends with three, so together they outgrow 32 pages.
 FLOOD_STREAMS, FLOOD_PROMPT, FLOOD_TOKENS = 15, 62, 110
+FLOOD_WAVES = 6
 
 
 @pytest.fixture(scope="module")
@@ -84,9 +85,13 @@ class Faults:
         self.cluster.restart_dead()
         self.flooder.process.wait_for(self.flooder.ready)
         before = self.flooder.total("preemptions")
-        replies = run_all(self._long_streams(FLOOD_STREAMS))
-        assert replies == self.long_replies * (FLOOD_STREAMS // len(KINDS))
-        assert self.flooder.total("preemptions") > before
+        # Beside the other traffic, too few of a wave's streams may be running at once.
+        for _ in range(FLOOD_WAVES):
+            replies = run_all(self._long_streams(FLOOD_STREAMS))
+            assert replies == self.long_replies * (FLOOD_STREAMS // len(KINDS))
+            if self.flooder.total("preemptions") > before:
+                return
+        pytest.fail("the flooded worker never preempted")
 
     def _long_streams(self, count):
         prompt, client = prompt_of(FLOOD_PROMPT, 0), self.flooder
