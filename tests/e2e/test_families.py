@@ -33,9 +33,13 @@ DEGREES = {
     "qwen3_next": (4, 1, 1),
 }
 CHUNK = 48
+THOROUGH = pytest.mark.thorough
+LIKE_LLAMA = "qwen3", "qwen3_moe"  # tests/engine runs these too, in one process
 
 
-@pytest.fixture(scope="module", params=FAMILIES)
+@pytest.fixture(
+    scope="module", params=[pytest.param(n, marks=[THOROUGH] * (n in LIKE_LLAMA)) for n in FAMILIES]
+)
 def fleet(request, tmp_path_factory):
     folder = request.getfixturevalue(f"{request.param}_folder")
     flags = ["--max-num-batched-tokens", CHUNK, "--kv-cache-tokens", 14 * 64]

@@ -42,7 +42,7 @@ def test_a_prefill_worker_that_was_asked_for_and_cannot_fit_is_refused(workers):
         workers("qwen3.5-4b", 22, prefill=1)
 
 
-@pytest.mark.parametrize("command", ["serve", "decode"])
+@pytest.mark.parametrize("command", ["serve", pytest.param("decode", marks=pytest.mark.thorough)])
 def test_a_model_that_cannot_fit_is_refused_before_its_weights_download(command, tmp_path):
     (folder := tmp_path / "model").mkdir()
     config = SHAPES["llama-3.1-8b"] | {"intermediate_size": 1 << 26}

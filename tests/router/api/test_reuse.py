@@ -11,14 +11,16 @@ from tests.support.checkpoints import TOKEN_IDS
 from tests.support.reference import assert_matches
 from tests.support.servers import serve
 
+REAL = needs_qwen_template, pytest.mark.thorough
+
 
 @pytest.fixture(
     scope="module",
     params=[
         pytest.param((False, 0, 1), id="one worker"),
         pytest.param((False, 2, 2), id="four workers"),
-        pytest.param((True, 0, 1), id="one worker, qwen", marks=needs_qwen_template),
-        pytest.param((True, 2, 2), id="four workers, qwen", marks=needs_qwen_template),
+        pytest.param((True, 0, 1), id="one worker, qwen", marks=REAL),
+        pytest.param((True, 2, 2), id="four workers, qwen", marks=REAL),
     ],
 )
 def server(request, qwen_folder):
