@@ -26,6 +26,7 @@ def scheme(fields):
         ({"bits": 4, "group_size": 64}, "an unnamed method"),
         ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "modelopt with quant_algo=NVFP4"),
         (FP8 | {"fmt": "e5m2"}, "fp8 with fmt=e5m2"),
+        (GPTQ | {"bits": "4"}, "gptq with bits='4'"),
         (GPTQ | {"bits": 8}, "gptq with bits=8"),
         (GPTQ | {"checkpoint_format": "marlin"}, "gptq with format=marlin"),
         (GPTQ | {"dynamic": {"+:.*down_proj": {"bits": 8}}}, "gptq with bits=8"),

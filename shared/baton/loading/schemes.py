@@ -98,7 +98,8 @@ def _expect(method: str, fields: Fields, **allowed: tuple[Any, ...]) -> None:
     for name, values in allowed.items():
         value = fields.get(name, values[0])
         if (value.lower() if isinstance(value, str) else value) not in values:
-            raise _Unsupported(f"{method} with {name}={value}")
+            shown = repr(value) if isinstance(values[0], int) else value  # "4" is not 4
+            raise _Unsupported(f"{method} with {name}={shown}")
 
 
 def _rules(ignored: Iterable[str], form: Format | None) -> tuple[Rule, ...]:
