@@ -14,10 +14,10 @@ unexport PYTHONDONTWRITEBYTECODE
 serve: .venv/.serve
 	@exec $(BIN)/baton serve $(MODEL) --prefer-split $(ARGS)
 
-# Three files at a time: much of a test's time goes to waiting for its servers. In the folders' order,
+# Two files at a time: much of a test's time goes to waiting for its servers. In the folders' order,
 # because xdist's own leaves the few long chaos tests for last.
 test: install
-	$(BIN)/pytest --numprocesses 3 --dist loadgroup --no-loadscope-reorder -m "$(MARKS)" $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder -m "$(MARKS)" $(ARGS)
 
 test-all: MARKS =
 test-all: test
