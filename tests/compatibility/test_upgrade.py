@@ -34,8 +34,8 @@ def counted(client, name):
     [
         ("qwen", "old", "old", "new"),
         ("qwen", "new", "new", "old"),
-        ("bamba", "old", "new", "old"),
-        ("bamba", "new", "old", "new"),
+        ("granite", "old", "new", "old"),  # the Bamba here has biases, which the release refuses
+        ("granite", "new", "old", "new"),
         ("llama", "new", "old", "new"),
     ],
 )
