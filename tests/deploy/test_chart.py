@@ -6,43 +6,27 @@ import typer
 
 from baton_launcher.cli import app
 from baton_router.options import RouterOptions
-from tests.support.chart import CHART, LEAST, render, template, tool
+from tests.support.chart import (
+    CHART,
+    CLAIM,
+    EVERYTHING,
+    LEAST,
+    container,
+    environment,
+    pods,
+    render,
+    template,
+    tool,
+)
 from tests.support.hub import COMMIT, hub
 from tests.support.servers import baton
 
 EXAMPLES = sorted((CHART / "examples").glob("*.yaml"))
-CLAIM = {"persistentVolumeClaim": {"claimName": "weights"}}
-EVERYTHING = {
-    "revision": COMMIT,
-    "maxModelLen": 2_000_000,
-    "servedModelNames": ["a", "b"],
-    "secrets": {"apiKeys": "keys", "hubToken": "hub"},
-    "weights": {"volume": CLAIM, "download": True},
-    "worker": {"requireRdma": True},
-    "planner": {"enabled": True},
-    "ingress": {"host": "llm.example.com", "tlsSecret": "tls"},
-    "httpRoute": {"enabled": True, "parentRefs": [{"name": "gateway"}]},
-    "monitoring": {"podMonitor": True, "alerts": True, "dashboards": True, "labels": {"a": "b"}},
-}
 
 
 @pytest.fixture(scope="module")
 def everything():
     return render(EVERYTHING)
-
-
-def pods(manifests):
-    for (kind, name), manifest in manifests.items():
-        if kind in ("Deployment", "Job", "Pod"):
-            yield name, (manifest if kind == "Pod" else manifest["spec"]["template"])["spec"]
-
-
-def container(manifests, component):
-    return dict(pods(manifests))[f"baton-{component}"]["containers"][0]
-
-
-def environment(manifests, component):
-    return {each["name"]: each for each in container(manifests, component)["env"]}
 
 
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.stem)

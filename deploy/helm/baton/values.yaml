@@ -1,4 +1,4 @@
-# docs/kubernetes.md is the guide. examples/ has values for a CPU, one GPU node, InfiniBand and EFA.
+# docs/kubernetes.md is the guide. examples/ has values for a CPU, one GPU node, S3, InfiniBand and EFA.
 
 # The model. Routers and both pools get these same settings, and no pool can override them.
 model: ""  # A Hub id, or a folder under /weights.
@@ -18,6 +18,7 @@ defaultChatTemplateKwargs: {}
 image:
   repository: ""
   tag: ""  # Default: the chart's appVersion.
+  digest: ""  # sha256:... It replaces the tag.
   pullPolicy: IfNotPresent
   pullSecrets: []  # Names of Secrets.
 
@@ -38,6 +39,7 @@ secrets:
 weights:
   # Any volume source, mounted at /weights, which is also HF_HOME. Default: an emptyDir per pod.
   volume: {}
+  subPath: ""  # Mount only this folder of it.
   offline: false  # Mount it read-only, and never ask the Hub.
   download: false  # Fill it with one Job before each install and upgrade. Implies `offline`.
 
@@ -62,18 +64,40 @@ podSecurityContext:
   seccompProfile:
     type: RuntimeDefault
 
+fullnameOverride: ""  # What every object's name begins with. Default: RELEASE-baton.
+commonLabels: {}  # On every object and every pod.
+commonAnnotations: {}  # On every object.
+
+# Hooks. Here they reach every pod. `router`, `worker`, `planner`, `redis` and `test` each take them
+# too: their maps merge into these, their lists are added, and the last two replace these.
+podLabels: {}
+podAnnotations: {}
+env: {}  # NAME: VALUE, or NAME: {valueFrom: ...}
+envFrom: []
+extraVolumes: []
+extraVolumeMounts: []
+initContainers: []  # Those of routers and workers can mount the volume `weights`.
+nodeSelector: {}
+tolerations: []
+affinity: {}
+priorityClassName: ""
+# By default the routers, and each pool, spread over nodes where they can. [] turns that off. A
+# constraint needs only its topologyKey: it is then a preference, and counts the component's own pods.
+# topologySpreadConstraints: [{topologyKey: kubernetes.io/hostname}]
+
 router:
   replicas: 2
   # How long a terminating router goes on listening, while the ingress learns that it is leaving.
   lingerSeconds: 10
   args: []
-  env: {}
   resources:
     requests: {cpu: "1", memory: 1Gi}
-  podAnnotations: {}
-  nodeSelector: {}
-  tolerations: []
-  affinity: {}
+  # Routers read only a model's config, tokenizer and template. With a `volume` here they leave the
+  # workers' alone. For a Hub id, {emptyDir: {}} is enough: each router downloads those few files.
+  weights:
+    volume: {}
+    subPath: ""
+    offline: false
 
 # What both pools have in common. `prefill` and `decode` can each override any of it.
 worker:
@@ -91,16 +115,11 @@ worker:
   sharedMemory: 2Gi  # /dev/shm, which UCX and NCCL use. What they fill counts as the pod's memory.
   capabilities: []
   args: []
-  env: {}
   resources:
     requests: {cpu: "4", memory: 16Gi}
   runtimeClassName: ""
-  priorityClassName: ""
-  podAnnotations: {}
-  nodeSelector: {}
   tolerations:
     - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
-  affinity: {}
 
 # With the planner, `replicas` is the least that a pool has, and `maxReplicas` the most.
 prefill:
@@ -139,21 +158,24 @@ service:
   port: 8000
   annotations: {}
 
+# The Gateway API. With it, turn `ingress` off.
+httpRoute:
+  enabled: false
+  parentRefs: []  # Such as [{name: GATEWAY, namespace: NAMESPACE}].
+  hostnames: []
+  annotations: {}
+
 ingress:
   enabled: true
   className: ""
   host: ""
   tlsSecret: ""
+  # ingress-nginx would buffer and cut streams without these. Other controllers ignore them.
   annotations:
     nginx.ingress.kubernetes.io/proxy-buffering: "off"
     nginx.ingress.kubernetes.io/proxy-read-timeout: "3600"
     nginx.ingress.kubernetes.io/proxy-send-timeout: "3600"
     nginx.ingress.kubernetes.io/proxy-body-size: 32m
-
-httpRoute:
-  enabled: false
-  parentRefs: []
-  hostnames: []
 
 networkPolicy:
   enabled: true

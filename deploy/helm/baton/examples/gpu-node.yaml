@@ -5,7 +5,8 @@
 # NVLink. `helm test` measures them.
 model: Qwen/Qwen3.5-4B
 maxModelLen: 32768
-# Make the two claims first. On one node, ReadWriteOnce is enough.
+# Make the two claims first. ReadWriteOnce is enough while all workers are on one node: if several
+# nodes have GPUs, name one in worker.nodeSelector.
 weights:
   volume:
     persistentVolumeClaim: {claimName: baton-weights}
@@ -13,6 +14,12 @@ weights:
 kernelCache:
   volume:
     persistentVolumeClaim: {claimName: baton-kernels}
+# Routers run on any node. They take the tokenizer from the Hub, so set `revision` to a commit.
+router:
+  weights:
+    volume: {emptyDir: {}}
+worker:
+  topologySpreadConstraints: []
 prefill:
   replicas: 1
 decode:

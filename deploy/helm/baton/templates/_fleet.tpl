@@ -26,8 +26,9 @@
 - --log-format={{ .Values.logs.format }}
 {{- end -}}
 
+{{/* WEIGHTS, here and below, is the value `weights` or `router.weights`. Takes WEIGHTS. */}}
 {{- define "baton.offline" -}}
-{{ if or .Values.weights.offline .Values.weights.download }}true{{ end }}
+{{ if or .offline .download }}true{{ end }}
 {{- end -}}
 
 {{- define "baton.hubEnv" -}}
@@ -37,12 +38,13 @@
 {{- end }}
 {{- end -}}
 
+{{/* Takes (list $ WEIGHTS). */}}
 {{- define "baton.weightsEnv" -}}
-{{- if include "baton.offline" . -}}
+{{- if include "baton.offline" (last .) -}}
 - {name: HF_HOME, value: /weights}
 - {name: HF_HUB_OFFLINE, value: "1"}
 {{- else -}}
-{{ include "baton.hubEnv" . }}
+{{ include "baton.hubEnv" (first .) }}
 {{- end }}
 {{- end -}}
 
@@ -75,13 +77,31 @@
 {{- end }}
 {{- end -}}
 
+{{/* Takes WEIGHTS. */}}
 {{- define "baton.weightsMount" -}}
-- {name: weights, mountPath: /weights, readOnly: {{ include "baton.offline" . | default "false" }}}
+- name: weights
+  mountPath: /weights
+  readOnly: {{ include "baton.offline" . | default "false" }}
+  {{- with .subPath }}
+  subPath: {{ quote . }}
+  {{- end }}
 {{- end -}}
 
 {{/* Takes (list NAME SOURCE). */}}
 {{- define "baton.volume" -}}
 - {{ merge (dict "name" (first .)) (last . | default (dict "emptyDir" dict)) | toJson }}
+{{- end -}}
+
+{{/* Takes a pool's values, from the most common to its own, and gives JSON. Later ones override. */}}
+{{- define "baton.pool" -}}
+{{- $pool := dict }}
+{{- range $level := . }}
+{{- /* A variable is replaced whole: two sources under one `valueFrom` would be invalid. */}}
+{{- $_ := set $pool "env" ($pool.env | default dict) }}
+{{- range $name, $_ := $level.env }}{{ $_ = unset $pool.env $name }}{{ end }}
+{{- $pool = mergeOverwrite $pool (deepCopy $level) }}
+{{- end }}
+{{- toJson $pool }}
 {{- end -}}
 
 {{- define "baton.identity" -}}

@@ -1,6 +1,11 @@
+{{/*
+Names and metadata. In every template, a value that the last release lacked may be missing:
+`helm upgrade --reuse-values` keeps the old chart's defaults and ignores the new one's.
+*/}}
+
 {{- define "baton.name" -}}
 {{- $name := contains "baton" .Release.Name | ternary .Release.Name (printf "%s-baton" .Release.Name) -}}
-{{- $name | trunc 50 | trimSuffix "-" -}}
+{{- .Values.fullnameOverride | default $name | trunc 50 | trimSuffix "-" -}}
 {{- end -}}
 
 {{/* The `fleet` label of every metric. */}}
@@ -13,23 +18,28 @@ app.kubernetes.io/name: baton
 app.kubernetes.io/instance: {{ .Release.Name | quote }}
 {{- end -}}
 
-{{/* This and the next two take (list $ COMPONENT). */}}
+{{/* Takes (list $ COMPONENT). */}}
 {{- define "baton.selector" -}}
 {{ include "baton.release" (first .) }}
 app.kubernetes.io/component: {{ last . }}
 {{- end -}}
 
-{{- define "baton.labels" -}}
-{{ include "baton.selector" . }}
-app.kubernetes.io/managed-by: {{ (first .).Release.Service }}
-app.kubernetes.io/version: {{ (first .).Chart.AppVersion | quote }}
-{{- end -}}
-
+{{/* Takes (list $ COMPONENT), and perhaps as a third a dict of its own name, labels or annotations. */}}
 {{- define "baton.metadata" -}}
-name: {{ include "baton.name" (first .) }}-{{ last . }}
-namespace: {{ (first .).Release.Namespace }}
+{{- $root := first . }}
+{{- $component := index . 1 }}
+{{- $own := slice . 2 | first | default dict }}
+{{- $labels := include "baton.selector" (list $root $component) | fromYaml }}
+{{- $_ := set $labels "app.kubernetes.io/managed-by" $root.Release.Service }}
+{{- $_ = set $labels "app.kubernetes.io/version" $root.Chart.AppVersion -}}
+name: {{ $own.name | default (printf "%s-%s" (include "baton.name" $root) $component) }}
+namespace: {{ $root.Release.Namespace }}
 labels:
-  {{- include "baton.labels" . | nindent 2 }}
+  {{- merge (dict) ($own.labels | default dict) $labels ($root.Values.commonLabels | default dict) | toYaml | nindent 2 }}
+{{- with merge (dict) ($own.annotations | default dict) ($root.Values.commonAnnotations | default dict) }}
+annotations:
+  {{- toYaml . | nindent 2 }}
+{{- end }}
 {{- end -}}
 
 {{- define "baton.secret" -}}
@@ -41,55 +51,6 @@ labels:
 - name: {{ index . 0 }}
   valueFrom:
     secretKeyRef: {name: {{ index . 1 | quote }}, key: {{ index . 2 }}}
-{{- end -}}
-
-{{- define "baton.env" -}}
-{{- range $name, $value := . }}
-- {name: {{ $name | quote }}, value: {{ $value | toString | quote }}}
-{{- end }}
-{{- end -}}
-
-{{- define "baton.pod" -}}
-enableServiceLinks: false
-# The first process of a container ignores SIGTERM until it sets a handler, so a pod that is
-# deleted while it loads would go on to join the fleet. This makes the pause process the first.
-shareProcessNamespace: true
-securityContext:
-  {{- toYaml .Values.podSecurityContext | nindent 2 }}
-{{- with .Values.image.pullSecrets }}
-imagePullSecrets:
-  {{- range . }}
-  - name: {{ . | quote }}
-  {{- end }}
-{{- end }}
-{{- end -}}
-
-{{/* Takes the capabilities to add. */}}
-{{- define "baton.confined" -}}
-securityContext:
-  allowPrivilegeEscalation: false
-  readOnlyRootFilesystem: true
-  capabilities:
-    drop: [ALL]
-    {{- with . }}
-    add: {{ toJson . }}
-    {{- end }}
-{{- end -}}
-
-{{- define "baton.image" -}}
-image: {{ printf "%s:%v" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
-imagePullPolicy: {{ .Values.image.pullPolicy }}
-command: [baton]
-terminationMessagePolicy: FallbackToLogsOnError
-{{- end -}}
-
-{{/* Takes the settings of the router or of a pool. */}}
-{{- define "baton.placement" -}}
-{{- range $key, $value := pick . "nodeSelector" "tolerations" "affinity" "runtimeClassName" "priorityClassName" }}
-{{- if $value }}
-{{ $key }}: {{ toJson $value }}
-{{- end }}
-{{- end }}
 {{- end -}}
 
 {{/* Takes (list $ COMPONENT). */}}

@@ -8,10 +8,7 @@
 apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule
 metadata:
-  {{- include "baton.metadata" (list . "alerts") | nindent 2 }}
-    {{- with .Values.monitoring.labels }}
-    {{- toYaml . | nindent 4 }}
-    {{- end }}
+  {{- include "baton.metadata" (list . "alerts" (pick .Values.monitoring "labels")) | nindent 2 }}
 spec:
   groups:
     - name: baton-slo

@@ -9,11 +9,20 @@
 {{- if and $folder (or .Values.revision .Values.weights.download) }}
 {{- fail "revision and weights.download are for a Hub id, and model is a folder." }}
 {{- end }}
-{{- if and (not .Values.weights.volume) (or (include "baton.offline" .) (hasPrefix "/weights" .Values.model)) }}
+{{- if and (not .Values.weights.volume) (or (include "baton.offline" .Values.weights) (hasPrefix "/weights" .Values.model)) }}
 {{- fail "The weights have to come from a volume: set weights.volume." }}
 {{- end }}
 {{- if and .Values.weights.download (hasKey .Values.weights.volume "emptyDir") }}
 {{- fail "weights.download needs a weights.volume that pods share, not an emptyDir." }}
+{{- end }}
+{{- with .Values.router.weights }}
+{{- if and (not .volume) (or .subPath .offline) }}
+{{- fail "router.weights.subPath and router.weights.offline need router.weights.volume." }}
+{{- end }}
+{{- $filled := or $.Values.initContainers $.Values.router.initContainers }}
+{{- if and (hasKey (.volume | default dict) "emptyDir") (not $filled) (or .offline (hasPrefix "/weights" $.Values.model)) }}
+{{- fail "Routers would find no tokenizer in an empty router.weights.volume: fill it with router.initContainers." }}
+{{- end }}
 {{- end }}
 {{- range $role := list "prefill" "decode" }}
 {{- $pool := get $.Values $role }}

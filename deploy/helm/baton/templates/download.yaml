@@ -1,39 +1,34 @@
+{{- define "baton.downloadPod" -}}
+{{ include "baton.identity" . }}
+restartPolicy: Never
+containers:
+  - name: download
+    {{- include "baton.image" . | nindent 4 }}
+    {{- include "baton.confined" list | nindent 4 }}
+    args:
+      - download
+      {{- include "baton.modelArgs" . | nindent 6 }}
+    env:
+      {{- include "baton.hubEnv" . | nindent 6 }}
+    resources: {{ toJson .Values.router.resources }}
+    volumeMounts:
+      - {name: tmp, mountPath: /tmp}
+      - {name: tmp, mountPath: /cache}
+      {{- include "baton.weightsMount" (pick .Values.weights "subPath") | nindent 6 }}
+volumes:
+  - {name: tmp, emptyDir: {}}
+  {{- include "baton.volume" (list "weights" .Values.weights.volume) | nindent 2 }}
+{{- end }}
+
 {{- if .Values.weights.download }}
-{{- $this := list . "download" }}
+{{- $hook := dict "helm.sh/hook" "pre-install,pre-upgrade" "helm.sh/hook-delete-policy" "before-hook-creation,hook-succeeded" }}
 apiVersion: batch/v1
 kind: Job
 metadata:
-  {{- include "baton.metadata" $this | nindent 2 }}
-  annotations:
-    helm.sh/hook: pre-install,pre-upgrade
-    helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded
+  {{- include "baton.metadata" (list . "download" (dict "annotations" $hook)) | nindent 2 }}
 spec:
   backoffLimit: 2
   template:
-    metadata:
-      labels:
-        {{- include "baton.selector" $this | nindent 8 }}
-    spec:
-      {{- include "baton.pod" . | nindent 6 }}
-      {{- include "baton.identity" . | nindent 6 }}
-      {{- include "baton.placement" (pick .Values.worker "nodeSelector" "tolerations") | trim | nindent 6 }}
-      restartPolicy: Never
-      containers:
-        - name: download
-          {{- include "baton.image" . | nindent 10 }}
-          {{- include "baton.confined" list | nindent 10 }}
-          args:
-            - download
-            {{- include "baton.modelArgs" . | nindent 12 }}
-          env:
-            {{- include "baton.hubEnv" . | nindent 12 }}
-            {{- include "baton.env" .Values.worker.env | trim | nindent 12 }}
-          resources: {{ toJson .Values.router.resources }}
-          volumeMounts:
-            - {name: tmp, mountPath: /tmp}
-            - {name: tmp, mountPath: /cache}
-            - {name: weights, mountPath: /weights}
-      volumes:
-        - {name: tmp, emptyDir: {}}
-        {{- include "baton.volume" (list "weights" .Values.weights.volume) | nindent 8 }}
+    {{- $own := pick .Values.worker "nodeSelector" "tolerations" "env" "envFrom" "extraVolumes" "extraVolumeMounts" }}
+    {{- include "baton.pod" (dict "root" $ "component" "download" "own" $own "spec" (include "baton.downloadPod" .)) | nindent 4 }}
 {{- end }}

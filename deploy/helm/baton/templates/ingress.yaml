@@ -4,11 +4,7 @@
 apiVersion: networking.k8s.io/v1
 kind: Ingress
 metadata:
-  {{- include "baton.metadata" (list . "api") | nindent 2 }}
-  {{- with .Values.ingress.annotations }}
-  annotations:
-    {{- toYaml . | nindent 4 }}
-  {{- end }}
+  {{- include "baton.metadata" (list . "api" (pick .Values.ingress "annotations")) | nindent 2 }}
 spec:
   {{- with .Values.ingress.className }}
   ingressClassName: {{ quote . }}
@@ -36,7 +32,7 @@ spec:
 apiVersion: gateway.networking.k8s.io/v1
 kind: HTTPRoute
 metadata:
-  {{- include "baton.metadata" (list . "api") | nindent 2 }}
+  {{- include "baton.metadata" (list . "api" (pick .Values.httpRoute "annotations")) | nindent 2 }}
 spec:
   parentRefs: {{ toJson .Values.httpRoute.parentRefs }}
   {{- with .Values.httpRoute.hostnames }}

@@ -3,10 +3,7 @@
 apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor
 metadata:
-  {{- include "baton.metadata" (list . "metrics") | nindent 2 }}
-    {{- with $monitoring.labels }}
-    {{- toYaml . | nindent 4 }}
-    {{- end }}
+  {{- include "baton.metadata" (list . "metrics" (pick $monitoring "labels")) | nindent 2 }}
 spec:
   selector:
     matchLabels:
@@ -27,10 +24,7 @@ spec:
 apiVersion: v1
 kind: ConfigMap
 metadata:
-  {{- include "baton.metadata" (list . "dashboards") | nindent 2 }}
-    {{- with $monitoring.dashboardLabels }}
-    {{- toYaml . | nindent 4 }}
-    {{- end }}
+  {{- include "baton.metadata" (list . "dashboards" (dict "labels" $monitoring.dashboardLabels)) | nindent 2 }}
 data:
   {{- (.Files.Glob "dashboards/*.json").AsConfig | nindent 2 }}
 {{- end }}

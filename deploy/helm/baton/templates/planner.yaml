@@ -1,3 +1,29 @@
+{{- define "baton.plannerPod" -}}
+{{- $name := include "baton.name" . }}
+serviceAccountName: {{ $name }}-planner
+containers:
+  - name: planner
+    {{- include "baton.image" . | nindent 4 }}
+    {{- include "baton.confined" list | nindent 4 }}
+    args:
+      - planner
+      - --routers={{ $name }}-routers:8000
+      - --namespace={{ .Release.Namespace }}
+      {{- range $role := list "prefill" "decode" }}
+      - --{{ $role }}-deployment={{ $name }}-{{ $role }}
+      - --min-{{ $role }}={{ (get $.Values $role).replicas }}
+      - --max-{{ $role }}={{ (get $.Values $role).maxReplicas }}
+      {{- end }}
+      - --ttft={{ .Values.slo.ttftSeconds }}
+      - --tpot={{ .Values.slo.tpotSeconds }}
+      - --percentile={{ .Values.slo.percentile }}
+      - --interval={{ int64 .Values.planner.intervalSeconds }}
+      - --window={{ int64 .Values.planner.windowSeconds }}
+      - --scale-down-delay={{ int64 .Values.planner.scaleDownSeconds }}
+      {{- include "baton.logArgs" . | nindent 6 }}
+    resources: {{ toJson .Values.planner.resources }}
+{{- end }}
+
 {{- if .Values.planner.enabled }}
 {{- $this := list . "planner" }}
 {{- $name := include "baton.name" . }}
@@ -12,34 +38,8 @@ spec:
     matchLabels:
       {{- include "baton.selector" $this | nindent 6 }}
   template:
-    metadata:
-      labels:
-        {{- include "baton.selector" $this | nindent 8 }}
-    spec:
-      {{- include "baton.pod" . | nindent 6 }}
-      {{- include "baton.placement" (pick .Values.router "nodeSelector" "tolerations") | trim | nindent 6 }}
-      serviceAccountName: {{ $name }}-planner
-      containers:
-        - name: planner
-          {{- include "baton.image" . | nindent 10 }}
-          {{- include "baton.confined" list | nindent 10 }}
-          args:
-            - planner
-            - --routers={{ $name }}-routers:8000
-            - --namespace={{ .Release.Namespace }}
-            {{- range $role := list "prefill" "decode" }}
-            - --{{ $role }}-deployment={{ $name }}-{{ $role }}
-            - --min-{{ $role }}={{ (get $.Values $role).replicas }}
-            - --max-{{ $role }}={{ (get $.Values $role).maxReplicas }}
-            {{- end }}
-            - --ttft={{ .Values.slo.ttftSeconds }}
-            - --tpot={{ .Values.slo.tpotSeconds }}
-            - --percentile={{ .Values.slo.percentile }}
-            - --interval={{ int64 .Values.planner.intervalSeconds }}
-            - --window={{ int64 .Values.planner.windowSeconds }}
-            - --scale-down-delay={{ int64 .Values.planner.scaleDownSeconds }}
-            {{- include "baton.logArgs" . | nindent 12 }}
-          resources: {{ toJson .Values.planner.resources }}
+    {{- $own := include "baton.besideRouters" (list . .Values.planner) | fromJson }}
+    {{- include "baton.pod" (dict "root" $ "component" "planner" "own" $own "spec" (include "baton.plannerPod" .)) | nindent 4 }}
 ---
 # One address for each router, ready or not: each has only its own requests' latencies.
 apiVersion: v1

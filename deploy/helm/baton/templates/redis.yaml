@@ -1,3 +1,30 @@
+{{- define "baton.redisPod" -}}
+automountServiceAccountToken: false
+containers:
+  - name: redis
+    image: {{ .Values.redis.image | quote }}
+    {{- include "baton.confined" list | nindent 4 }}
+    # Through a file, so that the password is on no command line.
+    command:
+      - sh
+      - -c
+      - printf 'requirepass "%s"\nsave ""\n' "$REDIS_PASSWORD" >/tmp/redis.conf && exec redis-server /tmp/redis.conf
+    env:
+      {{- include "baton.fromSecret" (list "REDIS_PASSWORD" (include "baton.secret" .) "redis-password") | nindent 6 }}
+    ports:
+      - {name: redis, containerPort: 6379}
+    readinessProbe:
+      tcpSocket: {port: redis}
+      periodSeconds: 2
+    livenessProbe:
+      tcpSocket: {port: redis}
+    resources: {{ toJson .Values.redis.resources }}
+    volumeMounts:
+      - {name: tmp, mountPath: /tmp}
+volumes:
+  - {name: tmp, emptyDir: {medium: Memory, sizeLimit: 1Mi}}
+{{- end }}
+
 {{- if not .Values.redis.external.urlSecret }}
 {{- $this := list . "redis" }}
 # It keeps nothing on disk: workers announce themselves every second, and a client can send its chat
@@ -14,35 +41,7 @@ spec:
     matchLabels:
       {{- include "baton.selector" $this | nindent 6 }}
   template:
-    metadata:
-      labels:
-        {{- include "baton.selector" $this | nindent 8 }}
-    spec:
-      {{- include "baton.pod" . | nindent 6 }}
-      automountServiceAccountToken: false
-      containers:
-        - name: redis
-          image: {{ .Values.redis.image | quote }}
-          {{- include "baton.confined" list | nindent 10 }}
-          # Through a file, so that the password is on no command line.
-          command:
-            - sh
-            - -c
-            - printf 'requirepass "%s"\nsave ""\n' "$REDIS_PASSWORD" >/tmp/redis.conf && exec redis-server /tmp/redis.conf
-          env:
-            {{- include "baton.fromSecret" (list "REDIS_PASSWORD" (include "baton.secret" .) "redis-password") | nindent 12 }}
-          ports:
-            - {name: redis, containerPort: 6379}
-          readinessProbe:
-            tcpSocket: {port: redis}
-            periodSeconds: 2
-          livenessProbe:
-            tcpSocket: {port: redis}
-          resources: {{ toJson .Values.redis.resources }}
-          volumeMounts:
-            - {name: tmp, mountPath: /tmp}
-      volumes:
-        - {name: tmp, emptyDir: {medium: Memory, sizeLimit: 1Mi}}
+    {{- include "baton.pod" (dict "root" $ "component" "redis" "own" .Values.redis "spec" (include "baton.redisPod" .)) | nindent 4 }}
 ---
 apiVersion: v1
 kind: Service

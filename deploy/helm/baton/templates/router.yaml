@@ -1,5 +1,79 @@
+{{- define "baton.routerPod" -}}
+{{- $router := .Values.router }}
+{{- $weights := ($router.weights).volume | empty | ternary .Values.weights $router.weights }}
+{{ include "baton.identity" . }}
+terminationGracePeriodSeconds: {{ add $router.lingerSeconds .Values.drainSeconds 10 }}
+containers:
+  - name: router
+    {{- include "baton.image" . | nindent 4 }}
+    {{- include "baton.confined" list | nindent 4 }}
+    args:
+      - router
+      {{- include "baton.modelArgs" . | nindent 6 }}
+      - --host=0.0.0.0
+      - --port=8000
+      - --drain-timeout={{ int64 .Values.drainSeconds }}
+      {{- range .Values.servedModelNames }}
+      - {{ printf "--served-model-name=%s" . | quote }}
+      {{- end }}
+      {{- if ne (.Values.generationConfig | default "auto") "auto" }}
+      - {{ printf "--generation-config=%s" .Values.generationConfig | quote }}
+      {{- end }}
+      {{- with .Values.overrideGenerationConfig }}
+      - {{ printf "--override-generation-config=%s" (toJson .) | quote }}
+      {{- end }}
+      {{- with .Values.defaultChatTemplateKwargs }}
+      - {{ printf "--default-chat-template-kwargs=%s" (toJson .) | quote }}
+      {{- end }}
+      {{- with .Values.responses }}
+      - --{{ if not .store }}no-{{ end }}store-responses
+      - --stored-response-ttl={{ int64 .ttlSeconds }}
+      - --max-stored-bytes={{ mul .maxMebibytes 1048576 }}
+      {{- end }}
+      {{- range $router.args }}
+      - {{ quote . }}
+      {{- end }}
+    env:
+      {{- include "baton.fleetEnv" . | nindent 6 }}
+      {{- include "baton.weightsEnv" (list . $weights) | nindent 6 }}
+      {{- include "baton.fromSecret" (list "BATON_ADMIN_KEY" (include "baton.secret" .) "admin-key") | nindent 6 }}
+      {{- with .Values.secrets.apiKeys }}
+      {{- include "baton.fromSecret" (list "BATON_API_KEY" . "api-keys") | nindent 6 }}
+      {{- end }}
+    ports:
+      - {name: http, containerPort: 8000}
+    startupProbe:
+      httpGet: {path: /health, port: http}
+      periodSeconds: 2
+      timeoutSeconds: 2
+      failureThreshold: 150
+    readinessProbe:
+      httpGet: {path: /ready, port: http}
+      periodSeconds: 5
+      timeoutSeconds: 5
+    livenessProbe:
+      httpGet: {path: /health, port: http}
+      periodSeconds: 10
+      timeoutSeconds: 10
+      failureThreshold: 6
+    {{- with $router.lingerSeconds }}
+    lifecycle:
+      preStop:
+        sleep: {seconds: {{ . }}}
+    {{- end }}
+    resources: {{ toJson $router.resources }}
+    volumeMounts:
+      {{- include "baton.fleetMounts" . | nindent 6 }}
+      {{- include "baton.weightsMount" $weights | nindent 6 }}
+volumes:
+  {{- include "baton.fleetVolumes" . | nindent 2 }}
+  {{- include "baton.volume" (list "weights" $weights.volume) | nindent 2 }}
+  - {name: cache, emptyDir: {}}
+{{- end }}
+
 {{- $this := list . "router" }}
 {{- $router := .Values.router }}
+---
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -14,104 +88,14 @@ spec:
     matchLabels:
       {{- include "baton.selector" $this | nindent 6 }}
   template:
-    metadata:
-      labels:
-        {{- include "baton.selector" $this | nindent 8 }}
-      {{- with $router.podAnnotations }}
-      annotations: {{ toJson . }}
-      {{- end }}
-    spec:
-      {{- include "baton.pod" . | nindent 6 }}
-      {{- include "baton.identity" . | nindent 6 }}
-      {{- include "baton.placement" $router | trim | nindent 6 }}
-      terminationGracePeriodSeconds: {{ add $router.lingerSeconds .Values.drainSeconds 10 }}
-      topologySpreadConstraints:
-        - topologyKey: kubernetes.io/hostname
-          maxSkew: 1
-          whenUnsatisfiable: ScheduleAnyway
-          labelSelector:
-            matchLabels:
-              {{- include "baton.selector" $this | nindent 14 }}
-      containers:
-        - name: router
-          {{- include "baton.image" . | nindent 10 }}
-          {{- include "baton.confined" list | nindent 10 }}
-          args:
-            - router
-            {{- include "baton.modelArgs" . | nindent 12 }}
-            - --host=0.0.0.0
-            - --port=8000
-            - --drain-timeout={{ int64 .Values.drainSeconds }}
-            {{- range .Values.servedModelNames }}
-            - {{ printf "--served-model-name=%s" . | quote }}
-            {{- end }}
-            {{- if ne (.Values.generationConfig | default "auto") "auto" }}
-            - {{ printf "--generation-config=%s" .Values.generationConfig | quote }}
-            {{- end }}
-            {{- with .Values.overrideGenerationConfig }}
-            - {{ printf "--override-generation-config=%s" (toJson .) | quote }}
-            {{- end }}
-            {{- with .Values.defaultChatTemplateKwargs }}
-            - {{ printf "--default-chat-template-kwargs=%s" (toJson .) | quote }}
-            {{- end }}
-            {{- with .Values.responses }}
-            - --{{ if not .store }}no-{{ end }}store-responses
-            - --stored-response-ttl={{ int64 .ttlSeconds }}
-            - --max-stored-bytes={{ mul .maxMebibytes 1048576 }}
-            {{- end }}
-            {{- range $router.args }}
-            - {{ quote . }}
-            {{- end }}
-          env:
-            {{- include "baton.fleetEnv" . | nindent 12 }}
-            {{- include "baton.weightsEnv" . | nindent 12 }}
-            {{- include "baton.fromSecret" (list "BATON_ADMIN_KEY" (include "baton.secret" .) "admin-key") | nindent 12 }}
-            {{- with .Values.secrets.apiKeys }}
-            {{- include "baton.fromSecret" (list "BATON_API_KEY" . "api-keys") | nindent 12 }}
-            {{- end }}
-            {{- include "baton.env" $router.env | trim | nindent 12 }}
-          ports:
-            - {name: http, containerPort: 8000}
-          startupProbe:
-            httpGet: {path: /health, port: http}
-            periodSeconds: 2
-            timeoutSeconds: 2
-            failureThreshold: 150
-          readinessProbe:
-            httpGet: {path: /ready, port: http}
-            periodSeconds: 5
-            timeoutSeconds: 5
-          livenessProbe:
-            httpGet: {path: /health, port: http}
-            periodSeconds: 10
-            timeoutSeconds: 10
-            failureThreshold: 6
-          {{- with $router.lingerSeconds }}
-          lifecycle:
-            preStop:
-              sleep: {seconds: {{ . }}}
-          {{- end }}
-          resources: {{ toJson $router.resources }}
-          volumeMounts:
-            {{- include "baton.fleetMounts" . | nindent 12 }}
-            {{- include "baton.weightsMount" . | nindent 12 }}
-      volumes:
-        {{- include "baton.fleetVolumes" . | nindent 8 }}
-        {{- include "baton.volume" (list "weights" .Values.weights.volume) | nindent 8 }}
-        - {name: cache, emptyDir: {}}
+    {{- include "baton.pod" (dict "root" $ "component" "router" "own" $router "spec" (include "baton.routerPod" .) "spread" true) | nindent 4 }}
 ---
 {{ include "baton.budget" $this }}
 ---
 apiVersion: v1
 kind: Service
 metadata:
-  name: {{ include "baton.name" . }}
-  namespace: {{ .Release.Namespace }}
-  labels:
-    {{- include "baton.labels" $this | nindent 4 }}
-  {{- with .Values.service.annotations }}
-  annotations: {{ toJson . }}
-  {{- end }}
+  {{- include "baton.metadata" (append $this (dict "name" (include "baton.name" .) "annotations" .Values.service.annotations)) | nindent 2 }}
 spec:
   type: {{ .Values.service.type }}
   selector:

@@ -1,6 +1,7 @@
-{{- range $role := list "prefill" "decode" }}
-{{- $this := list $ $role }}
-{{- $pool := mergeOverwrite (deepCopy $.Values.worker) (deepCopy (get $.Values $role)) }}
+{{- define "baton.workerPod" -}}
+{{- $role := index . 1 }}
+{{- $pool := index . 2 }}
+{{- $ := first . }}
 {{- $resources := deepCopy ($pool.resources | default dict) }}
 {{- $degree := int $pool.tensorParallelSize }}
 {{- if regexMatch "(^| )(--tensor[-_]p|--?tp([= ]|$))" (join " " $pool.args) }}
@@ -15,17 +16,90 @@
 {{- end }}
 {{- $resources = merge $resources (dict "limits" (dict $pool.gpuResource $degree)) }}
 {{- end }}
+{{- with $pool.runtimeClassName }}
+runtimeClassName: {{ quote . }}
+{{- end }}
+{{ include "baton.identity" $ }}
+terminationGracePeriodSeconds: {{ add $.Values.drainSeconds 10 }}
+containers:
+  - name: worker
+    {{- include "baton.image" $ | nindent 4 }}
+    {{- include "baton.confined" $pool.capabilities | nindent 4 }}
+    args:
+      - {{ $role }}
+      {{- include "baton.modelArgs" $ | nindent 6 }}
+      - --dtype={{ $.Values.dtype }}
+      - --device={{ $pool.gpu | ternary "cuda" "cpu" }}
+      - --tensor-parallel-size={{ $degree }}
+      - --host=0.0.0.0
+      - --advertise-host=$(POD_IP)
+      - --port=7000
+      - --http-port=8000
+      - --drain-timeout={{ int64 $.Values.drainSeconds }}
+      - --stall-timeout={{ int64 $pool.stallSeconds }}
+      {{- if eq (toString $pool.nixlBackend) "LIBFABRIC" }}
+      - --nixl-backend=LIBFABRIC
+      {{- end }}
+      {{- if $pool.requireRdma }}
+      - --require-rdma
+      {{- end }}
+      {{- range $pool.args }}
+      - {{ quote . }}
+      {{- end }}
+    env:
+      - name: POD_IP
+        valueFrom:
+          fieldRef: {fieldPath: status.podIP}
+      # torch would start a thread for each of the node's cores.
+      - name: OMP_NUM_THREADS
+        valueFrom:
+          resourceFieldRef: {resource: requests.cpu}
+      {{- include "baton.fleetEnv" $ | nindent 6 }}
+      {{- include "baton.weightsEnv" (list $ $.Values.weights) | nindent 6 }}
+    ports:
+      - {name: fleet, containerPort: 7000}
+      - {name: http, containerPort: 8000}
+    startupProbe:
+      httpGet: {path: /ready, port: http}
+      periodSeconds: 2
+      timeoutSeconds: 2
+      failureThreshold: {{ div $pool.startupSeconds 2 }}
+    readinessProbe:
+      httpGet: {path: /ready, port: http}
+      periodSeconds: 5
+      timeoutSeconds: 5
+    livenessProbe:
+      httpGet: {path: /health, port: http}
+      periodSeconds: 5
+      timeoutSeconds: 5
+      failureThreshold: 3
+      # A frozen engine cannot drain, and the routers have already resumed its streams.
+      terminationGracePeriodSeconds: 1
+    resources: {{ toJson $resources }}
+    volumeMounts:
+      {{- include "baton.fleetMounts" $ | nindent 6 }}
+      {{- include "baton.weightsMount" $.Values.weights | nindent 6 }}
+      - {name: shm, mountPath: /dev/shm}
+volumes:
+  {{- include "baton.fleetVolumes" $ | nindent 2 }}
+  {{- include "baton.volume" (list "weights" $.Values.weights.volume) | nindent 2 }}
+  {{- include "baton.volume" (list "cache" $.Values.kernelCache.volume) | nindent 2 }}
+  - {name: shm, emptyDir: {medium: Memory, sizeLimit: {{ $pool.sharedMemory }}}}
+{{- end }}
+
+{{- range $role := list "prefill" "decode" }}
+{{- $this := list $ $role }}
+{{- $pool := include "baton.pool" (list $.Values.worker (get $.Values $role)) | fromJson }}
 ---
 apiVersion: apps/v1
 kind: Deployment
 metadata:
-  {{- include "baton.metadata" $this | nindent 2 }}
-  annotations:
-    baton/sized-by: {{ $.Values.planner.enabled | ternary "planner" "helm" }}
+  {{- $sizer := dict "baton/sized-by" ($.Values.planner.enabled | ternary "planner" "helm") }}
+  {{- include "baton.metadata" (append $this (dict "annotations" $sizer)) | nindent 2 }}
 spec:
   {{- $live := lookup "apps/v1" "Deployment" $.Release.Namespace (printf "%s-%s" (include "baton.name" $) $role) }}
   {{- if not $.Values.planner.enabled }}
-  replicas: {{ $pool.replicas }}
+  replicas: {{ int $pool.replicas }}
   {{- else if eq (dig "metadata" "annotations" "baton/sized-by" "" $live) "helm" }}
   {{- /* Dropping the field before the planner owns it would reset the pool to one worker. */}}
   replicas: {{ $live.spec.replicas }}
@@ -41,84 +115,7 @@ spec:
     matchLabels:
       {{- include "baton.selector" $this | nindent 6 }}
   template:
-    metadata:
-      labels:
-        {{- include "baton.selector" $this | nindent 8 }}
-      {{- with $pool.podAnnotations }}
-      annotations: {{ toJson . }}
-      {{- end }}
-    spec:
-      {{- include "baton.pod" $ | nindent 6 }}
-      {{- include "baton.identity" $ | nindent 6 }}
-      {{- include "baton.placement" $pool | trim | nindent 6 }}
-      terminationGracePeriodSeconds: {{ add $.Values.drainSeconds 10 }}
-      containers:
-        - name: worker
-          {{- include "baton.image" $ | nindent 10 }}
-          {{- include "baton.confined" $pool.capabilities | nindent 10 }}
-          args:
-            - {{ $role }}
-            {{- include "baton.modelArgs" $ | nindent 12 }}
-            - --dtype={{ $.Values.dtype }}
-            - --device={{ $pool.gpu | ternary "cuda" "cpu" }}
-            - --tensor-parallel-size={{ $degree }}
-            - --host=0.0.0.0
-            - --advertise-host=$(POD_IP)
-            - --port=7000
-            - --http-port=8000
-            - --drain-timeout={{ int64 $.Values.drainSeconds }}
-            - --stall-timeout={{ int64 $pool.stallSeconds }}
-            {{- if eq (toString $pool.nixlBackend) "LIBFABRIC" }}
-            - --nixl-backend=LIBFABRIC
-            {{- end }}
-            {{- if $pool.requireRdma }}
-            - --require-rdma
-            {{- end }}
-            {{- range $pool.args }}
-            - {{ quote . }}
-            {{- end }}
-          env:
-            - name: POD_IP
-              valueFrom:
-                fieldRef: {fieldPath: status.podIP}
-            {{- if not (hasKey $pool.env "OMP_NUM_THREADS") }}
-            # torch would start a thread for each of the node's cores.
-            - name: OMP_NUM_THREADS
-              valueFrom:
-                resourceFieldRef: {resource: requests.cpu}
-            {{- end }}
-            {{- include "baton.fleetEnv" $ | nindent 12 }}
-            {{- include "baton.weightsEnv" $ | nindent 12 }}
-            {{- include "baton.env" $pool.env | trim | nindent 12 }}
-          ports:
-            - {name: fleet, containerPort: 7000}
-            - {name: http, containerPort: 8000}
-          startupProbe:
-            httpGet: {path: /ready, port: http}
-            periodSeconds: 2
-            timeoutSeconds: 2
-            failureThreshold: {{ div $pool.startupSeconds 2 }}
-          readinessProbe:
-            httpGet: {path: /ready, port: http}
-            periodSeconds: 5
-            timeoutSeconds: 5
-          livenessProbe:
-            httpGet: {path: /health, port: http}
-            periodSeconds: 5
-            timeoutSeconds: 5
-            failureThreshold: 3
-            # A frozen engine cannot drain, and the routers have already resumed its streams.
-            terminationGracePeriodSeconds: 1
-          resources: {{ toJson $resources }}
-          volumeMounts:
-            {{- include "baton.fleetMounts" $ | nindent 12 }}
-            {{- include "baton.weightsMount" $ | nindent 12 }}
-            - {name: shm, mountPath: /dev/shm}
-      volumes:
-        {{- include "baton.fleetVolumes" $ | nindent 8 }}
-        {{- include "baton.volume" (list "weights" $.Values.weights.volume) | nindent 8 }}
-        {{- include "baton.volume" (list "cache" $.Values.kernelCache.volume) | nindent 8 }}
-        - {name: shm, emptyDir: {medium: Memory, sizeLimit: {{ $pool.sharedMemory }}}}
+    {{- include "baton.pod" (dict "root" $ "component" $role "own" $pool "spec" (include "baton.workerPod" (list $ $role $pool)) "spread" true) | nindent 4 }}
 ---
 {{ include "baton.budget" $this }}
 {{- end }}
