@@ -97,6 +97,14 @@ class WorkerOptions(Struct, frozen=True, kw_only=True):
     fleet_token: Annotated[
         str, Meta(description="The secret that routers and peers must show to give commands.")
     ] = ""
+    served_model_name: Annotated[
+        tuple[str, ...],
+        Meta(description="Which of a router's models it serves. Default: found from MODEL."),
+    ] = ()
+    serve_old_routers: Annotated[
+        bool,
+        Meta(description="With --served-model-name: also serve routers too old to check the name."),
+    ] = False
     drain_timeout: Annotated[
         float, Meta(ge=0, description="Seconds that a draining worker may take to empty itself.")
     ] = 60.0

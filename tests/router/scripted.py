@@ -26,6 +26,7 @@ from baton.protocol.tokens import count, pack
 from baton_router.dispatch import Dispatcher
 from baton_router.generation import Generation
 from baton_router.membership import Membership
+from baton_router.models import Models
 from baton_router.options import RouterOptions
 
 PATIENCE_S = 15
@@ -156,13 +157,15 @@ class ScriptedWorker:
 
 
 class Router(Dispatcher):
+    """One model of a router. `models` is set once they all exist."""
+
     def ask(self, prompt=(1, 2, 3), n=1, salt="", hints=(), **sampling):
         sampling = Sampling(**{"max_tokens": 100, **sampling})
         generation = Generation("request", pack(prompt), sampling, n, salt, hints)
         return asyncio.ensure_future(self.start(generation))
 
     def metric(self, name, **labels):
-        return self.metrics.registry.get_sample_value(f"baton_{name}", labels)
+        return self.models.registry.get_sample_value(f"baton_{name}", labels)
 
     def is_clean(self):
         views = self.fleet.workers.values()
@@ -183,7 +186,8 @@ async def routing(*workers, wait=True, **options):
         await worker.listen()
     addresses = tuple(worker.info.address for worker in workers)
     router = Router(RouterOptions(**{"workers": addresses, **options}))
-    links = asyncio.create_task(Membership(router.options, router).run())
+    router.models = Models([router])
+    links = asyncio.create_task(Membership(router.models).run())
     try:
         if wait:
             await until(lambda: len(router.workers) == len(workers))

@@ -8,6 +8,7 @@ from baton.protocol.messages import Cached
 from baton.protocol.tokens import pack
 from baton_router.dispatch import Dispatcher
 from baton_router.membership import Membership
+from baton_router.models import Models
 from baton_router.options import RouterOptions
 from tests.router.scripted import ScriptedWorker, read, routing, until
 from tests.support.servers import start_redis
@@ -48,4 +49,4 @@ async def test_workers_join_through_redis_and_outlast_it(redis_server, monkeypat
 def test_a_router_with_no_way_to_its_workers_says_so(workers):
     options = RouterOptions(workers=workers)
     with pytest.raises(SetupError, match="--workers"):
-        Membership(options, Dispatcher(options))
+        Membership(Models([Dispatcher(options)]))

@@ -35,7 +35,7 @@ from baton_loadtest.options import (
 )
 from baton_planner.options import ClusterOptions, PolicyOptions
 from baton_router.api.options import ApiOptions
-from baton_router.options import RouterOptions
+from baton_router.options import ModelSettings, RouterOptions
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -69,7 +69,16 @@ def serve(
     ray: RayOptions,
     router: Annotated[RouterOptions, "workers", "redis"],
     api: ApiOptions,
-    worker: Annotated[WorkerOptions, "host", "port", "advertise_host", "http_port", "redis"],
+    worker: Annotated[
+        WorkerOptions,
+        "host",
+        "port",
+        "advertise_host",
+        "http_port",
+        "redis",
+        "served_model_name",
+        "serve_old_routers",
+    ],
     logs: LogOptions,
 ) -> None:
     """Start a router and its workers on this machine, or with --ray on a Ray cluster.
@@ -80,10 +89,14 @@ def serve(
     if ray.ray is not None:
         from baton_launcher import ray_app
 
-        return ray_app.run(RouterService(model, api, router), fleet, ray, engine, worker, logs)
+        return ray_app.run(
+            RouterService((ModelSettings(model, api, router),)), fleet, ray, engine, worker, logs
+        )
     if ray != RayOptions():
         raise SetupError("--routers, --cpus-per-worker and --gpus-per-worker need --ray.")
-    supervisor = local.prepare(RouterService(model, api, router), fleet, engine, worker, logs)
+    supervisor = local.prepare(
+        RouterService((ModelSettings(model, api, router),)), fleet, engine, worker, logs
+    )
     asyncio.run(local.serve(supervisor))
 
 
@@ -92,7 +105,7 @@ def serve(
 def router(model: ModelOptions, router: RouterOptions, api: ApiOptions, logs: LogOptions) -> None:
     """Start one router, which finds its workers through --redis or --workers."""
     start_logging("router", logs)
-    RouterService(model, api, router).run()
+    RouterService((ModelSettings(model, api, router),)).run()
 
 
 def _add_worker_command(role: Role) -> None:

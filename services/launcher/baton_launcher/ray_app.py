@@ -20,7 +20,7 @@ from baton_launcher.flags import variable_name
 from baton_launcher.options import FleetOptions, LogOptions, RayOptions
 from baton_launcher.roles import RouterService, WorkerService
 from baton_router.api.options import ApiOptions
-from baton_router.options import RouterOptions
+from baton_router.options import ModelSettings, RouterOptions
 
 try:
     import ray
@@ -39,7 +39,7 @@ _STRUCTS: list[Any] = [ModelOptions, ApiOptions, RouterOptions, FleetOptions, Ra
 _STRUCTS += [EngineOptions, WorkerOptions, LogOptions]
 # Serve has its own settings for these.
 _NOT_ARGUMENTS = {"host", "port", "advertise_host", "http_port", "workers", "redis", "ray"}
-_NOT_ARGUMENTS |= {"max_restarts"}
+_NOT_ARGUMENTS |= {"max_restarts", "serve_old_routers"}
 
 
 def build(arguments: dict[str, Any]) -> serve.Application:
@@ -50,7 +50,7 @@ def build(arguments: dict[str, Any]) -> serve.Application:
     variables = {name: os.environ.get(variable_name(name) or "") for name in known}
     values = {name: value for name, value in variables.items() if value} | arguments
     model, api, router, *others = (_convert(struct, values) for struct in _STRUCTS)
-    return _bind(RouterService(model, api, router), *others)
+    return _bind(RouterService((ModelSettings(model, api, router),)), *others)
 
 
 def _convert(struct: Any, values: dict[str, Any]) -> Any:
@@ -87,9 +87,10 @@ def _bind(
         gpu_memory_utilization=engine.gpu_memory_utilization * (share or 1),
     )
     token = front.router.fleet_token or secrets.token_urlsafe(32)
-    model = _pin(front.model)
-    front = RouterService(model, front.api, replace(front.router, fleet_token=token))
-    worker = replace(worker, fleet_token=token)
+    (only,) = front.models
+    model, api = _pin(only.model), front.api
+    front = RouterService((ModelSettings(model, api, replace(front.router, fleet_token=token)),))
+    worker = replace(worker, fleet_token=token, served_model_name=())
 
     # Serve would log a line for every heartbeat, and the router logs its own requests.
     quiet = {"enable_access_log": False}
@@ -143,8 +144,9 @@ def run(
         ray.init(None if placement.ray == "default" else placement.ray, include_dashboard=False)
     except (ConnectionError, ValueError) as error:
         raise SetupError(f"--ray {placement.ray}: {str(error).splitlines()[0]}") from None
-    names = front.api.served_model_name or (front.model.model,)
-    front = replace(front, api=replace(front.api, served_model_name=names))
+    (only,) = front.models
+    names = only.names
+    front = RouterService((replace(only, api=replace(only.api, served_model_name=names)),))
     application = _bind(front, fleet, placement, engine, worker, logs)
 
     host, port = front.router.host, front.router.port

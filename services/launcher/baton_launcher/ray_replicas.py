@@ -17,8 +17,6 @@ from ray.serve.handle import DeploymentHandle
 
 from baton.errors import SetupError
 from baton.fleet.redis import LEASE_S, PERIOD_S, TIMEOUT_S
-from baton.loading.identity import identify
-from baton.loading.source import resolve
 from baton.protocol.connection import dial, join_address
 from baton.protocol.listener import listen
 from baton.protocol.messages import VERSION, Hello
@@ -26,11 +24,8 @@ from baton_launcher.child import Assignment, Child
 from baton_launcher.logs import start_logging
 from baton_launcher.options import LogOptions
 from baton_launcher.roles import RouterService, WorkerService
-from baton_router import admin
-from baton_router.api.app import create_app
-from baton_router.dispatch import Dispatcher
+from baton_router.main import assemble, gather
 from baton_router.membership import Membership
-from baton_router.stores.choice import open_store
 
 log = logging.getLogger(__name__)
 
@@ -105,15 +100,9 @@ class RouterReplica:
         *pools: DeploymentHandle,
     ) -> None:
         start_logging("router", logs)
-        names = router.api.served_model_name or (router.model.model,)
-        dispatcher = Dispatcher(router.router)
-        source = resolve(router.model, weights=False)
-        dispatcher.fleet.identity = identify(source)
-        api = replace(router.api, served_model_name=names)
-        self._app = create_app(source, api, dispatcher, open_store(router.router))
-        self._app.include_router(admin.routes(dispatcher))
-        membership = Membership(router.router, dispatcher, _watch(roster))
-        self._links = asyncio.create_task(membership.run())
+        models = gather(router.models)
+        self._app = assemble(router.models, models)
+        self._links = asyncio.create_task(Membership(models, _watch(roster)).run())
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         return self._app

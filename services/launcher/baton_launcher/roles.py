@@ -10,7 +10,7 @@ from msgspec import Struct
 from baton.options import EngineOptions, ModelOptions, WorkerOptions
 from baton.protocol.messages import Role
 from baton_router.api.options import ApiOptions
-from baton_router.options import RouterOptions
+from baton_router.options import ModelSettings, RouterOptions
 
 log = logging.getLogger(__name__)
 
@@ -18,14 +18,21 @@ LOOPBACK = "127.0.0.1"
 
 
 class RouterService(Struct, frozen=True, tag=True):
-    model: ModelOptions
-    api: ApiOptions
-    router: RouterOptions
+    models: tuple[ModelSettings, ...]
+
+    @property
+    def api(self) -> ApiOptions:
+        """For what is the same in every model, as is `router`."""
+        return self.models[0].api
+
+    @property
+    def router(self) -> RouterOptions:
+        return self.models[0].router
 
     def run(self, listener: socket.socket | None = None) -> None:
         from baton_router.main import run
 
-        run(self.model, self.api, self.router, listener)
+        run(self.models, listener)
 
 
 class WorkerService(Struct, frozen=True, tag=True):

@@ -21,6 +21,7 @@ from baton_launcher.machine import survey
 from baton_launcher.options import FleetOptions, LogOptions
 from baton_launcher.roles import LOOPBACK, RouterService, WorkerService
 from baton_launcher.supervisor import ManagedProcess, Supervisor
+from baton_router.options import ModelSettings
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +35,7 @@ def prepare(
 ) -> Supervisor:
     """Takes the port and downloads the model, so that what fails here fails early and once."""
     listener = listen(front.router.host, front.router.port)
-    model = front.model
+    model = front.models[0].model
     source, shares = fit_fleet(model, survey(engine.device), fleet, engine)
     listeners = [listen(LOOPBACK, 0) for _ in shares]
 
@@ -61,7 +62,9 @@ def prepare(
         fleet_token=token,
         workers=tuple(join_address(process.host, process.port) for process in workers),
     )
-    assignment = Assignment("router", RouterService(model, front.api, router), logs)
+    assignment = Assignment(
+        "router", RouterService((ModelSettings(model, front.api, router),)), logs
+    )
     places = ", ".join(f"{share.name} on {share.engine.device}" for share in shares)
     log.info("Starting a router, %s", places)
     return Supervisor(
@@ -102,7 +105,7 @@ async def serve(supervisor: Supervisor) -> None:
 
 def _welcome(supervisor: Supervisor, seconds: float) -> str:
     api = supervisor.settings.api
-    name = (*api.served_model_name, supervisor.settings.model.model)[0]
+    name = supervisor.settings.models[0].names[0]
     body = {"model": name, "messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 64}
     key = ' -H "Authorization: Bearer $BATON_API_KEY"' if api.api_key else ""
     return (

@@ -156,7 +156,8 @@ class Supervisor:
             await asyncio.sleep(POLL_S)
 
     async def _greet(self, process: ManagedProcess) -> None:
-        hello = Hello(VERSION, self.settings.router.fleet_token, "launcher", "router")
+        token = self.settings.router.fleet_token
+        hello = Hello(VERSION, token, "launcher", "router", checks_names=True)
         while not process.ready:
             try:
                 connection, _ = await dial(join_address(process.host, process.port), hello)

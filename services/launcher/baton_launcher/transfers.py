@@ -74,7 +74,7 @@ class _Visit:
 
 @asynccontextmanager
 async def _visit(address: str, token: str) -> AsyncIterator[_Visit]:
-    hello = Hello(VERSION, token, f"doctor-{secrets.token_hex(4)}", "router")
+    hello = Hello(VERSION, token, f"doctor-{secrets.token_hex(4)}", "router", checks_names=True)
     try:
         async with asyncio.timeout(DIAL_S):
             connection, info = await dial(address, hello)

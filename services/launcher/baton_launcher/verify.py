@@ -21,7 +21,7 @@ from baton_launcher.roles import RouterService
 from baton_launcher.serve import prepare
 from baton_launcher.supervisor import Supervisor
 from baton_router.api.options import ApiOptions
-from baton_router.options import RouterOptions
+from baton_router.options import ModelSettings, RouterOptions
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +57,8 @@ def verify(
         findings = asyncio.run(ask(check.url, check.api_key, tokens))
     else:
         # Wherever there is a prefill worker, the answers should pass through a handoff.
-        front = RouterService(model, ApiOptions(), RouterOptions(port=0, local_prefill_tokens=0))
+        router = RouterOptions(port=0, local_prefill_tokens=0)
+        front = RouterService((ModelSettings(model, ApiOptions(), router),))
         supervisor = prepare(front, fleet, engine, WorkerOptions(), logs)
         findings = asyncio.run(_ask_own_server(supervisor, tokens))
     answers, dtype = findings.answers, findings.dtype or engine.dtype

@@ -5,7 +5,7 @@ import logging
 
 from baton.protocol.connection import Connection, RefusedError, dial
 from baton.protocol.messages import HEARTBEAT_S, VERSION, Hello, Ping, Update, WorkerInfo
-from baton_router.dispatch import Dispatcher
+from baton_router.models import Models
 
 log = logging.getLogger(__name__)
 
@@ -16,15 +16,16 @@ MAX_RETRY_S = 1.0
 
 
 class Dialer:
-    def __init__(self, address: str, dispatcher: Dispatcher) -> None:
+    def __init__(self, address: str, models: Models) -> None:
         self.address = address
         self.connected = False
-        self._dispatcher = dispatcher
+        self._models = models
         self._silent_beats = 0
 
     async def run(self) -> None:
         """Serve whichever worker answers at the address, until cancelled."""
-        hello = Hello(VERSION, self._dispatcher.options.fleet_token, self._dispatcher.id, "router")
+        token = self._models.options.fleet_token
+        hello = Hello(VERSION, token, self._models.id, "router", checks_names=True)
         retry_s, complaint = MIN_RETRY_S, ""
         while True:
             try:
@@ -42,21 +43,21 @@ class Dialer:
 
     async def _serve(self, connection: Connection, info: WorkerInfo) -> bool:
         """Pass on the worker's updates until it is lost. Says whether it is worth dialing soon."""
-        dispatcher, worker, reason = self._dispatcher, None, "the router is stopping"
+        models, worker, reason = self._models, None, "the router is stopping"
         self._silent_beats = 0
         heartbeat = asyncio.create_task(self._beat(connection))
         try:
             update = await connection.receive(Update)
-            if info.id in dispatcher.workers:  # one worker under two addresses
+            if models.find(info.id):  # one worker under two addresses
                 return False
-            worker = dispatcher.join(info, update.load, connection.send)
+            dispatcher, worker = models.join(info, update.load, connection.send)
             self.connected = True
             while True:
                 self._silent_beats = 0
                 dispatcher.update(worker, update)
                 update = await connection.receive(Update)
         except ConnectionError as error:
-            timeout = dispatcher.options.worker_timeout
+            timeout = models.options.worker_timeout
             reason = f"it was silent for {timeout:g} s" if heartbeat.done() else str(error)
             return worker is not None
         except Exception:
@@ -74,7 +75,7 @@ class Dialer:
     async def _beat(self, connection: Connection) -> None:
         # Silence is counted in beats, not by the clock, so that a router that was itself held up
         # does not blame its workers.
-        while self._silent_beats * HEARTBEAT_S <= self._dispatcher.options.worker_timeout:
+        while self._silent_beats * HEARTBEAT_S <= self._models.options.worker_timeout:
             self._silent_beats += 1
             connection.send(Ping())
             await asyncio.sleep(HEARTBEAT_S)

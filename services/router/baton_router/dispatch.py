@@ -1,8 +1,8 @@
-"""The Backend: it follows what the workers report, and turns that into replies and new attempts."""
+"""One model's Backend: it turns what its workers report into replies and new attempts."""
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from time import monotonic
 
 from baton.protocol.messages import (
@@ -38,13 +38,16 @@ AVOID_S = 5.0  # how long placement avoids a pair of workers after a handoff bet
 
 
 class Dispatcher:
-    def __init__(self, options: RouterOptions) -> None:
+    def __init__(self, options: RouterOptions, model: str = "", names: Sequence[str] = ()) -> None:
+        """`model` is the Hub id or folder, and `names` are what requests call it."""
         self.options = options
+        self.model = model
+        self.names = names or (model,)
+        self.name = self.names[0]
         self.fleet = Fleet()
         self.workers: dict[str, RemoteWorker] = {}
         self.metrics = Metrics(self.fleet)
         self.requests = Requests(options, self.fleet, self.workers, self.metrics)
-        self.id = self.requests.router
         self.metrics.live.set_function(self.requests.live.__len__)
         self.metrics.queued.set_function(self.requests.queued.__len__)
         self.max_model_len: int | None = None
@@ -73,7 +76,7 @@ class Dispatcher:
 
     def drain(self) -> None:
         """The router is stopping. What still runs after the drain's timeout gets an error."""
-        log.info("stopping once %d sequences have finished", len(self.requests.live))
+        log.info("stopping once %d sequences of %s finish", len(self.requests.live), self.name)
         self._draining = True
         asyncio.get_running_loop().call_later(self.options.drain_timeout, self._fail_all)
 
@@ -81,8 +84,10 @@ class Dispatcher:
         worker.view.drain()
         worker.send(Drain())
 
-    def join(self, info: WorkerInfo, load: Load, send: Callable[[Command], None]) -> RemoteWorker:
-        worker = self.workers[info.id] = RemoteWorker(self.fleet.join(info, load), send)
+    def join(
+        self, info: WorkerInfo, load: Load, send: Callable[[Command], None], foreign: str = ""
+    ) -> RemoteWorker:
+        worker = self.workers[info.id] = RemoteWorker(self.fleet.join(info, load, foreign), send)
         log.info("%s worker %s joined from %s", info.role, info.id, info.address)
         if worker.view.foreign:
             log.error("worker %s will not be used: %s", info.id, worker.view.foreign)

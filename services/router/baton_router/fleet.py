@@ -1,4 +1,4 @@
-"""What a router knows of its workers. Plain values only: no sockets and no clock."""
+"""What a router knows of one model's workers. Plain values only: no sockets and no clock."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -93,7 +93,7 @@ class Group:
 
 class Fleet:
     def __init__(self) -> None:
-        self.identity: Identity = {}  # of the router's model
+        self.identity: Identity = {}  # of the model
         self.workers: dict[str, WorkerView] = {}  # those that serve it
         self.foreign: dict[str, WorkerView] = {}  # the others, which are only listed
         self.groups: dict[Fingerprint, Group] = {}
@@ -101,10 +101,12 @@ class Fleet:
         # Prompts that are placed and not yet prefilled, each filed under its sequence's number.
         self.promised = PrefixIndex()
 
-    def join(self, info: WorkerInfo, load: Load) -> WorkerView:
-        if differing := differences(info.identity, self.identity):
-            reason = f"it serves another model or tokenizer: {'; '.join(differing)}"
-            view = self.foreign[info.id] = WorkerView(info, load, reason)
+    def join(self, info: WorkerInfo, load: Load, foreign: str = "") -> WorkerView:
+        """`foreign` says why the worker is not this model's, if that is known already."""
+        if not foreign and (differing := differences(info.identity, self.identity)):
+            foreign = f"it serves another model or tokenizer: {'; '.join(differing)}"
+        if foreign:
+            view = self.foreign[info.id] = WorkerView(info, load, foreign)
             return view
         view = self.workers[info.id] = WorkerView(info, load)
         group = self.groups.setdefault(view.fingerprint, Group())

@@ -8,22 +8,25 @@ import resource
 import signal
 import socket
 import sys
+from collections.abc import Sequence
 from types import FrameType
 
 import uvicorn
 import uvloop
+from fastapi import FastAPI
 from msgspec.structs import replace
 
 from baton.loading.identity import identify
-from baton.loading.source import ModelSource, resolve
-from baton.options import ModelOptions
+from baton.loading.source import resolve
 from baton.protocol.listener import listen
 from baton_router import admin
 from baton_router.api.app import create_app
-from baton_router.api.options import ApiOptions
+from baton_router.api.catalog import Catalog
+from baton_router.api.served import Served
 from baton_router.dispatch import Dispatcher
 from baton_router.membership import Membership
-from baton_router.options import RouterOptions
+from baton_router.models import Models
+from baton_router.options import ModelSettings
 from baton_router.stores.choice import open_store
 
 log = logging.getLogger(__name__)
@@ -38,32 +41,34 @@ SWITCH_INTERVAL_S = 5e-4
 OBJECTS_PER_COLLECTION = 50_000
 
 
-def run(
-    model: ModelOptions,
-    api: ApiOptions,
-    router: RouterOptions,
-    listener: socket.socket | None = None,
-) -> None:
+def run(settings: Sequence[ModelSettings], listener: socket.socket | None = None) -> None:
     """Serve until SIGTERM or SIGINT, then drain. `listener` replaces the host and the port."""
-    api = replace(api, served_model_name=api.served_model_name or (model.model,))
-    dispatcher = Dispatcher(router)
-    membership = Membership(router, dispatcher)
+    models = gather(settings)
+    membership = Membership(models)
     _raise_descriptor_limit()
-    with listener or listen(router.host, router.port) as bound:
-        source = resolve(model, weights=False)
+    with listener or listen(models.options.host, models.options.port) as bound:
+        uvloop.run(_serve(assemble(settings, models), models, membership, bound))
+
+
+def gather(settings: Sequence[ModelSettings]) -> Models:
+    return Models([Dispatcher(each.router, each.model.model, each.names) for each in settings])
+
+
+def assemble(settings: Sequence[ModelSettings], models: Models) -> FastAPI:
+    """Reads each model's config and tokenizer, which may have to download."""
+    served = []
+    for each, dispatcher in zip(settings, models.dispatchers, strict=True):
+        source = resolve(each.model, weights=False)
         dispatcher.fleet.identity = identify(source)
-        uvloop.run(_serve(source, api, dispatcher, membership, bound))
+        served.append(Served(source, replace(each.api, served_model_name=each.names), dispatcher))
+    app = create_app(Catalog(served), open_store(models.options))
+    app.include_router(admin.routes(models))
+    return app
 
 
 async def _serve(
-    source: ModelSource,
-    api: ApiOptions,
-    dispatcher: Dispatcher,
-    membership: Membership,
-    listener: socket.socket,
+    app: FastAPI, models: Models, membership: Membership, listener: socket.socket
 ) -> None:
-    app = create_app(source, api, dispatcher, open_store(dispatcher.options))
-    app.include_router(admin.routes(dispatcher))
     config = uvicorn.Config(
         app,
         http="httptools",
@@ -75,7 +80,7 @@ async def _serve(
         proxy_headers=False,
         backlog=4096,
         timeout_keep_alive=KEEP_ALIVE_S,
-        timeout_graceful_shutdown=int(dispatcher.options.drain_timeout) + 1 + FAREWELL_S,
+        timeout_graceful_shutdown=int(models.options.drain_timeout) + 1 + FAREWELL_S,
     )
     # A full collection would walk every imported module while all the streams wait.
     gc.freeze()
@@ -84,14 +89,14 @@ async def _serve(
     async with asyncio.TaskGroup() as tasks:
         links = tasks.create_task(membership.run())
         log.info("listening on %s port %d", *listener.getsockname()[:2])
-        await _Server(config, dispatcher).serve([listener])
+        await _Server(config, models).serve([listener])
         links.cancel()
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, dispatcher: Dispatcher) -> None:
+    def __init__(self, config: uvicorn.Config, models: Models) -> None:
         super().__init__(config)
-        self._dispatcher = dispatcher
+        self._models = models
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         # uvicorn's own handler raises the signal again at the end, as if the drain had failed.
@@ -99,7 +104,7 @@ class _Server(uvicorn.Server):
         self.should_exit = True
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        self._dispatcher.drain()
+        self._models.drain()
         await super().shutdown(sockets)
 
 

@@ -7,17 +7,15 @@ from contextlib import aclosing
 from baton.errors import SetupError
 from baton.fleet import redis
 from baton_router.dialer import Dialer
-from baton_router.dispatch import Dispatcher
-from baton_router.options import RouterOptions
+from baton_router.models import Models
 
 Listings = AsyncGenerator[set[str] | None, None]
 
 
 class Membership:
-    def __init__(
-        self, options: RouterOptions, dispatcher: Dispatcher, listings: Listings | None = None
-    ) -> None:
+    def __init__(self, models: Models, listings: Listings | None = None) -> None:
         """`listings` takes the place of Redis."""
+        options = models.options
         if options.redis:
             redis.connect(options.redis)
             listings = redis.watch(options.redis)
@@ -27,16 +25,15 @@ class Membership:
             host, _, port = address.rpartition(":")
             if not (host and port.isdecimal() and 0 < int(port) < 65536):
                 raise SetupError(f"--workers takes host:port, not {address!r}")
-        self._options = options
-        self._dispatcher = dispatcher
+        self._models = models
         self._listings = listings
 
     async def run(self) -> None:
         """Runs until cancelled."""
-        fixed = set(self._options.workers)
+        fixed = set(self._models.options.workers)
         async with asyncio.TaskGroup() as tasks:
             for address in fixed:
-                tasks.create_task(Dialer(address, self._dispatcher).run())
+                tasks.create_task(Dialer(address, self._models).run())
             if self._listings:
                 await self._follow(self._listings, fixed, tasks)
 
@@ -44,14 +41,14 @@ class Membership:
         links: dict[Dialer, asyncio.Task[None]] = {}
         async with aclosing(listings):
             async for listed in listings:
-                self._dispatcher.metrics.redis_up = listed is not None
+                self._models.redis_up = listed is not None
                 if listed is None:
                     continue
                 # A live connection outranks the list, which is empty after Redis restarts.
                 for link in [link for link in links if link.address not in listed]:
                     if not link.connected:
                         links.pop(link).cancel()
-                known = {worker.view.info.address for worker in self._dispatcher.workers.values()}
+                known = {worker.view.info.address for _, worker in self._models.workers()}
                 for address in listed - fixed - known - {link.address for link in links}:
-                    link = Dialer(address, self._dispatcher)
+                    link = Dialer(address, self._models)
                     links[link] = tasks.create_task(link.run())

@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections.abc import Iterator
 from itertools import accumulate
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 from prometheus_client.core import (
     CounterMetricFamily,
     GaugeMetricFamily,
@@ -26,7 +26,6 @@ BUCKETS = [
 class Metrics:
     def __init__(self, fleet: Fleet) -> None:
         self.registry = CollectorRegistry()
-        self.redis_up: bool | None = None
         self._fleet = fleet
         # Counted for each token, so in plain numbers: the library's metrics take a lock.
         self._tokens = 0
@@ -66,7 +65,6 @@ class Metrics:
         self.queued = Gauge(
             "baton_queued_sequences", "Those that are not decoding yet.", registry=self.registry
         )
-        ProcessCollector(namespace="baton", registry=self.registry)
         self.registry.register(self)
 
     def count_request(self, outcome: str) -> None:
@@ -112,8 +110,6 @@ class Metrics:
             buckets=list(zip(bounds, accumulate(self._gaps), strict=True)),
             sum_value=self._gap_sum,
         )
-        if self.redis_up is not None:
-            yield GaugeMetricFamily("baton_redis_up", "Whether Redis answers.", self.redis_up)
         yield GaugeMetricFamily(
             "baton_fleet_checkpoints", "Checkpoints in the index.", len(self._fleet.cached)
         )

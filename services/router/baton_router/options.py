@@ -4,6 +4,9 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
+from baton.options import ModelOptions
+from baton_router.api.options import ApiOptions
+
 Policy = Literal["checkpoints", "pages-only", "round-robin"]
 
 
@@ -59,3 +62,15 @@ class RouterOptions(Struct, frozen=True, kw_only=True):
     max_stored_bytes: Annotated[
         int, Meta(ge=2**16, description="Room for all stored responses. The oldest give way.")
     ] = 2**28
+
+
+class ModelSettings(Struct, frozen=True):
+    """One of a router's models. What concerns the whole router is the same in all of them."""
+
+    model: ModelOptions
+    api: ApiOptions
+    router: RouterOptions
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self.api.served_model_name or (self.model.model,)

@@ -96,6 +96,7 @@ class WorkerInfo(Struct, frozen=True, kw_only=True):
     identity: dict[str, str] = {}  # of its model: see `baton.loading.identity`
     features: tuple[str, ...] = ()  # its FEATURES
     weight_bytes: int = 0  # in the memory of all its ranks
+    names: tuple[str, ...] = ()  # its --served-model-name
 
 
 class Hello(Struct, tag=True):
@@ -105,6 +106,7 @@ class Hello(Struct, tag=True):
     token: str
     sender: str  # the id that the router or worker made at its start
     kind: Literal["router", "worker"]
+    checks_names: bool = False  # it uses a worker only for the model that the worker names
 
 
 class Welcome(Struct, tag=True):

@@ -13,6 +13,7 @@ from concurrent.futures import Future
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 
 from baton.engine.calibration import calibrate
 from baton.engine.loop import Engine
@@ -51,7 +52,7 @@ def run_worker(
         redis.connect(options.redis)  # which only checks the URL
     listener = listener or listen(options.host, options.port)
     address = _advertised(options, listener)
-    network = Network(options.fleet_token)
+    network = Network(options)
     probes = None
     if options.http_port:
         from baton.worker.probes import Probes
@@ -83,6 +84,7 @@ def run_worker(
         objection = group.start_movers(engine.runner.pools, options.nixl_backend)
         _check_handoffs(role, objection, options)
         info = _describe(role, address, source, engine, group)
+        info = replace(info, names=options.served_model_name)
         worker = Worker(engine, group, info, options, network)
         signal.signal(signal.SIGTERM, lambda *_: worker.post(worker.drain))
         sys.setswitchinterval(SWITCH_INTERVAL_S)

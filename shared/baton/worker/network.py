@@ -15,6 +15,7 @@ import uvloop
 from msgspec import Struct
 
 from baton.handoff.peer_connection import keep_pinging
+from baton.options import WorkerOptions
 from baton.protocol.connection import MAX_HELLO_BYTES, Connection, speaks
 from baton.protocol.messages import (
     HEARTBEAT_S,
@@ -46,9 +47,10 @@ CLOSE_S = 2.0
 class Network:
     """It hands what arrives to the worker's own thread: in order, but for jobs to be prepared."""
 
-    def __init__(self, token: str) -> None:
+    def __init__(self, options: WorkerOptions) -> None:
         self.loop = uvloop.new_event_loop()
-        self._token = token.encode()
+        self._token = options.fleet_token.encode()
+        self._needs_name = bool(options.served_model_name) and not options.serve_old_routers
         self._connections: set[Connection] = set()
         self._thread = threading.Thread(target=self.loop.run_forever, name="network", daemon=True)
         self._thread.start()
@@ -110,6 +112,8 @@ class Network:
             return "the fleet token is wrong"
         if not speaks(hello.version):
             return f"protocol version {hello.version} does not work with this worker's {VERSION}"
+        if self._needs_name and hello.kind == "router" and not hello.checks_names:
+            return "the router is too old to tell models apart: see --serve-old-routers"
         return None
 
     async def _serve_router(

@@ -16,7 +16,9 @@ from baton.options import ModelOptions
 from baton.protocol.messages import Logprobs
 from baton.protocol.tokens import unpack
 from baton_router.api.app import create_app
+from baton_router.api.catalog import Catalog
 from baton_router.api.options import ApiOptions
+from baton_router.api.served import Served
 from baton_router.generation import Delta
 from baton_router.stores.memory import MemoryStore
 from baton_router.text.tokenizer import Tokenizer
@@ -146,7 +148,7 @@ def scripted_api(folder, extend=None, store=_OWN_STORE, **options):
     backend = ScriptedBackend(Tokenizer(folder))
     source = resolve(ModelOptions(model=str(folder)), weights=False)
     options = ApiOptions(served_model_name=("m", "org/alias"), **options)
-    app = create_app(source, options, backend, store)
+    app = create_app(Catalog([Served(source, options, backend)]), store)
     if extend:
         extend(app)
     config = uvicorn.Config(app, log_config=None, proxy_headers=False, timeout_graceful_shutdown=1)

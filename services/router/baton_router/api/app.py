@@ -14,9 +14,9 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.routing import Route
 
 from baton.errors import SetupError
-from baton.loading.source import ModelSource
 from baton_router.api import status
 from baton_router.api.body import Body
+from baton_router.api.catalog import Catalog
 from baton_router.api.chat import chat
 from baton_router.api.chat_request import ChatRequest
 from baton_router.api.completions import CompletionRequest, complete
@@ -26,13 +26,11 @@ from baton_router.api.guard import Guard
 from baton_router.api.messages import count_tokens, create_message
 from baton_router.api.messages_request import CountTokensRequest, MessagesRequest
 from baton_router.api.missing import why_missing
-from baton_router.api.options import ApiOptions
 from baton_router.api.pacing import Pacing
 from baton_router.api.responses_request import ResponsesRequest
 from baton_router.api.served import Served
 from baton_router.api.stored.routes import Responses
 from baton_router.api.tokens import DetokenizeRequest, TokenizeRequest, detokenize, tokenize
-from baton_router.generation import Backend
 from baton_router.stores.store import Store
 
 
@@ -48,15 +46,34 @@ class _Route(NamedTuple):
         return "POST" if self.body else self.bodiless_method
 
 
+def _of_model(
+    handler: Callable[[Served, Exchange], Awaitable[None]],
+) -> Callable[[Catalog, Exchange], Awaitable[None]]:
+    """For a route whose body names a model."""
+    return lambda catalog, exchange: handler(catalog.choose(exchange), exchange)
+
+
 _ROUTES = [
-    _Route("/v1/completions", complete, CompletionRequest, "Continue a text"),
-    _Route("/v1/chat/completions", chat, ChatRequest, "Reply to a chat"),
-    _Route("/v1/messages", create_message, MessagesRequest, "Reply to a chat, as Anthropic does"),
-    _Route("/v1/messages/count_tokens", count_tokens, CountTokensRequest, "Count a chat's tokens"),
-    _Route("/tokenize", tokenize, TokenizeRequest, "Turn a text or a chat into token ids"),
-    _Route("/detokenize", detokenize, DetokenizeRequest, "Turn token ids into text"),
-    _Route("/v1/models", status.list_models, None, "List the model's names"),
-    _Route("/v1/models/{model:path}", status.get_model, None, "Describe the model"),
+    _Route("/v1/completions", _of_model(complete), CompletionRequest, "Continue a text"),
+    _Route("/v1/chat/completions", _of_model(chat), ChatRequest, "Reply to a chat"),
+    _Route(
+        "/v1/messages",
+        _of_model(create_message),
+        MessagesRequest,
+        "Reply to a chat, as Anthropic does",
+    ),
+    _Route(
+        "/v1/messages/count_tokens",
+        _of_model(count_tokens),
+        CountTokensRequest,
+        "Count a chat's tokens",
+    ),
+    _Route(
+        "/tokenize", _of_model(tokenize), TokenizeRequest, "Turn a text or a chat into token ids"
+    ),
+    _Route("/detokenize", _of_model(detokenize), DetokenizeRequest, "Turn token ids into text"),
+    _Route("/v1/models", status.list_models, None, "List the models"),
+    _Route("/v1/models/{model:path}", status.get_model, None, "Describe a model"),
     _Route("/health", status.health, None, "Whether the router is alive"),
     _Route("/ready", status.ready, None, "Whether a request could be served"),
 ]
@@ -94,19 +111,17 @@ class _App(FastAPI):
         return document
 
 
-def create_app(
-    source: ModelSource, options: ApiOptions, backend: Backend, store: Store | None = None
-) -> FastAPI:
+def create_app(catalog: Catalog, store: Store | None = None) -> FastAPI:
+    options = catalog.options
     if "" in options.api_key or options.admin_key == "":
         raise SetupError(
             "A key is empty: give --api-key and --admin-key a value, or leave them out."
         )
-    served = Served(source, options, backend)
     room = Room(options.max_held_bytes)
-    responses = Responses(served, store, room)
+    responses = Responses(catalog, store, room)
     # The pages that display the document would load scripts from elsewhere.
     app = _App(title="Baton", docs_url=None, redoc_url=None, lifespan=responses.lifespan)
-    for context, routes in (served, _ROUTES), (responses, _RESPONSE_ROUTES):
+    for context, routes in (catalog, _ROUTES), (responses, _RESPONSE_ROUTES):
         for route in routes:
             endpoint = Endpoint(partial(route.handler, context), options, room)
             app.routes.append(Route(route.path, endpoint, methods=[route.method]))

@@ -1,7 +1,7 @@
-"""What every route needs: the model's text side, the limits, and the way to the fleet."""
+"""What a route needs of one model: its text side, its limits, and the way to its workers."""
 
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
@@ -27,6 +27,12 @@ _GRAMMAR_THREADS = {0: 2, 2**14: 1}
 _FETCH_THREADS = 16
 
 
+def not_served(name: str, others: Sequence[str]) -> ApiError:
+    choices = " or ".join(f"`{other}`" for other in others)
+    problem = f"`{name[:200]}` is not served here. Use {choices}."
+    return ApiError("model", problem, 404, "model_not_found")
+
+
 class Served:
     def __init__(self, source: ModelSource, options: ApiOptions, backend: Backend) -> None:
         defaults, self._longest_reply = choose_sampling(source, options)
@@ -34,6 +40,7 @@ class Served:
         self.options = options
         self.backend = backend
         self.names = options.served_model_name or (str(source.folder),)
+        self.name = self.names[0]
         self.ignored = IgnoredFields(backend, options.strict_requests)
         self.created = int(time.time())
         self.tokenizer = Tokenizer(source.folder)
@@ -58,13 +65,12 @@ class Served:
         """Call it inside `prepare`."""
         body, unknown = decode(exchange.body, kind, self.options)
         self.ignored.note(exchange, unknown)
-        body.model = self.named(body.model or self.names[0])
+        body.model = self.named(body.model or self.name)
         return body
 
     def named(self, name: str) -> str:
         if name not in self.names:
-            problem = f"`{name[:200]}` is not served here. Use `{self.names[0]}`."
-            raise ApiError("model", problem, 404, "model_not_found")
+            raise not_served(name, [self.name])
         return name
 
     def check_room(self) -> None:

@@ -2,25 +2,31 @@
 
 from typing import Any
 
+from starlette.datastructures import QueryParams
+
+from baton_router.api.catalog import Catalog
 from baton_router.api.errors import ApiError
 from baton_router.api.exchange import Exchange
 from baton_router.api.served import Served
 
 
-async def list_models(served: Served, exchange: Exchange) -> None:
-    await exchange.reply({"object": "list", "data": [_card(served, n) for n in served.names]})
+async def list_models(catalog: Catalog, exchange: Exchange) -> None:
+    cards = [_card(served, name) for served in catalog.models for name in served.names]
+    await exchange.reply({"object": "list", "data": cards})
 
 
-async def get_model(served: Served, exchange: Exchange) -> None:
-    await exchange.reply(_card(served, served.named(exchange.scope["path_params"]["model"])))
+async def get_model(catalog: Catalog, exchange: Exchange) -> None:
+    name = exchange.scope["path_params"]["model"]
+    await exchange.reply(_card(catalog.named(name), name))
 
 
-async def health(served: Served, exchange: Exchange) -> None:
+async def health(catalog: Catalog, exchange: Exchange) -> None:
     await exchange.reply({"status": "alive"})
 
 
-async def ready(served: Served, exchange: Exchange) -> None:
-    if not served.backend.ready:
+async def ready(catalog: Catalog, exchange: Exchange) -> None:
+    name = QueryParams(exchange.scope["query_string"]).get("model")
+    if not (catalog.named(name).backend.ready if name else catalog.ready):
         raise ApiError(None, "No worker can take a request now.", 503)
     await exchange.reply({"status": "ready"})
 

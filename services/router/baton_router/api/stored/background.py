@@ -13,6 +13,7 @@ from typing import Any
 
 from starlette.types import Message
 
+from baton_router.api.catalog import Catalog
 from baton_router.api.errors import ApiError, explain, overloaded
 from baton_router.api.exchange import Exchange, Room, encode
 from baton_router.api.prepare import prepare_chat
@@ -32,16 +33,21 @@ MOST_LOSSES = 3  # of routers, past which a response may be what crashes them
 
 
 class Background:
-    def __init__(self, served: Served, records: Records, room: Room) -> None:
+    def __init__(self, catalog: Catalog, records: Records, room: Room) -> None:
         self.logs: dict[str, EventLog] = {}  # of the responses that run here
-        self._served = served
+        self._catalog = catalog
         self._records = records
         self._room = room
         self._tasks: set[asyncio.Task[None]] = set()
         self._is_stopping = False
 
     async def start(
-        self, key: str, request: bytes, prepared: PreparedRequest, events: ResponseEvents
+        self,
+        key: str,
+        request: bytes,
+        served: Served,
+        prepared: PreparedRequest,
+        events: ResponseEvents,
     ) -> None:
         """Returns once the response is in the store."""
         fields = await self._records.new_fields(request, encode(events.whole()))
@@ -52,7 +58,9 @@ class Background:
         event_log.add(events.queued())
         if await event_log.write() != "written":
             raise overloaded("The server is overloaded: running responses fill --max-stored-bytes.")
-        self._spawn(self._hold(event_log, partial(self._generate, event_log, prepared, events)))
+        self._spawn(
+            self._hold(event_log, partial(self._generate, event_log, served, prepared, events))
+        )
 
     async def cancel(self, key: str) -> None:
         """From any router: the one that runs it stops when its next write is refused."""
@@ -85,7 +93,7 @@ class Background:
         while True:
             try:
                 await store.sweep()
-                if self._served.backend.ready and monotonic() >= adopts_from:
+                if self._catalog.ready and monotonic() >= adopts_from:
                     holder = secrets.token_hex(8)
                     for key, losses in (await store.adopt(holder)).items():
                         self._spawn(self._adopt(key, holder, losses))
@@ -131,29 +139,32 @@ class Background:
             await self._records.unpack(event_log.fields["response"])
         )
         log.info("taking up response %s at event %d", response.id, event_log.shown[-1].end)
-        body, prepared = await self._prepare(event_log, response.id)
+        exchange = _detached(response.id)
+        exchange.body = await self._records.unpack(event_log.fields["request"])
+        served = self._catalog.choose(exchange)
+        while not served.backend.ready:  # it was another model that made the router ready
+            await asyncio.sleep(WATCH_S)
+        body, prepared = await self._prepare(served, exchange)
         sampling = prepared.generations[0].sampling
         events = ResponseEvents(body, sampling, response.id, response.created_at)
         event_log.add(events.queued())
-        await self._generate(event_log, prepared, events)
+        await self._generate(event_log, served, prepared, events)
 
     async def _prepare(
-        self, event_log: EventLog, response_id: str
+        self, served: Served, exchange: Exchange
     ) -> tuple[ResponsesRequest, PreparedRequest]:
         """It was admitted once, so it waits where a new request would be refused."""
-        exchange = _detached(response_id)
-        exchange.body = await self._records.unpack(event_log.fields["request"])
-        read = partial(self._served.read, exchange, ResponsesRequest)
+        read = partial(served.read, exchange, ResponsesRequest)
         while True:
             try:
-                return await prepare_chat(read, self._served, exchange)
+                return await prepare_chat(read, served, exchange)
             except Exception as cause:
-                if (error := explain(cause, response_id)).status != 429:
+                if (error := explain(cause, exchange.id)).status != 429:
                     raise error from None
             await asyncio.sleep(WATCH_S)
 
     async def _generate(
-        self, event_log: EventLog, prepared: PreparedRequest, events: ResponseEvents
+        self, event_log: EventLog, served: Served, prepared: PreparedRequest, events: ResponseEvents
     ) -> None:
         generation, progress = await event_log.resumed(prepared.generations[0])
         resumed = dataclasses.replace(generation, progress=progress)
@@ -168,7 +179,7 @@ class Background:
                 newest = Delta(0, output.tokens, output.logprobs, None)
                 yield output
 
-        async with running(prepared, self._served, _detached(generation.request_id)) as run:
+        async with running(prepared, served, _detached(generation.request_id)) as run:
             if not progress.deltas:
                 event_log.begin(Start(generation, run.reply.fingerprint, run.cached_tokens))
             run.outputs = noting(run.outputs)

@@ -14,6 +14,7 @@ from starlette.datastructures import QueryParams
 
 from baton_router.api.blocks import Event, send_events
 from baton_router.api.body import convert
+from baton_router.api.catalog import Catalog
 from baton_router.api.errors import ApiError
 from baton_router.api.exchange import Exchange, Room, encode
 from baton_router.api.prepare import prepare_chat
@@ -41,12 +42,13 @@ class Retrieval(Struct, kw_only=True):
 
 
 class Responses:
-    def __init__(self, served: Served, store: Store | None, room: Room) -> None:
-        self._served = served
+    def __init__(self, catalog: Catalog, store: Store | None, room: Room) -> None:
+        self._catalog = catalog
+        self._lanes = catalog.models[0].body_lanes  # for records, whichever model's they are
         self._stored: tuple[Records, Background] | None = None
         if store:
-            records = Records(store, served.body_lanes)
-            self._stored = records, Background(served, records, room)
+            records = Records(store, self._lanes)
+            self._stored = records, Background(catalog, records, room)
 
     @asynccontextmanager
     async def lifespan(self, app: object) -> AsyncIterator[None]:
@@ -54,7 +56,8 @@ class Responses:
             yield
 
     async def create(self, exchange: Exchange) -> None:
-        body, prepared = await self._prepare(exchange)
+        served = self._catalog.choose(exchange)
+        body, prepared = await self._prepare(served, exchange)
         body.store = body.store and self._stored is not None
         response_id = f"resp_{secrets.token_hex(16)}"
         key = key_of(exchange, response_id)
@@ -63,14 +66,14 @@ class Responses:
         if body.background:
             records, background = self._require_store("background")
             queued = events.whole()
-            await background.start(key, exchange.body, prepared, events)
+            await background.start(key, exchange.body, served, prepared, events)
             if body.stream:
                 await stream(follow(key, records, background.logs), -1, records, exchange)
             else:
                 await exchange.reply(queued)
             return
         request = exchange.body if body.store else None
-        async with running(prepared, self._served, exchange) as run:
+        async with running(prepared, served, exchange) as run:
             batches = events.of(run)
             if request:
                 batches = self._saving(batches, key, request, events)
@@ -104,11 +107,12 @@ class Responses:
     async def list_input_items(self, exchange: Exchange) -> None:
         page, request = _query(exchange, history.Page), await self._load(exchange, "request")
         work = partial(history.list_items, request, _id(exchange), page)
-        await exchange.reply_encoded([await self._served.body_lanes.of(len(request)).run(work)])
+        await exchange.reply_encoded([await self._lanes.of(len(request)).run(work)])
 
-    async def _prepare(self, exchange: Exchange) -> tuple[ResponsesRequest, PreparedRequest]:
+    async def _prepare(
+        self, served: Served, exchange: Exchange
+    ) -> tuple[ResponsesRequest, PreparedRequest]:
         """A request that refers to stored responses starts over once they have been fetched."""
-        served = self._served
         read = partial(served.read, exchange, ResponsesRequest)
 
         def read_if_complete() -> ResponsesRequest:
