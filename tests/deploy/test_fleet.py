@@ -138,10 +138,10 @@ def test_every_series_that_an_alert_reads_exists(observed):
 
 def test_the_planner_reads_what_happened_since_it_last_asked(fleet):
     routers = Routers((f"localhost:{fleet.ports['router']}", f"127.0.0.1:{free_port()}"))
-    assert routers.read(0) is None
+    assert routers.read(0) == [None]
     fleet.router.complete_all([random_prompt(300, seed) for seed in range(3)])
     fleet.router.assert_clean()
-    reading = routers.read(1)
+    (reading,) = routers.read(1)
     assert reading.ttft.total() == reading.tpot.total() == 3
     prefill, decode = reading.pools["prefill"], reading.pools["decode"]
     assert (prefill.ready, prefill.prefilled_tokens, prefill.fullness) == (1, 900, 0)
@@ -150,7 +150,7 @@ def test_the_planner_reads_what_happened_since_it_last_asked(fleet):
 
     with fleet.router.abandoned(fleet.router.body([1000], max_tokens=10_000)):
         wait_until(lambda: fleet.router.total("running", "decode") == 1)
-        reading = routers.read(2)
+        (reading,) = routers.read(2)
     assert (reading.pools["decode"].running, reading.pools["decode"].fullness) == (1, 1 / 64)
     assert reading.tpot.total() == 0
 

@@ -5,11 +5,11 @@ import pytest
 
 from baton.engine.sizing import GIB
 from baton.errors import SetupError
-from baton.options import EngineOptions, ModelOptions
+from baton.options import ModelOptions
 from baton_launcher.capacity import fit_fleet
 from baton_launcher.machine import Machine
-from baton_launcher.options import FleetOptions
 from benchmarks.shapes import SHAPES
+from tests.launcher.local import local_model
 from tests.support.hub import MODEL, hub
 from tests.support.servers import baton
 
@@ -20,7 +20,7 @@ def workers(tmp_path):
         (tmp_path / "config.json").write_text(json.dumps(SHAPES[shape]))
         model = ModelOptions(model=str(tmp_path), load_format="dummy")
         machine = Machine(tuple(int(size * GIB) for size in gpus), 64 * GIB, 8, True)
-        _, shares = fit_fleet(model, machine, FleetOptions(**fleet), EngineOptions())
+        _, shares = fit_fleet(machine, [local_model(model, **fleet)])
         return [share.name for share in shares]
 
     return workers
@@ -52,3 +52,17 @@ def test_a_model_that_cannot_fit_is_refused_before_its_weights_download(command,
         run = baton(command, MODEL, "--port", 0, "--device", "cpu", env=served.env)
     assert run.returncode == 1 and f"{MODEL} does not fit" in run.stderr
     assert served.downloaded == ["config.json"]
+
+
+def test_two_models_fit_one_card_once_the_larger_claims_more_of_it(tmp_path):
+    def fit(memory):
+        models = []
+        for shape, own in ("qwen3.5-4b", None), ("qwen3.5-9b", memory):
+            (folder := tmp_path / shape).mkdir(exist_ok=True)
+            (folder / "config.json").write_text(json.dumps(SHAPES[shape]))
+            models.append(local_model(ModelOptions(model=str(folder), load_format="dummy"), own))
+        return fit_fleet(Machine((40 * GIB,), 64 * GIB, 8, True), models)[1]
+
+    with pytest.raises(SetupError, match=r"qwen3.5-9b does not fit: .* has 18.0 GiB"):
+        fit(None)
+    assert len(fit(0.56)) == 2

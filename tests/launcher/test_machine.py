@@ -1,17 +1,16 @@
 import pytest
 
 from baton.errors import SetupError
-from baton.options import EngineOptions
 from baton_launcher.machine import Machine, divide
-from baton_launcher.options import FleetOptions
+from tests.launcher.local import local_model
 
 
 def shares(gpus, device="auto", has_nixl=True, degree=1, **fleet):
-    engine = EngineOptions(device=device, gpu_memory_utilization=0.8, tensor_parallel_size=degree)
+    model = local_model("m", None, device, degree, 0.8, **fleet)
     machine = Machine((1 << 36,) * gpus, 1 << 36, 8, has_nixl)
     return [
         (share.name, share.engine.device, share.engine.gpu_memory_utilization, share.threads)
-        for share in divide(machine, FleetOptions(**fleet), engine)
+        for share in divide(machine, [model])
     ]
 
 
@@ -58,3 +57,30 @@ def test_without_nixl_the_fleet_is_colocated_and_says_why(caplog):
 def test_a_device_that_is_not_there_is_refused(gpus, device, message):
     with pytest.raises(SetupError, match=f"--device {device}: .*{message}"):
         shares(gpus, device)
+
+
+def places(gpus, *models):
+    machine = Machine((1 << 36,) * gpus, 1 << 36, 8, True)
+    return {
+        share.name: (share.engine.device, round(share.engine.gpu_memory_utilization, 3))
+        for share in divide(machine, models)
+    }
+
+
+def test_models_get_a_gpu_each_before_any_gets_a_prefill_worker():
+    a, b = local_model("a"), local_model("b")
+    assert places(3, a, b) == {"a/decode-0": ("cuda:0", 0.9), "b/decode-0": ("cuda:1", 0.9)}
+    assert places(4, a, b)["b/prefill-0"] == ("cuda:3", 0.9)
+
+
+def test_a_model_over_two_gpus_shares_neither_while_another_is_free():
+    found = places(3, local_model("a"), local_model("b", degree=2))
+    assert found == {"a/decode-0": ("cuda:2", 0.9), "b/decode-0": ("cuda:0", 0.9)}
+
+
+def test_a_model_that_claims_a_share_of_a_gpu_leaves_the_rest_to_the_others():
+    found = places(1, local_model("a", 0.5, decode=2), local_model("b"), local_model("c"))
+    assert [memory for _, memory in found.values()] == [0.25, 0.25, 0.2, 0.2]
+    for other in 0.2, None:
+        with pytest.raises(SetupError, match="The models on cuda:0 claim"):
+            places(1, local_model("a", 0.9), local_model("b", other))

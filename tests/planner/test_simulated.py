@@ -76,7 +76,8 @@ class Observer:
                 self.metrics._ttft.observe(record.ttft)
             if self.time < record.ended <= now:
                 self.metrics.tpot.observe(record.tpot)
-        before, self.scrape = self.scrape, parse(generate_latest(self.metrics.registry).decode())
+        text = generate_latest(self.metrics.registry).decode()
+        before, self.scrape = self.scrape, parse(text)[""]
         self.time = now
         return combine(now, [(before, self.scrape)] if before else [])
 

@@ -1,7 +1,9 @@
 """Chooses the workers that this machine has memory for, before any weights download."""
 
+import dataclasses
 import logging
 from collections import Counter
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
@@ -9,9 +11,8 @@ from msgspec.structs import replace
 from baton.engine.sizing import DeviceMemory
 from baton.loading.download import resolve_checked
 from baton.loading.source import ModelSource
-from baton.options import EngineOptions, ModelOptions
 from baton_launcher.machine import Machine, Share, divide
-from baton_launcher.options import FleetOptions
+from baton_launcher.models import LocalModel
 
 if TYPE_CHECKING:
     from baton.engine.fit import Fit
@@ -20,56 +21,73 @@ log = logging.getLogger(__name__)
 
 
 def fit_fleet(
-    model: ModelOptions, machine: Machine, fleet: FleetOptions, engine: EngineOptions
-) -> tuple[ModelSource, list[Share]]:
-    """Downloads the model, unless it cannot fit."""
-    shares = divide(machine, fleet, engine)
-    checked = False
+    machine: Machine, models: Sequence[LocalModel]
+) -> tuple[list[ModelSource], list[Share]]:
+    """Downloads each model, unless it cannot fit."""
+    fitted = list(models)
+    shares = divide(machine, fitted)
 
-    def check(source: ModelSource) -> None:
-        nonlocal shares, checked
-        checked = True
-        fits = _fits(source, machine, shares, engine)
-        if fleet.prefill is None and _shared(shares) and not all(f.plan().roomy for f in fits):
-            together = divide(machine, replace(fleet, prefill=0), engine)
-            if len(together) < len(shares):
+    def fetch(index: int, model: LocalModel) -> ModelSource:
+        checked = False
+
+        def check(source: ModelSource) -> None:
+            nonlocal shares, checked
+            checked = True
+            fits = _fits(source, machine, shares, model)
+            splits = any(share.role == "prefill" for share in shares if share.model == model.name)
+            may_join = splits and model.fleet.prefill is None and _shared(shares)
+            if may_join and not all(fit.plan().roomy for fit in fits):
                 log.info(
-                    "There is no room for a prefill worker's copy of the model: "
-                    "decode workers will prefill for themselves"
+                    "There is no room for a prefill worker's copy of %s: "
+                    "decode workers will prefill for themselves",
+                    model.name,
                 )
-                shares, fits = together, _fits(source, machine, together, engine)
-        for fit in fits:
-            fit.require()
+                fitted[index] = dataclasses.replace(model, fleet=replace(model.fleet, prefill=0))
+                shares = divide(machine, fitted)
+                fits = _fits(source, machine, shares, model)
+            for fit in fits:
+                fit.require()
 
-    source = resolve_checked(model, check)
-    # The check takes seconds, to import torch. A worker that has its device to itself makes its
-    # own, but one that shares cannot know that fewer workers would help.
-    if not checked and _shared(shares) and not _plainly_fits(source, machine, shares):
-        check(source)
-    return source, shares
+        source = resolve_checked(model.settings.model, check)
+        # The check takes seconds, to import torch. A worker that has its device to itself makes
+        # its own, but one that shares cannot know that fewer workers would help.
+        if not checked and _shared(shares) and not _plainly_fits(source, machine, shares):
+            check(source)
+        return source
+
+    sources = [fetch(index, model) for index, model in enumerate(models)]
+    return sources, shares
 
 
 def _shared(shares: list[Share]) -> bool:
-    return len({share.engine.device for share in shares}) < len(shares)
+    devices = [device for share in shares for device in share.devices]
+    return len(set(devices)) < len(devices)
 
 
 def _plainly_fits(source: ModelSource, machine: Machine, shares: list[Share]) -> bool:
     in_float32 = 2 * sum(file.stat().st_size for file in source.weight_files)
-    return shares[0].engine.device == "cpu" and in_float32 * len(shares) < machine.memory / 2
+    on_cpu = all(share.engine.device == "cpu" for share in shares)
+    return on_cpu and in_float32 * len(shares) < machine.memory / 2
 
 
 def _fits(
-    source: ModelSource, machine: Machine, shares: list[Share], engine: EngineOptions
+    source: ModelSource, machine: Machine, shares: list[Share], model: LocalModel
 ) -> list["Fit"]:
-    """One for each size of device and count of workers on it."""
+    """One for each size of device, count of the model's workers on it, and share of it."""
     from baton.engine.fit import Fit
 
     kinds = set()
-    for device, workers in Counter(share.engine.device for share in shares).items():
+    own = (share.engine for share in shares if share.model == model.name)
+    places = Counter((engine.device, engine.gpu_memory_utilization) for engine in own)
+    for (device, each), workers in places.items():
         if device == "cpu":
-            free = machine.memory // engine.tensor_parallel_size
-            kinds.add((DeviceMemory(False, machine.memory, free), workers))
+            free = machine.memory // model.engine.tensor_parallel_size
+            memory = DeviceMemory(False, machine.memory, free)
         else:
             total = machine.gpus[int(device.removeprefix("cuda:"))]
-            kinds.add((DeviceMemory(True, total, total), workers))
-    return [Fit(source, engine, memory, workers) for memory, workers in kinds]
+            memory = DeviceMemory(True, total, total)
+        kinds.add((memory, workers, round(each * workers, 6)))
+    return [
+        Fit(source, replace(model.engine, gpu_memory_utilization=utilization), memory, workers)
+        for memory, workers, utilization in kinds
+    ]

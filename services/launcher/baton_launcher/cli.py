@@ -12,14 +12,18 @@ from baton.errors import SetupError
 from baton.options import EngineOptions, ModelOptions, WorkerOptions
 from baton.protocol.messages import Role
 from baton_launcher import serve as local
+from baton_launcher.arguments.entries import Entry, read_entries
 from baton_launcher.arguments.rewrite import rewrite
 from baton_launcher.chat import chat
 from baton_launcher.flags import flags_of, with_flags
 from baton_launcher.logs import log_at_start, start_logging
+from baton_launcher.models import OWN_FLAGS, OWN_PLANNER_FLAGS, local_models, settings_of
 from baton_launcher.options import (
     DoctorOptions,
     FleetOptions,
     LogOptions,
+    ModelsOptions,
+    PlannedOptions,
     RayOptions,
     StatusOptions,
     VerifyOptions,
@@ -33,9 +37,9 @@ from baton_loadtest.options import (
     WorkerModelOptions,
     WorkloadOptions,
 )
-from baton_planner.options import ClusterOptions, PolicyOptions
+from baton_planner.options import ClusterOptions, PlannedModel, PolicyOptions, check_distinct
 from baton_router.api.options import ApiOptions
-from baton_router.options import ModelSettings, RouterOptions
+from baton_router.options import RouterOptions
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -60,10 +64,17 @@ def baton(
     """Serves hybrid language models on separate prefill and decode workers."""
 
 
+def _entries(command: str, model: ModelOptions, several: ModelsOptions) -> list[Entry]:
+    if not several.models:
+        return [Entry({"model": model.model})]
+    return read_entries(several.models, command, flags_of(app), OWN_FLAGS)
+
+
 @app.command()
 @with_flags
 def serve(
     model: ModelOptions,
+    models: ModelsOptions,
     fleet: FleetOptions,
     engine: EngineOptions,
     ray: RayOptions,
@@ -83,29 +94,40 @@ def serve(
 ) -> None:
     """Start a router and its workers on this machine, or with --ray on a Ray cluster.
 
-    It also takes the flags of `vllm serve`, and --config FILE for flags in YAML.
+    MODEL may be several. It also takes the flags of `vllm serve`, and --config FILE for flags in
+    YAML.
     """
     start_logging("launcher", logs)
+    entries = _entries("serve", model, models)
+    settings = settings_of(entries, model, api, router)
     if ray.ray is not None:
+        if len(entries) > 1:
+            raise SetupError("--ray serves one model: start an application for each.")
         from baton_launcher import ray_app
 
-        return ray_app.run(
-            RouterService((ModelSettings(model, api, router),)), fleet, ray, engine, worker, logs
-        )
+        fleet, engine = entries[0].over(fleet), entries[0].over(engine)
+        return ray_app.run(RouterService(settings), fleet, ray, engine, worker, logs)
     if ray != RayOptions():
         raise SetupError("--routers, --cpus-per-worker and --gpus-per-worker need --ray.")
-    supervisor = local.prepare(
-        RouterService((ModelSettings(model, api, router),)), fleet, engine, worker, logs
-    )
+    supervisor = local.prepare(local_models(entries, settings, fleet, engine), worker, logs)
     asyncio.run(local.serve(supervisor))
 
 
 @app.command()
 @with_flags
-def router(model: ModelOptions, router: RouterOptions, api: ApiOptions, logs: LogOptions) -> None:
-    """Start one router, which finds its workers through --redis or --workers."""
+def router(
+    model: ModelOptions,
+    models: ModelsOptions,
+    router: RouterOptions,
+    api: ApiOptions,
+    logs: LogOptions,
+) -> None:
+    """Start one router, which finds its workers through --redis or --workers.
+
+    MODEL may be several.
+    """
     start_logging("router", logs)
-    RouterService((ModelSettings(model, api, router),)).run()
+    RouterService(settings_of(_entries("router", model, models), model, api, router)).run()
 
 
 def _add_worker_command(role: Role) -> None:
@@ -218,12 +240,19 @@ def doctor(checks: DoctorOptions) -> None:
 
 @app.command()
 @with_flags
-def planner(cluster: ClusterOptions, policy: PolicyOptions, logs: LogOptions) -> None:
+def planner(
+    cluster: ClusterOptions, models: PlannedOptions, policy: PolicyOptions, logs: LogOptions
+) -> None:
     """Size a fleet's prefill and decode Deployments on Kubernetes."""
     start_logging("planner", logs)
+    entries = [Entry({"model": ""})]
+    if models.models:
+        entries = read_entries(models.models, "planner", flags_of(app), OWN_PLANNER_FLAGS)
+    planned = [PlannedModel(e.fields["model"], e.over(cluster), e.over(policy)) for e in entries]
+    check_distinct(planned)
     from baton_planner.main import run
 
-    run(cluster, policy)
+    run(planned)
 
 
 def _fill_ray(arguments: list[str]) -> list[str]:

@@ -3,6 +3,8 @@
 import logging
 import os
 import re
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -14,9 +16,11 @@ from baton.engine.prerequisites import require_tools, usable_gpus
 from baton.errors import SetupError
 from baton.options import EngineOptions
 from baton.protocol.messages import Role
-from baton_launcher.options import FleetOptions
+from baton_launcher.models import LocalModel
 
 log = logging.getLogger(__name__)
+
+_ROUNDING = 1e-6
 
 
 @dataclass(frozen=True)
@@ -31,14 +35,19 @@ class Machine:
 class Share:
     """What one worker gets."""
 
+    model: str  # its first name
     name: str
     role: Role
     engine: EngineOptions
     threads: int
 
+    @property
+    def devices(self) -> list[str]:
+        return _span(self.engine.device, self.engine.tensor_parallel_size)
 
-def survey(device: str) -> Machine:
-    gpus = () if device == "cpu" else usable_gpus()
+
+def survey(*devices: str) -> Machine:
+    gpus = () if set(devices) == {"cpu"} else usable_gpus()
     if gpus:
         require_tools()
     return Machine(
@@ -49,30 +58,77 @@ def survey(device: str) -> Machine:
     )
 
 
-def divide(machine: Machine, fleet: FleetOptions, engine: EngineOptions) -> list[Share]:
-    """Workers take the devices in turn, decode workers first, and share one evenly."""
-    degree = engine.tensor_parallel_size
-    devices = _devices(machine, engine.device, degree)
-    prefill = fleet.prefill
+def divide(machine: Machine, models: Sequence[LocalModel]) -> list[Share]:
+    """Each worker takes the device that has the fewest so far: decode and wide workers first."""
+    counts = {model.name: _counts(machine, model, len(models)) for model in models}
+    placed: list[tuple[LocalModel, Role, int, list[str]]] = []
+    users: dict[str, list[LocalModel]] = {}  # of each device, once for each of their workers
+    for role in "decode", "prefill":
+        for model in sorted(models, key=lambda model: -model.engine.tensor_parallel_size):
+            for number in range(counts[model.name][role]):
+                span = min(
+                    _spans(machine, model.engine),
+                    key=lambda span: max(len(users.get(device, ())) for device in span),
+                )
+                for device in span:
+                    users.setdefault(device, []).append(model)
+                placed.append((model, role, number, span))
+
+    roles = Counter(role for _, role, _, _ in placed)
+    shares = []
+    for model, role, number, span in placed:
+        memory = min(_memory(model, device, users[device]) for device in span)
+        engine = replace(model.engine, device=span[0], gpu_memory_utilization=memory)
+        name = _name(model, models, role, number)
+        shares.append(Share(model.name, name, role, engine, _threads(machine, engine, roles[role])))
+    return shares
+
+
+def _counts(machine: Machine, model: LocalModel, models: int) -> dict[Role, int]:
+    prefill = model.fleet.prefill
     if prefill is None:
-        prefill = int(fleet.prefer_split or len(devices) > 1)
+        prefill = int(model.fleet.prefer_split or len(_spans(machine, model.engine)) >= 2 * models)
     if prefill and not machine.has_nixl:
         log.warning(
             "Handoffs need NIXL, which is not installed (it exists for Linux only). "
             "Serving with no prefill workers: decode workers prefill for themselves."
         )
         prefill = 0
+    return {"decode": model.fleet.decode, "prefill": prefill}
 
-    counts: dict[Role, int] = {"decode": fleet.decode, "prefill": prefill}
-    workers = [(f"{role}-{n}", role) for role, count in counts.items() for n in range(count)]
-    places = [devices[n % len(devices)] for n in range(len(workers))]
-    shares = []
-    for (name, role), device in zip(workers, places, strict=True):
-        memory = engine.gpu_memory_utilization / places.count(device)
-        own = replace(engine, device=device, gpu_memory_utilization=memory)
-        # Each role gets all the cores, since a lone stream keeps only one role busy at a time.
-        shares.append(Share(name, role, own, max(1, machine.cores // counts[role] // degree)))
-    return shares
+
+def _memory(model: LocalModel, device: str, users: list[LocalModel]) -> float:
+    """A model's own share is split among its workers there. The others split what is left."""
+    claimed = sum({each.name: each.memory or 0 for each in users}.values())
+    left = model.engine.gpu_memory_utilization - claimed
+    if claimed > 1 + _ROUNDING or (model.memory is None and left < _ROUNDING):
+        raise SetupError(
+            f"The models on {device} claim {claimed:.2f} of its memory, which leaves too little "
+            f"for {model.name}: lower their gpu-memory-utilization."
+        )
+    if model.memory is not None:
+        return model.memory / users.count(model)
+    return left / sum(each.memory is None for each in users)
+
+
+def _name(model: LocalModel, models: Sequence[LocalModel], role: Role, number: int) -> str:
+    return f"{model.name}/{role}-{number}" if len(models) > 1 else f"{role}-{number}"
+
+
+def _threads(machine: Machine, engine: EngineOptions, in_role: int) -> int:
+    """Each role gets all the cores, since a lone stream keeps only one role busy at a time."""
+    return max(1, machine.cores // in_role // engine.tensor_parallel_size)
+
+
+def _spans(machine: Machine, engine: EngineOptions) -> list[list[str]]:
+    degree = engine.tensor_parallel_size
+    return [_span(first, degree) for first in _devices(machine, engine.device, degree)]
+
+
+def _span(first: str, degree: int) -> list[str]:
+    if first == "cpu":
+        return [first]
+    return [f"cuda:{int(first.removeprefix('cuda:')) + rank}" for rank in range(degree)]
 
 
 def _devices(machine: Machine, device: str, degree: int) -> list[str]:

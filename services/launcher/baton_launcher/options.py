@@ -17,6 +17,26 @@ class LogOptions(Struct, frozen=True, kw_only=True):
     ] = "text"
 
 
+class ModelsOptions(Struct, frozen=True, kw_only=True):
+    models: Annotated[
+        tuple[str, ...],
+        Meta(
+            description="Several models. Each is MODEL, NAME=MODEL, or a JSON object with `model` "
+            "and flags of its own."
+        ),
+    ] = ()
+
+
+class PlannedOptions(Struct, frozen=True, kw_only=True):
+    models: Annotated[
+        tuple[str, ...],
+        Meta(
+            description="For routers with several models. Each is a JSON object with the model's "
+            "first name in `model`, its Deployments, and any targets and bounds of its own."
+        ),
+    ] = ()
+
+
 class FleetOptions(Struct, frozen=True, kw_only=True):
     """The workers that `baton serve` starts."""
 

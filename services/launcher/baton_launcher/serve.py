@@ -8,17 +8,19 @@ import secrets
 import shlex
 import signal
 import time
+from collections.abc import Sequence
 
 from msgspec.structs import replace
 
 from baton.loading.source import is_folder
-from baton.options import EngineOptions, WorkerOptions
+from baton.options import WorkerOptions
 from baton.protocol.connection import join_address
 from baton.protocol.listener import listen
 from baton_launcher.capacity import fit_fleet
 from baton_launcher.child import Assignment
 from baton_launcher.machine import survey
-from baton_launcher.options import FleetOptions, LogOptions
+from baton_launcher.models import LocalModel
+from baton_launcher.options import LogOptions
 from baton_launcher.roles import LOOPBACK, RouterService, WorkerService
 from baton_launcher.supervisor import ManagedProcess, Supervisor
 from baton_router.options import ModelSettings
@@ -26,50 +28,49 @@ from baton_router.options import ModelSettings
 log = logging.getLogger(__name__)
 
 
-def prepare(
-    front: RouterService,
-    fleet: FleetOptions,
-    engine: EngineOptions,
-    worker: WorkerOptions,
-    logs: LogOptions,
-) -> Supervisor:
-    """Takes the port and downloads the model, so that what fails here fails early and once."""
-    listener = listen(front.router.host, front.router.port)
-    model = front.models[0].model
-    source, shares = fit_fleet(model, survey(engine.device), fleet, engine)
+def prepare(models: Sequence[LocalModel], worker: WorkerOptions, logs: LogOptions) -> Supervisor:
+    """Takes the port and downloads the models, so that what fails here fails early and once."""
+    first = models[0].settings.router
+    listener = listen(first.host, first.port)
+    machine = survey(*(model.engine.device for model in models))
+    sources, shares = fit_fleet(machine, models)
     listeners = [listen(LOOPBACK, 0) for _ in shares]
 
-    environment = {}
-    if not is_folder(model.model):
-        # Every process, a restarted one too, loads this very commit, and none waits for the Hub.
-        model = replace(model, revision=source.folder.name)
-        environment["HF_HUB_OFFLINE"] = "1"
+    environment, pinned = {}, {}
+    for model, source in zip(models, sources, strict=True):
+        pinned[model.name] = options = model.settings.model
+        if not is_folder(options.model):
+            # Every process, a later one too, loads this very commit, and none waits for the Hub.
+            pinned[model.name] = replace(options, revision=source.folder.name)
+            environment["HF_HUB_OFFLINE"] = "1"
 
-    token = front.router.fleet_token or secrets.token_urlsafe(32)
+    token = first.fleet_token or secrets.token_urlsafe(32)
     worker = replace(worker, host=LOOPBACK, fleet_token=token)
     workers = []
     for share, own in zip(shares, listeners, strict=True):
-        options = replace(worker, port=own.getsockname()[1])
-        service = WorkerService(share.role, model, share.engine, options)
+        meeting = replace(worker, port=own.getsockname()[1], served_model_name=(share.model,))
+        service = WorkerService(share.role, pinned[share.model], share.engine, meeting)
         threads = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(share.threads))}
         workers.append(
             ManagedProcess(Assignment(share.name, service, logs), own, environment | threads)
         )
 
-    router = replace(
-        front.router,
-        port=listener.getsockname()[1],
-        fleet_token=token,
-        workers=tuple(join_address(process.host, process.port) for process in workers),
-    )
-    assignment = Assignment(
-        "router", RouterService((ModelSettings(model, front.api, router),)), logs
+    port = listener.getsockname()[1]
+    addresses = tuple(join_address(process.host, process.port) for process in workers)
+    front = RouterService(
+        tuple(
+            ModelSettings(
+                pinned[model.name],
+                model.settings.api,
+                replace(model.settings.router, port=port, fleet_token=token, workers=addresses),
+            )
+            for model in models
+        )
     )
     places = ", ".join(f"{share.name} on {share.engine.device}" for share in shares)
     log.info("Starting a router, %s", places)
-    return Supervisor(
-        ManagedProcess(assignment, listener, environment), workers, fleet.max_restarts
-    )
+    router = ManagedProcess(Assignment("router", front, logs), listener, environment)
+    return Supervisor(router, workers, models[0].fleet.max_restarts)
 
 
 async def serve(supervisor: Supervisor) -> None:
@@ -105,11 +106,13 @@ async def serve(supervisor: Supervisor) -> None:
 
 def _welcome(supervisor: Supervisor, seconds: float) -> str:
     api = supervisor.settings.api
-    name = supervisor.settings.models[0].names[0]
-    body = {"model": name, "messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 64}
+    names = [model.names[0] for model in supervisor.settings.models]
+    messages = [{"role": "user", "content": "Hello!"}]
+    body = {"model": names[0], "messages": messages, "max_tokens": 64}
     key = ' -H "Authorization: Bearer $BATON_API_KEY"' if api.api_key else ""
     return (
-        f"\nBaton is serving {name} at {supervisor.url} (ready in {seconds:.1f} s). Try:\n\n"
+        f"\nBaton is serving {', '.join(names)} at {supervisor.url} "
+        f"(ready in {seconds:.1f} s). Try:\n\n"
         f"  curl {supervisor.url}/v1/chat/completions -H 'Content-Type: application/json'{key} "
         f"-d {shlex.quote(json.dumps(body))}\n"
     )

@@ -14,10 +14,10 @@ import transformers
 from baton.errors import SetupError
 from baton.loading.source import ModelSource, resolve
 from baton.options import EngineOptions, ModelOptions, WorkerOptions
+from baton_launcher.models import LocalModel
 from baton_launcher.options import FleetOptions, LogOptions, VerifyOptions
 from baton_launcher.probes import TEXT, Findings, Probe, ask
 from baton_launcher.reference import Reference, compare
-from baton_launcher.roles import RouterService
 from baton_launcher.serve import prepare
 from baton_launcher.supervisor import Supervisor
 from baton_router.api.options import ApiOptions
@@ -58,8 +58,8 @@ def verify(
     else:
         # Wherever there is a prefill worker, the answers should pass through a handoff.
         router = RouterOptions(port=0, local_prefill_tokens=0)
-        front = RouterService((ModelSettings(model, ApiOptions(), router),))
-        supervisor = prepare(front, fleet, engine, WorkerOptions(), logs)
+        served = LocalModel(ModelSettings(model, ApiOptions(), router), fleet, engine)
+        supervisor = prepare([served], WorkerOptions(), logs)
         findings = asyncio.run(_ask_own_server(supervisor, tokens))
     answers, dtype = findings.answers, findings.dtype or engine.dtype
 

@@ -1,5 +1,7 @@
 """The planner's settings. Each field is also a flag, with its description as the help."""
 
+from collections import Counter
+from collections.abc import Sequence
 from typing import Annotated
 
 from msgspec import Meta, Struct
@@ -47,3 +49,24 @@ class ClusterOptions(Struct, frozen=True, kw_only=True):
             host, _, port = address.rpartition(":")
             if not (host and port.isdecimal() and 0 < int(port) < 65536) or "/" in host:
                 raise SetupError(f"--routers takes host:port, not {address!r}.")
+
+
+class PlannedModel(Struct, frozen=True):
+    """One model's pools. `routers` and `interval` are the same in all."""
+
+    name: str  # in the routers' `model` label. Empty if they have one model
+    cluster: ClusterOptions
+    policy: PolicyOptions
+
+
+def check_distinct(models: Sequence[PlannedModel]) -> None:
+    """Two policies would fight over one Deployment."""
+    uses = Counter(f"the model {model.name}" for model in models)
+    for cluster in (model.cluster for model in models):
+        for name in cluster.prefill_deployment, cluster.decode_deployment:
+            uses[f"the Deployment {cluster.namespace}/{name}"] += 1
+    if repeated := [what for what, count in uses.items() if count > 1]:
+        raise SetupError(
+            f"The planner is given {repeated[0]} twice: each model needs a prefill-deployment "
+            "and a decode-deployment of its own."
+        )

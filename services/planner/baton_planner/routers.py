@@ -4,6 +4,7 @@ import logging
 import math
 import socket
 from collections import Counter
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -16,28 +17,48 @@ from baton_planner.reading import ROLES, Histogram, PoolReading, Reading
 log = logging.getLogger(__name__)
 
 TIMEOUT_S = 5.0
+_WORKERS = ("fleet_workers", "decode", "ready")  # a series that every model has
 
-# Each series of one router, by its name and its labels' values in the order of their names.
+# A model's series on one router, by name and by their labels' values in the order of their names.
 Scrape = dict[tuple[str, ...], float]
+# All of a router's, by their `model` label. Those without one are under "".
+Scrapes = dict[str, Scrape]
 
 
 class Routers:
     """Each router sees all the workers, but only its own requests."""
 
-    def __init__(self, names: tuple[str, ...]) -> None:
+    def __init__(self, names: tuple[str, ...], models: Sequence[str] = ("",)) -> None:
         self._names = names
+        self._models = models
+        self._missed: set[str] = set()
         self._client = httpx.Client(timeout=TIMEOUT_S, trust_env=False)
-        self._before: dict[str, Scrape] = {}
+        self._before: dict[str, Scrapes] = {}
 
-    def read(self, now: float) -> Reading | None:
-        """None unless some router answered both now and the time before."""
+    def read(self, now: float) -> list[Reading | None]:
+        """For each model. None unless some router had it both now and the time before."""
         addresses = self._resolve()
         with ThreadPoolExecutor() as threads:
             answers = zip(addresses, threads.map(self._scrape, addresses), strict=True)
             scrapes = {address: scrape for address, scrape in answers if scrape}
         before, self._before = self._before, scrapes
         pairs = [(before[each], scrapes[each]) for each in scrapes if each in before]
-        return combine(now, pairs)
+        readings = []
+        for model in self._models:
+            own = [(self._select(old, model), self._select(new, model)) for old, new in pairs]
+            readings.append(combine(now, [(old, new) for old, new in own if old and new]))
+            if pairs and not any(new for _, new in own) and model not in self._missed:
+                self._missed.add(model)
+                problem = f"have no model {model}" if model else "have several models"
+                log.warning("The routers %s, so its pools are not sized: check --models", problem)
+        return readings
+
+    def _select(self, scrapes: Scrapes, model: str) -> Scrape:
+        """A router with one model does not label it. That is the first, which the rest joined."""
+        unlabelled, own = scrapes.get("", {}), scrapes.get(model, {})
+        if _WORKERS in own or (_WORKERS in unlabelled and model == self._models[0]):
+            return unlabelled | own
+        return {}
 
     def _resolve(self) -> list[str]:
         addresses = set()
@@ -51,7 +72,7 @@ class Routers:
                 addresses |= {join_address(str(each[4][0]), int(port)) for each in found}
         return sorted(addresses)
 
-    def _scrape(self, address: str) -> Scrape | None:
+    def _scrape(self, address: str) -> Scrapes | None:
         try:
             return parse(self._client.get(f"http://{address}/metrics").raise_for_status().text)
         except (httpx.HTTPError, ValueError) as error:
@@ -59,14 +80,14 @@ class Routers:
             return None
 
 
-def parse(text: str) -> Scrape:
-    return {
-        (sample.name.removeprefix("baton_"), *(v for _, v in sorted(sample.labels.items()))): (
-            sample.value
-        )
-        for family in text_string_to_metric_families(text)
-        for sample in family.samples
-    }
+def parse(text: str) -> Scrapes:
+    scrapes: Scrapes = {}
+    for family in text_string_to_metric_families(text):
+        for sample in family.samples:
+            scrape = scrapes.setdefault(sample.labels.pop("model", ""), {})
+            labels = (value for _, value in sorted(sample.labels.items()))
+            scrape[sample.name.removeprefix("baton_"), *labels] = sample.value
+    return scrapes
 
 
 def combine(now: float, pairs: list[tuple[Scrape, Scrape]]) -> Reading | None:

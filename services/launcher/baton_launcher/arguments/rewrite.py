@@ -7,6 +7,7 @@ import shlex
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Any
 
 import msgspec
@@ -41,9 +42,15 @@ def rewrite(arguments: list[str], commands: Commands, environment: Mapping[str, 
     if any(flag.name in ("--help", "-h") for flag in given):
         return Rewritten([command, "--help"])
     filed = _from_configs(given, vocabulary) if vocabulary.like_vllm else []
-    line = _Line(command, commands, vocabulary)
-    positionals = line.find_positional(given, loose, filed)
+    line = Line(command, commands, vocabulary)
+    leading = len(list(takewhile(lambda word: not word.startswith("-"), rest)))
+    positionals = line.find_positional(given, loose, filed, leading)
     line.take(filed + given)
+    takes_several = vocabulary.like_vllm and "--models" in vocabulary.own
+    if takes_several and ("--models" in line.own or len(positionals) > 1):
+        entries = [json.dumps({"model": model}) for model in positionals]
+        line.own["--models"] = entries + line.own.get("--models", []) or ["[]"]
+        positionals = [""]  # Typer wants one, and every entry replaces it
     # Or a server that moved here with its environment would be open to all, in silence.
     if command in ("serve", "router") and not environment.get("BATON_API_KEY"):
         line.take_vllm_key(environment.get("VLLM_API_KEY"))
@@ -75,7 +82,7 @@ def _words_of(name: str, given: list[Given]) -> list[str]:
     return [word for flag in given if flag.name == name for word in flag.words]
 
 
-class _Line:
+class Line:
     """Gathers a verdict on every flag."""
 
     def __init__(self, command: str, commands: Commands, vocabulary: Vocabulary) -> None:
@@ -88,14 +95,17 @@ class _Line:
         self._problems: list[str] = []
 
     def find_positional(
-        self, given: list[Given], loose: list[str], filed: list[Given]
+        self, given: list[Given], loose: list[str], filed: list[Given], leading: int
     ) -> list[str]:
-        """Takes it out of `given`, if it is there."""
+        """Takes it out of `given`, if it is there. `leading` words came before the first flag."""
         wanted = sum(flag.positional for flag in self._commands[self._command].values())
+        if wanted and "--models" in self._vocabulary.own:
+            wanted = max(leading, 1)  # a stray word among the flags is a slip, and no model
+        is_missing = wanted and not _words_of("--models", given + filed)
         if self._vocabulary.like_vllm:
             loose = _words_of("--model", given) + loose or _words_of("--model", filed)
         # Then a list or one of vLLM's flags may have taken it for one more value.
-        for flag in given if wanted and not loose else ():
+        for flag in given if is_missing and not loose else ():
             foreign_switch = flag.name not in self._vocabulary.own and _SWITCH.match(flag.name)
             if len(flag.words) > 1 or (foreign_switch and flag.words and flag.truth is None):
                 return [flag.words.pop()]
