@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol
 from torch import Tensor
 
 from baton.kernels.batch import Batch, SampleBatch
+from baton.kernels.lora import Lora
 from baton.kernels.matrix import Matrix
 
 NOT_FINITE = -1  # sampled in place of a token from a row with NaN, +inf or nothing but -inf
@@ -24,14 +25,15 @@ class Norm:
 class Normed:
     """Rows that are to be read through a norm. Whichever operation reads them applies it.
 
-    An operation that has just written few rows may leave the last two fields, so that the next
-    product needs no kernel for the norm: it multiplies `weighted`, and divides its result.
+    An operation that has just written few rows may leave `weighted` and `squares`, so that the next
+    product needs no kernel for the norm: it multiplies the first, and divides its result.
     """
 
     values: Tensor  # [tokens, hidden]
     norm: Norm
     weighted: Tensor | None = None  # `values` times the norm's weight
     squares: Tensor | None = None  # [parts, rows] partial sums of the squares of `values`
+    adapter: Tensor | None = None  # [tokens] the place of each one's LoRA adapter, if any has one
 
 
 @dataclass(slots=True)
@@ -145,16 +147,18 @@ class Kernels(Protocol):
     def embed(self, table: Tensor, scale: float, newest: Tensor, batch: Batch, out: Tensor) -> None:
         """`newest` has each seat's last sampled token."""
 
-    def linear(self, x: Normed, matrices: Sequence[Matrix]) -> Tensor:
+    def linear(self, x: Normed, matrices: Sequence[Matrix], lora: Lora | None = None) -> Tensor:
         """The products with each matrix, side by side."""
 
-    def linear_swiglu(self, x: Normed, matrix: Matrix) -> Tensor:
+    def linear_swiglu(self, x: Normed, matrix: Matrix, lora: Lora | None = None) -> Tensor:
         """`swiglu` of the product."""
 
     def swiglu(self, both: Tensor) -> Tensor:
         """`both` has the gate's columns, then those of the up projection."""
 
-    def add_linear(self, out: Normed, x: Tensor, matrix: Matrix, scale: float) -> None:
+    def add_linear(
+        self, out: Normed, x: Tensor, matrix: Matrix, scale: float, lora: Lora | None = None
+    ) -> None:
         """Add the scaled product to `out` in place."""
 
     def add_experts(self, out: Normed, x: Normed, spec: ExpertsSpec, scale: float) -> None:

@@ -59,8 +59,8 @@ class Matrix:
         order = None if self.order is None else self.order.cpu().numpy().tobytes()
         return self.values.dtype, self.inputs, self.block[1], order
 
-    def __getitem__(self, index: int) -> "Matrix":
-        """One matrix of a stack."""
+    def __getitem__(self, index: int | slice) -> "Matrix":
+        """One matrix of a stack, or some."""
         scales = None if self.scales is None else self.scales[index]
         return replace(self, values=self.values[index], scales=scales)
 

@@ -11,11 +11,13 @@ from torch import Tensor
 from baton.kernels.batch import Batch
 from baton.kernels.cuda import blockwise, wide
 from baton.kernels.cuda.launch import launch, release, silu, wait
+from baton.kernels.cuda.lora import Shrunk, expand, shrink
 from baton.kernels.cuda.norm import Rows, finish_norm, new_rows, normalize, quantize
 from baton.kernels.cuda.product import product
 from baton.kernels.cuda.tiles import takes_fp8_rows, widened
 from baton.kernels.cuda.tiling import FEW_ROWS
 from baton.kernels.interface import Normed
+from baton.kernels.lora import Lora
 from baton.kernels.matrix import Matrix
 
 ROW_ALIGNMENT = 8  # elements, so that each row of a result starts at a multiple of 16 bytes
@@ -37,16 +39,24 @@ def embed(table: Tensor, scale: float, newest: Tensor, batch: Batch, out: Tensor
     launch(_embed, (tokens,), *arguments, WIDTH=width, BLOCK=triton.next_power_of_2(width))
 
 
-def linear(x: Normed, matrices: Sequence[Matrix]) -> Tensor:
+def linear(x: Normed, matrices: Sequence[Matrix], lora: Lora | None = None) -> Tensor:
+    shrunk = Shrunk(lora) if lora else None
+    out = _products(x, matrices, shrunk)
+    return expand(shrunk, out) if shrunk else out
+
+
+def _products(x: Normed, matrices: Sequence[Matrix], shrunk: Shrunk | None) -> Tensor:
     rows, widths = len(x.values), [matrix.outputs for matrix in matrices]
     out = new_rows(x.values, sum(widths) + -sum(widths) % ROW_ALIGNMENT)[:, : sum(widths)]
     in_fp8 = [_in_fp8(rows, matrix) for matrix in matrices]
-    inputs = quantize(x.values, x.norm, not all(in_fp8)) if any(in_fp8) else finish_norm(x)
+    keep_plain = shrunk is not None or not all(in_fp8)
+    inputs = quantize(x.values, x.norm, keep_plain) if any(in_fp8) else finish_norm(x)
     first, last = matrices[0], matrices[-1]
+    shrunk = _shrink_unless_fused(inputs.unrounded(), first, shrunk)
     # DeltaNet's two gates stay plain beside a quantized matrix, which must not cost a kernel more.
     with_tail = len(matrices) == 2 and not last.bits and first.order is None
     if with_tail and _kernel(rows, first) is Kernel.TILED:
-        product(inputs, first, out, tail=last.values)
+        product(inputs, first, out, tail=last.values, shrunk=shrunk)
         return out
     for matrix, own in zip(matrices, out.split(widths, dim=1), strict=True):
         own_rows = inputs if _in_fp8(rows, matrix) else _ordered(inputs.unrounded(), matrix)
@@ -58,11 +68,14 @@ def linear(x: Normed, matrices: Sequence[Matrix]) -> Tensor:
             case Kernel.BLOCKWISE, 0:
                 blockwise.blockwise_product(own_rows, matrix, own)
             case _:
-                product(own_rows, matrix, own)
+                product(own_rows, matrix, own, shrunk=shrunk if matrix is first else None)
     return out
 
 
-def linear_swiglu(x: Normed, matrix: Matrix) -> Tensor:
+def linear_swiglu(x: Normed, matrix: Matrix, lora: Lora | None = None) -> Tensor:
+    if lora:
+        shrunk = Shrunk(lora)
+        return expand(shrunk, _products(x, [matrix], shrunk), swiglu=True)
     rows, kernel = len(x.values), _kernel(len(x.values), matrix)
     if kernel is Kernel.CUBLAS and wide.suits(rows, matrix.outputs, WIDE_OCCUPANCY):
         kernel, matrix = Kernel.WIDE, Matrix(widened(matrix, x.values.dtype), order=matrix.order)
@@ -82,11 +95,15 @@ def swiglu(both: Tensor) -> Tensor:
     return out
 
 
-def add_linear(out: Normed, x: Tensor, matrix: Matrix, scale: float) -> None:
+def add_linear(
+    out: Normed, x: Tensor, matrix: Matrix, scale: float, lora: Lora | None = None
+) -> None:
+    shrunk = Shrunk(lora) if lora else None
+    fused = _shrink_unless_fused(Rows(x), matrix, shrunk)
     inputs = _ordered(quantize(x) if _in_fp8(len(x), matrix) else Rows(x), matrix)
     match _kernel(len(x), matrix):
         case Kernel.TILED:
-            product(inputs, matrix, out.values, add_to=out, scale=scale)
+            product(inputs, matrix, out.values, add_to=out, scale=scale, shrunk=fused)
         case Kernel.WIDE:
             wide.wide_product(inputs, matrix, out.values, scale=scale)
         case Kernel.BLOCKWISE:
@@ -94,6 +111,8 @@ def add_linear(out: Normed, x: Tensor, matrix: Matrix, scale: float) -> None:
             out.values.add_(result, alpha=scale)
         case Kernel.CUBLAS:
             out.values.addmm_(inputs.values, widened(matrix, x.dtype).T, alpha=scale)
+    if shrunk:
+        expand(shrunk, out.values, add_to=out, scale=scale)
 
 
 def logits(x: Normed, rows: Tensor, matrix: Matrix, out: Tensor) -> None:
@@ -102,6 +121,14 @@ def logits(x: Normed, rows: Tensor, matrix: Matrix, out: Tensor) -> None:
         product(normed, matrix, out)
     else:
         torch.mm(normed.values, matrix.values.T, out_dtype=torch.float32, out=out)
+
+
+def _shrink_unless_fused(x: Rows, matrix: Matrix, shrunk: Shrunk | None) -> Shrunk | None:
+    """Returns what is left for the product with `matrix` to shrink."""
+    if shrunk and (len(x.values) > FEW_ROWS or matrix.order is not None):
+        shrink(x, shrunk)
+        return None
+    return shrunk
 
 
 def _in_fp8(rows: int, matrix: Matrix) -> bool:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from baton.kernels.cuda import tiling as tilings
 from baton.kernels.cuda.launch import launch, prefetch, release, wait
+from baton.kernels.cuda.lora import Shrunk, shrink_tile
 from baton.kernels.cuda.norm import Rows, begin_norm
 from baton.kernels.cuda.tiles import format_of, gated, multiply, operands, weight_rows
 from baton.kernels.interface import Normed
@@ -30,10 +31,12 @@ def product(
     swiglu: bool = False,
     add_to: Normed | None = None,
     scale: float = 1.0,
+    shrunk: Shrunk | None = None,
 ) -> None:
     """out = x W^T, or SwiGLU of that. A plain matrix, `tail`, may give its last columns.
 
     With `add_to`, whose values are `out`, the product is scaled and added, and its norm is begun.
+    With `shrunk`, further programs fill that, and the norm is left to `expand`.
     """
     (rows, depth), form = x.values.shape, format_of(matrix)
     tiling = tilings.product_tiling(
@@ -48,16 +51,22 @@ def product(
     bands = triton.cdiv(down, BAND.value)
     launch(
         _product,
-        (triton.cdiv(down, bands), across, tiling.splits * bands),
+        (
+            triton.cdiv(down, bands),
+            across + (shrunk.programs if shrunk else 0),
+            tiling.splits * bands,
+        ),
         *(x.values, x.scales, x.squares, *operands(matrix, x.values.dtype)),
         *(tail, None if tail is None else x.unrounded().values, out),
-        *(*begin_norm(add_to, tiling.outputs), *_workspace(out.device)),
+        *(*begin_norm(None if shrunk else add_to, tiling.outputs), *_workspace(out.device)),
+        *((*shrunk.arguments(tiling.splits), across) if shrunk else [None] * 10),
         *(rows, matrix.outputs // (1 + swiglu), depth, tails, matrix.inputs),
         *(out.stride(0), x.eps, scale),
         0 if x.squares is None else len(x.squares),
         triton.cdiv(triton.cdiv(depth, tiling.depth), tiling.splits) * tiling.depth,
-        *(tiling.prefetch, int(tiling.early)),
+        *(tiling.prefetch, int(tiling.early or shrunk is not None)),
         **form,
+        **(shrunk.constants if shrunk else {"MODULES": 0, "BLOCKS": 0}),
         PARTS=0 if x.squares is None else triton.next_power_of_2(len(x.squares)),
         PART_ROWS=tilings.tile_rows(min(rows, tilings.FEW_ROWS)),
         GATED=swiglu,
@@ -82,11 +91,13 @@ def _workspace(device: torch.device) -> tuple[Tensor, Tensor]:
 def _product(
     x, x_scales, squares, w, scales, w_stride, scale_stride, tail, tail_x, out,
     norm, weighted, new_squares, partials, tickets,
+    lora_a, lora_b, blocks, place, shrunk, shrunk_parts, shrunk_tickets, place_stride, outputs,
+    across,
     M, N, K, tails, tail_depth, out_stride, eps, factor, parts, span, ahead, early,
     BITS: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr,
     PARTS: tl.constexpr, PART_ROWS: tl.constexpr, GATED: tl.constexpr, ADD: tl.constexpr,
     SPLIT: tl.constexpr, EVEN: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    MODULES: tl.constexpr, BLOCKS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     WIDTH: tl.constexpr = BN // 2 if GATED else BN
     tile, split, top = tl.program_id(1), 0, tl.program_id(0)
@@ -94,6 +105,15 @@ def _product(
         split = tl.program_id(2)
     else:
         top += tl.program_id(2) * tl.num_programs(0)
+    if shrunk is not None:  # noqa: SIM102
+        if tile >= across:
+            shrink_tile(
+                lora_a, lora_b, blocks, place, shrunk, shrunk_parts, shrunk_tickets,
+                place_stride, outputs, x, squares, M, K, eps, parts,
+                tile - across, top, split, span,
+                MODULES, BLOCKS, PARTS, PART_ROWS, EVEN, BM, min(BK, 128), OVERLAP,
+            )  # fmt: skip
+            return
     m, n = top * BM + tl.arange(0, BM), tile * WIDTH + tl.arange(0, WIDTH)
     first = split * span
     last = tl.minimum(first + span, K)

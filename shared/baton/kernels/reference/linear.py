@@ -8,7 +8,9 @@ from torch import Tensor
 
 from baton.kernels.batch import Batch
 from baton.kernels.interface import Normed
+from baton.kernels.lora import Lora
 from baton.kernels.matrix import Matrix
+from baton.kernels.reference.lora import add_lora
 
 # For float32 torch defaults to MKL, which takes up to twice as long as oneDNN on AMD's processors.
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.mkl.is_available()
@@ -38,14 +40,17 @@ def embed(table: Tensor, scale: float, newest: Tensor, batch: Batch, out: Tensor
     torch.mul(table[tokens], scale, out=out)
 
 
-def linear(x: Normed, matrices: Sequence[Matrix]) -> Tensor:
+def linear(x: Normed, matrices: Sequence[Matrix], lora: Lora | None = None) -> Tensor:
     normed = normalize(x)
     products = [product(normed, matrix) for matrix in matrices]
-    return torch.cat(products, dim=1) if len(products) > 1 else products[0]
+    out = torch.cat(products, dim=1) if len(products) > 1 else products[0]
+    if lora:
+        add_lora(out, normed, lora)
+    return out
 
 
-def linear_swiglu(x: Normed, matrix: Matrix) -> Tensor:
-    return swiglu(linear(x, [matrix]))
+def linear_swiglu(x: Normed, matrix: Matrix, lora: Lora | None = None) -> Tensor:
+    return swiglu(linear(x, [matrix], lora))
 
 
 def swiglu(both: Tensor) -> Tensor:
@@ -53,11 +58,15 @@ def swiglu(both: Tensor) -> Tensor:
     return F.silu(gate).mul_(up)
 
 
-def add_linear(out: Normed, x: Tensor, matrix: Matrix, scale: float) -> None:
+def add_linear(
+    out: Normed, x: Tensor, matrix: Matrix, scale: float, lora: Lora | None = None
+) -> None:
     if x.dtype == torch.float32:
         out.values.add_(product(x, matrix), alpha=scale)
     else:
         out.values.addmm_(x, matrix.widened(x.dtype).T, alpha=scale)  # which rounds only once
+    if lora:
+        add_lora(out.values, x, lora, scale)
 
 
 def logits(x: Normed, rows: Tensor, matrix: Matrix, out: Tensor) -> None:
