@@ -83,7 +83,7 @@ def test_workers_with_other_overrides_get_another_revision(
     llama_folder, tmp_path, monkeypatch, from_hub
 ):
     folder = shutil.copytree(llama_folder, tmp_path / COMMIT)
-    monkeypatch.setattr(module, "_download", lambda *_: folder)
+    monkeypatch.setattr(module, "download", lambda *_: folder)
     same = {"vocab_size": json.loads((folder / "config.json").read_text())["vocab_size"]}
     plain, unchanged, yarn, respelled, linear = (
         source(MODEL if from_hub else folder, overrides).revision

@@ -197,5 +197,5 @@ def test_a_sliding_window_is_refused(tmp_path):
 
 def test_an_adapter_by_itself_is_called_one(tmp_path):
     (tmp_path / "adapter_config.json").write_text("{}")
-    with pytest.raises(SetupError, match="is a LoRA adapter: merge it"):
+    with pytest.raises(SetupError, match="is a LoRA adapter: serve its base model"):
         Driver(tmp_path)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from itertools import groupby
+from itertools import chain, groupby
 
 import torch
 import torch.nn.functional as F
@@ -12,6 +12,7 @@ from baton.kernels.batch import Batch
 from baton.kernels.interface import ExpertsSpec, ExpertStack, Kernels, Norm
 from baton.kernels.matrix import Matrix, stack
 from baton.layers.layer import Cache, Layer
+from baton.layers.linear import Linear, Share
 from baton.layers.mlp import MLPConfig
 from baton.layers.residual import Residual
 from baton.loading.weights import Weights
@@ -43,9 +44,10 @@ class Experts(Layer):
         if config.shared and shared:
             experts += _shared(config.shared, shared, config.expert.inner)
         stacks: list[ExpertStack] = []
-        for _, run in groupby(experts, key=lambda pair: [matrix.format for matrix in pair]):
+        for _, run in groupby(experts, key=lambda pair: [each.matrix.format for each in pair]):
             first = stacks[-1].end if stacks else 0
-            stacks.append(ExpertStack(first, *map(stack, zip(*run, strict=True))))
+            matrices = ((gate_up.matrix, down.matrix) for gate_up, down in run)
+            stacks.append(ExpertStack(first, *map(stack, zip(*matrices, strict=True))))
 
         scores = {config.router: config.routed}
         if config.shared_gate:
@@ -59,8 +61,31 @@ class Experts(Layer):
             config.routed, config.per_token, config.renormalize, gated, router, stacks
         )
 
+        # In a step with adapters the shared expert runs apart, as Linears over the same weights.
+        self._routed = _without_shared(self.spec)
+        self._shared = experts[config.routed :]
+        for number, (gate_up, down) in enumerate(self._shared, config.routed):
+            own = next(each for each in stacks if number < each.end)
+            gate_up.matrices = [own.gate_up[number - own.first]]
+            down.matrices = [own.down[number - own.first]]
+        self._gate: Linear | None = None
+        if config.shared_gate:
+            share = Share(
+                weights.prefix + config.shared_gate, (1, hidden), [range(1)], range(hidden)
+            )
+            self._gate = Linear([Matrix(router[config.routed :][:1])], shares=[share])
+        self.linears = [*chain(*self._shared), *filter(None, [self._gate])]
+
     def forward(self, stream: Residual, batch: Batch, cache: Cache, ops: Kernels) -> None:
-        stream.add_experts(self.spec)
+        x = stream.normed
+        if x.adapter is None:
+            stream.add_experts(self.spec)
+            return
+        shared = [(gate_up.project_swiglu(x, ops), down) for gate_up, down in self._shared]
+        if self._gate:
+            opening = self._gate.project(x, ops).sigmoid()
+            shared = [(inner.mul_(opening), down) for inner, down in shared]
+        stream.add_experts(self._routed, *shared)
 
     def weight_bytes(self, rows: int | None = None) -> float:
         """As if the rows chose evenly and independently, which is exact for one row."""
@@ -73,7 +98,16 @@ class Experts(Layer):
         return total
 
 
-def _routed(config: ExpertsConfig, weights: Weights) -> Iterator[tuple[Matrix, Matrix]]:
+def _without_shared(spec: ExpertsSpec) -> ExpertsSpec:
+    stacks = [
+        ExpertStack(first, gate_up[: spec.routed - first], down[: spec.routed - first])
+        for first, gate_up, down in spec.stacks
+        if first < spec.routed
+    ]
+    return replace(spec, gated=False, stacks=stacks)
+
+
+def _routed(config: ExpertsConfig, weights: Weights) -> Iterator[tuple[Linear, Linear]]:
     gate_up, down = config.stacked
     stacked = replace(config.expert, gate_up=(gate_up,), down=down)
     if weights.device.type == "meta":  # for sizes, one stands for all
@@ -84,7 +118,7 @@ def _routed(config: ExpertsConfig, weights: Weights) -> Iterator[tuple[Matrix, M
         yield from (_read(config.expert, weights.at(f"experts.{n}")) for n in range(config.routed))
 
 
-def _shared(config: MLPConfig, weights: Weights, inner: int) -> Iterator[tuple[Matrix, Matrix]]:
+def _shared(config: MLPConfig, weights: Weights, inner: int) -> Iterator[tuple[Linear, Linear]]:
     """Cut into experts of the routed ones' width where it can be, to run in the same kernels.
 
     A SwiGLU is a sum over its inner dimension, so that is just how ranks divide it.
@@ -95,11 +129,11 @@ def _shared(config: MLPConfig, weights: Weights, inner: int) -> Iterator[tuple[M
         yield _read(config, replace(weights, rank=finer))
 
 
-def _read(config: MLPConfig, weights: Weights) -> tuple[Matrix, Matrix]:
+def _read(config: MLPConfig, weights: Weights) -> tuple[Linear, Linear]:
     gate_up, down = config.load(weights)
     if len(gate_up.matrices) > 1 or any(each.matrix.order is not None for each in (gate_up, down)):
         raise SetupError(
             f"{weights.prefix}* has its columns in activation order (desc_act), or its gate and up "
             "projections in two formats, which Baton does not load in an expert."
         )
-    return gate_up.matrix, down.matrix
+    return gate_up, down

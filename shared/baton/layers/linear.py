@@ -1,15 +1,16 @@
-"""Every matrix of a model: a rank's share of its weights, and perhaps a bias."""
+"""Every matrix of a model: a rank's share of its weights, perhaps a bias, perhaps adapters."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
-from typing import Self
+from typing import NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from baton.kernels.interface import Kernels, Normed
+from baton.kernels.lora import Lora, LoraStack
 from baton.kernels.matrix import Matrix, join
 from baton.loading.weights import Weights
 from baton.parallel.rank import Part, Rank, Span
@@ -49,25 +50,42 @@ class Projection:
         return spans
 
 
-@dataclass(frozen=True)
+class Share(NamedTuple):
+    """The part of a stored matrix that some of a Linear's rows hold. An adapter is cut alike."""
+
+    module: str
+    shape: tuple[int, int]  # of the whole
+    rows: Sequence[Span]
+    columns: Span
+
+    @property
+    def outputs(self) -> int:
+        return sum(map(len, self.rows))
+
+
+@dataclass
 class Linear:
     matrices: Sequence[Matrix]  # whose results lie side by side: one for each run of a format
     bias: Tensor | None = None
+    shares: Sequence[Share] = ()  # in the order of its rows
+    adapters: LoraStack | None = None
 
     @classmethod
     def by_outputs(
         cls, weights: Weights, projections: Sequence[Projection], inputs: int, bias: bool = False
     ) -> Self:
         """Projections of one input, fused. A rank has its own heads' rows (column parallel)."""
-        matrices, biases = [], []
+        matrices, biases, shares = [], [], []
         for each in projections:
             spans = each.spans(weights.rank)
             own = weights.unrounded() if each.unrounded else weights
-            matrices.append(own.matrix(each.module, (each.stored_rows, inputs), rows=spans))
+            shape = each.stored_rows, inputs
+            matrices.append(own.matrix(each.module, shape, rows=spans))
+            shares.append(Share(weights.prefix + each.module, shape, spans, range(inputs)))
             if bias:
                 biases.append(weights.tensor(f"{each.module}.bias", each.stored_rows, rows=spans))
         fused = [join(list(run)) for _, run in groupby(matrices, key=lambda each: each.format)]
-        return cls(fused, torch.cat(biases).to(weights.dtype) if bias else None)
+        return cls(fused, torch.cat(biases).to(weights.dtype) if bias else None, shares)
 
     @classmethod
     def by_inputs(
@@ -77,7 +95,8 @@ class Linear:
         (span,) = weights.rank.spans([inputs])
         matrix = weights.matrix(module, (outputs, inputs.size), columns=span)
         offset = weights.table(f"{module}.bias", outputs) if bias else None
-        return cls([matrix], offset if weights.rank.leads else None)
+        share = Share(weights.prefix + module, (outputs, inputs.size), [range(outputs)], span)
+        return cls([matrix], offset if weights.rank.leads else None, [share])
 
     @classmethod
     def whole(
@@ -93,23 +112,32 @@ class Linear:
         return matrix
 
     @property
+    def modules(self) -> list[str]:
+        return list(dict.fromkeys(share.module for share in self.shares))
+
+    @property
     def nbytes(self) -> int:
         return sum(matrix.nbytes for matrix in self.matrices)
 
     def project(self, x: Normed, ops: Kernels) -> Tensor:
-        out = ops.linear(x, self.matrices)
+        out = ops.linear(x, self.matrices, self._lora(x))
         return out if self.bias is None else out.add_(self.bias)
 
     def project_swiglu(self, x: Normed, ops: Kernels) -> Tensor:
         """Its first half of rows is the gate, and the second the up projection."""
         if len(self.matrices) == 1 and self.bias is None:
-            return ops.linear_swiglu(x, self.matrix)
+            return ops.linear_swiglu(x, self.matrix, self._lora(x))
         return ops.swiglu(self.project(x, ops))
 
     def add_to(self, out: Normed, x: Tensor, scale: float, ops: Kernels) -> None:
         if self.bias is not None:
             out.values.add_(self.bias, alpha=scale)
-        ops.add_linear(out, x, self.matrix, scale)
+        ops.add_linear(out, x, self.matrix, scale, self._lora(out))
+
+    def _lora(self, rows: Normed) -> Lora | None:
+        if self.adapters is None or rows.adapter is None:
+            return None
+        return Lora(self.adapters, rows.adapter)
 
     def __call__(self, x: Tensor) -> Tensor:
         """In plain torch, for work outside the steps."""

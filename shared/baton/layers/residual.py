@@ -18,27 +18,36 @@ class Residual:
     """
 
     def __init__(
-        self, values: Tensor, norms: Iterable[Norm], scale: float, rank: Rank, ops: Kernels
+        self,
+        values: Tensor,
+        norms: Iterable[Norm],
+        scale: float,
+        rank: Rank,
+        ops: Kernels,
+        adapter: Tensor | None = None,
     ) -> None:
         self._norms = iter(norms)
         self._scale = scale  # of each layer's result
         self._rank = rank
         self._ops = ops
-        self.normed = Normed(values, next(self._norms))
+        self.normed = Normed(values, next(self._norms), adapter=adapter)
 
     def add_linear(self, x: Tensor, linear: Linear) -> None:
         linear.add_to(self._advance(), x, self._scale, self._ops)
         self._sum()
 
-    def add_experts(self, spec: ExpertsSpec) -> None:
+    def add_experts(self, spec: ExpertsSpec, *more: tuple[Tensor, Linear]) -> None:
+        """And `more` products, which belong to the same layer."""
         x = self.normed
         if not self._rank.leads:
             x = Normed(x.values.clone(), x.norm)
         self._ops.add_experts(self._advance(), x, spec, self._scale)
+        for inner, linear in more:
+            linear.add_to(self.normed, inner, self._scale, self._ops)
         self._sum()
 
     def _advance(self) -> Normed:
-        self.normed = Normed(self.normed.values, next(self._norms))
+        self.normed = Normed(self.normed.values, next(self._norms), adapter=self.normed.adapter)
         if not self._rank.leads:
             self.normed.values.zero_()  # so that the sum counts the stream so far only once
         return self.normed

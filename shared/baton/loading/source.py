@@ -68,18 +68,21 @@ def resolve(options: ModelOptions, *, weights: bool) -> ModelSource:
     if local:
         folder = Path(options.model).expanduser().resolve()
     else:
-        folder = _download(options.model, options.revision, _SMALL_FILES)
-    config = _read_json(folder / "config.json")
+        folder = download(options.model, options.revision, _SMALL_FILES)
+    config = read_json(folder / "config.json")
     if (folder / "adapter_config.json").is_file():
         if not config:
-            raise SetupError(f"{options.model} is a LoRA adapter: merge it into its model first.")
+            raise SetupError(
+                f"{options.model} is a LoRA adapter: serve its base model, with --enable-lora "
+                f"--lora-modules NAME={options.model}."
+            )
         log.warning("%s also holds a LoRA adapter, which is not applied", options.model)
     if not config:
         raise SetupError(f"{options.model} has no config.json: give a Hugging Face checkpoint.")
     saved, config = config, override(config, options.hf_overrides)
     text_config = config.get("text_config") or config
     architecture = architecture_of(options.model, config)
-    modelopt = _read_json(folder / "hf_quant_config.json")
+    modelopt = read_json(folder / "hf_quant_config.json")
     scheme = read_scheme(options.model, [config, text_config], modelopt)
     scheme_on_load(options.model, scheme, options.quantization)
     text_config = _DEFAULTS.get(architecture, {}) | text_config
@@ -94,7 +97,7 @@ def resolve(options: ModelOptions, *, weights: bool) -> ModelSource:
     revision = _hash_folder(config, files) if local else folder.name
     if not local and config != saved:
         revision += "-" + _hash_folder(config, [])[:8]
-    generation = _read_json(folder / "generation_config.json")
+    generation = read_json(folder / "generation_config.json")
     return ModelSource(
         options=options,
         folder=folder,
@@ -125,7 +128,7 @@ def is_folder(model: str) -> bool:
     return False
 
 
-def _download(model: str, revision: str | None, names: list[str], progress: bool = False) -> Path:
+def download(model: str, revision: str | None, names: list[str], progress: bool = False) -> Path:
     """The snapshot's folder, which is named after its commit. Offline, the cached one."""
     # Imported here because it takes a third of a second, which a folder need not pay.
     from huggingface_hub import errors, snapshot_download
@@ -171,7 +174,7 @@ def _first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
 
 
-def _read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> dict[str, Any]:
     """A missing file reads as empty."""
     try:
         content = json.loads(path.read_bytes())
@@ -186,8 +189,8 @@ def _read_json(path: Path) -> dict[str, Any]:
 
 def _image_settings(folder: Path, config: dict[str, Any]) -> ImageSettings:
     """From where `transformers` looks, in its order."""
-    nested = _read_json(folder / "processor_config.json").get("image_processor")
-    return ImageSettings.read(config, nested or _read_json(folder / "preprocessor_config.json"))
+    nested = read_json(folder / "processor_config.json").get("image_processor")
+    return ImageSettings.read(config, nested or read_json(folder / "preprocessor_config.json"))
 
 
 def _size(model: str, text_config: dict[str, Any], name: str) -> int:
@@ -217,7 +220,7 @@ def _weight_files(folder: Path) -> list[Path]:
 
     As in `transformers`, a single file wins over an index, which an earlier save may have left.
     """
-    shards = set(_read_json(folder / _INDEX).get("weight_map", {}).values())
+    shards = set(read_json(folder / _INDEX).get("weight_map", {}).values())
     if not shards or (_WEIGHTS not in shards and (folder / _WEIGHTS).is_file()):
         shards = {_WEIGHTS}
     return [folder / name for name in sorted(shards)]
@@ -226,9 +229,9 @@ def _weight_files(folder: Path) -> list[Path]:
 def _fetch_weights(model: str, folder: Path, local: bool) -> list[Path]:
     if not local and not all(file.is_file() for file in _weight_files(folder)):
         log.info("Downloading the weights of %s", model)
-        _download(model, folder.name, [_WEIGHTS], progress=True)
+        download(model, folder.name, [_WEIGHTS], progress=True)
         if names := [str(f.relative_to(folder)) for f in _weight_files(folder) if not f.is_file()]:
-            _download(model, folder.name, names, progress=True)
+            download(model, folder.name, names, progress=True)
     files = _weight_files(folder)
     if missing := [file.name for file in files if not file.is_file()]:
         raise SetupError(
@@ -291,7 +294,7 @@ class _Tokenizer(msgspec.Struct):
 
 
 def _tokenizer_eos(folder: Path) -> list[int]:
-    text = _read_json(folder / "tokenizer_config.json").get("eos_token")
+    text = read_json(folder / "tokenizer_config.json").get("eos_token")
     if isinstance(text, dict):
         text = text.get("content")
     path = folder / "tokenizer.json"
