@@ -1,7 +1,7 @@
 import pytest
 
 from baton.errors import SetupError
-from baton_launcher.machine import Machine, divide
+from baton_launcher.machine import Machine, divide, extend
 from tests.launcher.local import local_model
 
 
@@ -84,3 +84,19 @@ def test_a_model_that_claims_a_share_of_a_gpu_leaves_the_rest_to_the_others():
     for other in 0.2, None:
         with pytest.raises(SetupError, match="The models on cuda:0 claim"):
             places(1, local_model("a", 0.9), local_model("b", other))
+
+
+def test_a_further_worker_takes_a_free_gpu_or_the_share_that_a_drained_one_left():
+    machine, model = Machine((1 << 36,) * 3, 1 << 36, 8, True), local_model("m")
+    first = divide(machine, [model])
+    (added,) = extend(machine, [model], first, first, model, ["decode"])
+    assert (added.name, added.engine.device) == ("decode-1", "cuda:2")
+    with pytest.raises(SetupError, match="room for 1 more workers of m, and not for 2"):
+        extend(machine, [model], first, first, model, ["decode", "prefill"])
+
+    machine, model = Machine((1 << 36,), 1 << 36, 8, True), local_model("m", prefill=1)
+    first = divide(machine, [model])
+    with pytest.raises(SetupError, match="room for 0 more"):
+        extend(machine, [model], first, first, model, ["decode"])
+    (added,) = extend(machine, [model], first, first[:1], model, ["prefill"])
+    assert (added.name, added.engine.gpu_memory_utilization) == ("prefill-1", 0.45)

@@ -10,8 +10,10 @@ import os
 import signal
 import socket
 import sys
+from collections.abc import Sequence
 
 import msgspec
+import psutil
 
 from baton.errors import SetupError
 from baton.lifeline import die_with_parent
@@ -36,13 +38,13 @@ class Child:
 
     @classmethod
     async def start(
-        cls, assignment: Assignment, listener: socket.socket, environment: dict[str, str]
+        cls, assignment: Assignment, sockets: Sequence[socket.socket], environment: dict[str, str]
     ) -> "Child":
-        """Takes over `listener`, so that the port refuses connections once the child is gone."""
+        """Takes over the `sockets` that its service runs on, so that they close with the child."""
         channel, far_channel = socket.socketpair()
         far_lifeline, lifeline = os.pipe()
-        descriptors = far_channel.fileno(), listener.fileno()
-        with far_channel, listener, open(far_lifeline, "rb") as stdin:
+        with contextlib.ExitStack() as passed, open(far_lifeline, "rb") as stdin:
+            descriptors = [passed.enter_context(each).fileno() for each in (far_channel, *sockets)]
             # -P, since the user's working folder may hold files named like modules.
             command = [sys.executable, "-P", "-m", __name__, assignment.name]
             process = await asyncio.create_subprocess_exec(
@@ -66,6 +68,15 @@ class Child:
             self.error = channel.recv(1 << 16, socket.MSG_DONTWAIT).decode() or None
         return status
 
+    @property
+    def memory(self) -> int:
+        """The bytes that it and its ranks hold, apart from the libraries that all share."""
+        try:
+            process = psutil.Process(self._process.pid)
+            return sum(each.memory_full_info().uss for each in (process, *process.children()))
+        except psutil.Error:
+            return 0
+
     def terminate(self) -> None:
         if self._process.returncode is None:
             with contextlib.suppress(ProcessLookupError):
@@ -83,13 +94,13 @@ class Child:
 
 def _main() -> None:
     die_with_parent(-os.getpgrp())
-    channel, listener = (socket.socket(fileno=int(number)) for number in sys.argv[2:])
-    channel.set_inheritable(False)
-    listener.set_inheritable(False)
+    channel, *sockets = (socket.socket(fileno=int(number)) for number in sys.argv[2:])
+    for each in channel, *sockets:
+        each.set_inheritable(False)
     assignment = msgspec.msgpack.decode(channel.makefile("rb").read(), type=Assignment)
     start_logging(assignment.name, assignment.logs)
     try:
-        assignment.service.run(listener)
+        assignment.service.run(*sockets)
     except SetupError as error:
         channel.sendall(str(error).encode())
         sys.exit(1)

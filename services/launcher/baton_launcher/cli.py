@@ -11,6 +11,7 @@ import typer
 from baton.errors import SetupError
 from baton.options import EngineOptions, ModelOptions, WorkerOptions
 from baton.protocol.messages import Role
+from baton_launcher import changes
 from baton_launcher import serve as local
 from baton_launcher.arguments.entries import Entry, read_entries
 from baton_launcher.arguments.rewrite import rewrite
@@ -19,12 +20,15 @@ from baton_launcher.flags import flags_of, with_flags
 from baton_launcher.logs import log_at_start, start_logging
 from baton_launcher.models import OWN_FLAGS, OWN_PLANNER_FLAGS, local_models, settings_of
 from baton_launcher.options import (
+    AdminOptions,
     DoctorOptions,
+    DrainOptions,
     FleetOptions,
     LogOptions,
     ModelsOptions,
     PlannedOptions,
     RayOptions,
+    ScaleOptions,
     StatusOptions,
     VerifyOptions,
 )
@@ -226,6 +230,20 @@ def status(router: StatusOptions) -> None:
     from baton_launcher.status import show
 
     show(router)
+
+
+@app.command()
+@with_flags
+def drain(worker: DrainOptions, router: AdminOptions) -> None:
+    """Move a worker's streams to its peers, then let it exit or take the other role."""
+    changes.drain(worker, router)
+
+
+@app.command()
+@with_flags
+def scale(pools: ScaleOptions, router: AdminOptions) -> None:
+    """Give a running fleet this many workers, by switching, starting or draining some."""
+    changes.scale(pools, router)
 
 
 @app.command()

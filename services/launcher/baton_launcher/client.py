@@ -41,7 +41,7 @@ class RouterClient:
         keys = (self._admin_key if path.startswith("/admin") else []) + self._api_key
         headers = [("Authorization", f"Bearer {key}") for key in keys[:1]]
         headers += [("X-Api-Key", key) for key in keys[1:]]
-        method = "POST" if body else "GET"
+        method = "GET" if body is None else "POST"
         try:
             with self._http.stream(method, self.url + path, json=body, headers=headers) as response:
                 if not response.is_success:
@@ -63,7 +63,7 @@ class RouterClient:
                 f"{self.url} has no admin key, so it answers only its own machine: "
                 "run this there, or restart it with --admin-key."
             )
-        if status == 404 and admin:
+        if status == 404 and path == "/admin/workers":
             return f"{self.url} has no /admin: give a router's own URL, not an ingress's."
         try:
             return str(refusal.json()["error"]["message"])

@@ -10,6 +10,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import psutil
+from msgspec import Struct
 from msgspec.structs import replace
 
 from baton.engine.prerequisites import require_tools, usable_gpus
@@ -31,8 +32,7 @@ class Machine:
     has_nixl: bool
 
 
-@dataclass(frozen=True)
-class Share:
+class Share(Struct, frozen=True):
     """What one worker gets."""
 
     model: str  # its first name
@@ -81,6 +81,49 @@ def divide(machine: Machine, models: Sequence[LocalModel]) -> list[Share]:
         engine = replace(model.engine, device=span[0], gpu_memory_utilization=memory)
         name = _name(model, models, role, number)
         shares.append(Share(model.name, name, role, engine, _threads(machine, engine, roles[role])))
+    return shares
+
+
+def extend(
+    machine: Machine,
+    models: Sequence[LocalModel],
+    history: Sequence[Share],
+    held: Sequence[Share],
+    model: LocalModel,
+    roles: Sequence[Role],
+) -> list[Share]:
+    """Shares for more workers. `history` has all that were given out, and `held` those in use.
+
+    A running worker gives no GPU memory back, so a new one needs as much left free as the least
+    that one of its model's workers has had.
+    """
+    if "prefill" in roles and not machine.has_nixl:
+        raise SetupError("A prefill worker needs NIXL, which is not installed.")
+    own = [share for share in history if share.model == model.name]
+    least = min(share.engine.gpu_memory_utilization for share in own)
+    # Models that claim their own shares may go beyond the common limit together.
+    claimed = min(sum(each.memory or 0 for each in models), 1)
+    limit = max(model.engine.gpu_memory_utilization, claimed)
+    shares: list[Share] = []
+
+    def free(span: list[str]) -> float:
+        others = [*held, *shares]
+        return limit - max(
+            sum(share.engine.gpu_memory_utilization for share in others if device in share.devices)
+            for device in span
+        )
+
+    for role in roles:
+        span = max(_spans(machine, model.engine), key=free)
+        if span != ["cpu"] and free(span) < least - _ROUNDING:
+            raise SetupError(
+                f"The GPUs have room for {len(shares)} more workers of {model.name}, and not for "
+                f"{len(roles)}. Drain another worker first, or keep the total and change the split."
+            )
+        engine = replace(model.engine, device=span[0], gpu_memory_utilization=least)
+        name = _name(model, models, role, sum(share.role == role for share in own + shares))
+        in_role = sum(share.role == role for share in held) + roles.count(role)
+        shares.append(Share(model.name, name, role, engine, _threads(machine, engine, in_role)))
     return shares
 
 

@@ -80,11 +80,39 @@ class RayOptions(Struct, frozen=True, kw_only=True):
     ] = 1.0
 
 
-class StatusOptions(Struct, frozen=True, kw_only=True):
+class AdminOptions(Struct, frozen=True, kw_only=True):
     url: Annotated[str, Meta(description="A router.")] = "http://127.0.0.1:8000"
     admin_key: Annotated[str | None, Meta(description="The router's --admin-key.")] = None
     api_key: Annotated[str | None, Meta(description="Its API key, if it has no admin key.")] = None
+
+
+class StatusOptions(AdminOptions, frozen=True, kw_only=True):
     watch: Annotated[bool, Meta(description="Refresh every second, until Ctrl-C.")] = False
+
+
+class DrainOptions(Struct, frozen=True, kw_only=True):
+    worker: Annotated[str, Meta(description="Its id or its address, from `baton status`.")]
+    switch_to: Annotated[
+        Literal["prefill", "decode"] | None,
+        Meta(description="Go on in this role, with the same weights and cache, and do not exit."),
+    ] = None
+    force: Annotated[bool, Meta(description="Even if it is its model's last decode worker.")] = (
+        False
+    )
+
+
+class ScaleOptions(Struct, frozen=True, kw_only=True):
+    prefill: Annotated[
+        Annotated[int, Meta(ge=0)] | None, Meta(description="Prefill workers. Default: as now.")
+    ] = None
+    decode: Annotated[
+        Annotated[int, Meta(ge=1)] | None, Meta(description="Decode workers. Default: as now.")
+    ] = None
+    model: Annotated[str | None, Meta(description="Whose, if the router has several.")] = None
+
+    def __post_init__(self) -> None:
+        if self.prefill is None and self.decode is None:
+            raise SetupError("Give --prefill N, --decode N, or both.")
 
 
 class DoctorOptions(Struct, frozen=True, kw_only=True):

@@ -60,7 +60,7 @@ class WorkerReplica:
         # Ray's own default is one thread for each replica.
         environment = {"OMP_NUM_THREADS": str(threads)}
         self._child = await Child.start(
-            Assignment(worker.role, worker, logs), listener, environment
+            Assignment(worker.role, worker, logs), [listener], environment
         )
 
         hello = Hello(VERSION, worker.worker.fleet_token, f"ray-{os.getpid()}", "router")

@@ -29,10 +29,10 @@ class RouterService(Struct, frozen=True, tag=True):
     def router(self) -> RouterOptions:
         return self.models[0].router
 
-    def run(self, listener: socket.socket | None = None) -> None:
+    def run(self, listener: socket.socket | None = None, link: socket.socket | None = None) -> None:
         from baton_router.main import run
 
-        run(self.models, listener)
+        run(self.models, listener, link)
 
 
 class WorkerService(Struct, frozen=True, tag=True):

@@ -1,9 +1,9 @@
 """`baton serve`: a router and its workers, as processes on this machine."""
 
 import asyncio
+import dataclasses
 import json
 import logging
-import os
 import secrets
 import shlex
 import signal
@@ -14,15 +14,15 @@ from msgspec.structs import replace
 
 from baton.loading.source import is_folder
 from baton.options import WorkerOptions
-from baton.protocol.connection import join_address
 from baton.protocol.listener import listen
 from baton_launcher.capacity import fit_fleet
 from baton_launcher.child import Assignment
 from baton_launcher.machine import survey
 from baton_launcher.models import LocalModel
 from baton_launcher.options import LogOptions
-from baton_launcher.roles import LOOPBACK, RouterService, WorkerService
-from baton_launcher.supervisor import ManagedProcess, Supervisor
+from baton_launcher.processes import LocalFleet, ManagedProcess
+from baton_launcher.roles import RouterService
+from baton_launcher.supervisor import Supervisor
 from baton_router.options import ModelSettings
 
 log = logging.getLogger(__name__)
@@ -34,43 +34,26 @@ def prepare(models: Sequence[LocalModel], worker: WorkerOptions, logs: LogOption
     listener = listen(first.host, first.port)
     machine = survey(*(model.engine.device for model in models))
     sources, shares = fit_fleet(machine, models)
-    listeners = [listen(LOOPBACK, 0) for _ in shares]
-
-    environment, pinned = {}, {}
-    for model, source in zip(models, sources, strict=True):
-        pinned[model.name] = options = model.settings.model
-        if not is_folder(options.model):
-            # Every process, a later one too, loads this very commit, and none waits for the Hub.
-            pinned[model.name] = replace(options, revision=source.folder.name)
-            environment["HF_HUB_OFFLINE"] = "1"
 
     token = first.fleet_token or secrets.token_urlsafe(32)
-    worker = replace(worker, host=LOOPBACK, fleet_token=token)
-    workers = []
-    for share, own in zip(shares, listeners, strict=True):
-        meeting = replace(worker, port=own.getsockname()[1], served_model_name=(share.model,))
-        service = WorkerService(share.role, pinned[share.model], share.engine, meeting)
-        threads = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(share.threads))}
-        workers.append(
-            ManagedProcess(Assignment(share.name, service, logs), own, environment | threads)
-        )
+    port, environment, pinned = listener.getsockname()[1], {}, []
+    for model, source in zip(models, sources, strict=True):
+        options = model.settings.model
+        if not is_folder(options.model):
+            # Every process, a later one too, loads this very commit, and none waits for the Hub.
+            options = replace(options, revision=source.folder.name)
+            environment["HF_HUB_OFFLINE"] = "1"
+        router = replace(model.settings.router, port=port, fleet_token=token)
+        settings = ModelSettings(options, model.settings.api, router)
+        pinned.append(dataclasses.replace(model, settings=settings))
 
-    port = listener.getsockname()[1]
-    addresses = tuple(join_address(process.host, process.port) for process in workers)
-    front = RouterService(
-        tuple(
-            ModelSettings(
-                pinned[model.name],
-                model.settings.api,
-                replace(model.settings.router, port=port, fleet_token=token, workers=addresses),
-            )
-            for model in models
-        )
-    )
+    worker = replace(worker, fleet_token=token)
+    fleet = LocalFleet(machine, pinned, shares, worker, logs, environment)
+    front = Assignment("router", RouterService(tuple(model.settings for model in pinned)), logs)
     places = ", ".join(f"{share.name} on {share.engine.device}" for share in shares)
     log.info("Starting a router, %s", places)
-    router = ManagedProcess(Assignment("router", front, logs), listener, environment)
-    return Supervisor(router, workers, models[0].fleet.max_restarts)
+    max_restarts = models[0].fleet.max_restarts
+    return Supervisor(ManagedProcess(front, listener, environment), fleet, max_restarts)
 
 
 async def serve(supervisor: Supervisor) -> None:

@@ -46,30 +46,40 @@ def _render(workers: list[dict[str, Any]]) -> Group:
 def _table(workers: list[dict[str, Any]]) -> Table:
     own = [worker for worker in workers if worker["state"] != "foreign"]
     roles = [worker["role"] for worker in own]
-    groups = {tuple(sorted(worker["fingerprint"].items())) for worker in own}
+    models = {worker.get("served_model_name") for worker in own}
+    groups = {(w.get("served_model_name"), *sorted(w["fingerprint"].items())) for w in own}
     caption = f"{roles.count('prefill')} prefill and {roles.count('decode')} decode workers"
-    if len(groups) > 1:
+    if len(models) > 1:
+        caption += f" of {len(models)} models"
+    if len(groups) > len(models):
         caption += f", in {len(groups)} groups that cannot be paired"
     table = Table(caption=caption, caption_justify="left", box=None, pad_edge=False)
     for name in "Worker", "Address", "State", "Model", "Revision":
         table.add_column(name, no_wrap=name == "Worker", overflow="fold")
     for name in "Running", "Waiting", "Queued tokens", "Pages used", "Slots used", "Step", "Link":
         table.add_column(name, justify="right")
-    for worker in sorted(workers, key=lambda each: (each["role"] != "prefill", each["id"])):
+    table.add_column("Role")  # an id keeps the role that its worker began in
+    for worker in sorted(workers, key=_order):
+        served = worker.get("served_model_name") if len(models) > 1 else None
         step, link = worker["decode_step_s"], worker["link_bytes_per_s"]
         table.add_row(
             worker["id"],
             Text(worker["address"]),
             Text(worker["state"], _COLOURS.get(worker["state"], "")),
-            Text(worker.get("model") or "-"),
+            Text(served or worker.get("model") or "-"),
             worker["fingerprint"]["revision"][:8],
             *(str(worker[field]) for field in ("running", "waiting", "queued_tokens")),
             _used(worker["pages"]),
             _used(worker["slots"]),
             f"{step * 1e3:.1f} ms" if step else "-",
             f"{link / 1e9:.2f} GB/s" if link else "-",
+            worker["role"],
         )
     return table
+
+
+def _order(worker: dict[str, Any]) -> tuple[str, bool, str]:
+    return worker.get("served_model_name") or "", worker["role"] != "prefill", worker["id"]
 
 
 def _used(pool: dict[str, int]) -> str:

@@ -1,76 +1,57 @@
 """Keeps a router and its workers running on this machine. `serve` decides what they are."""
 
 import asyncio
+import contextlib
 import http.client
 import json
 import logging
-import signal
 import socket
 import time
-from dataclasses import dataclass, field
+from collections.abc import Coroutine
+from typing import Any
 
 from baton.errors import SetupError
-from baton.protocol.connection import dial, join_address
+from baton.protocol.connection import Connection, dial, join_address
 from baton.protocol.listener import listen
 from baton.protocol.messages import VERSION, Hello
-from baton_launcher.child import Assignment, Child
-from baton_launcher.roles import RouterService, WorkerService
+from baton_launcher.child import Child
+from baton_launcher.processes import LocalFleet, ManagedProcess
+from baton_launcher.roles import RouterService
+from baton_router.launcher import Launched, Roster, Start, Switched
 
 log = logging.getLogger(__name__)
 
 RESTART_WINDOW_S = 300.0
 EXIT_GRACE_S = 3.0
 PROGRESS_EVERY_S = 20.0
+ROSTER_EVERY_S = 1.0
 POLL_S = 0.05
-
-
-@dataclass
-class ManagedProcess:
-    """The router or one worker. It keeps its name and port while its child process is restarted."""
-
-    assignment: Assignment
-    listener: socket.socket
-    environment: dict[str, str]
-    child: Child = field(init=False)
-    ready: bool = False
-
-    def __post_init__(self) -> None:
-        self.name = self.assignment.name
-        self.host, self.port = self.listener.getsockname()[:2]
-
-    @property
-    def exit_reason(self) -> str:
-        if self.child.error:
-            return self.child.error
-        status = self.child.exited.result()
-        if status == -signal.SIGKILL:
-            return f"{self.name} was killed, perhaps for lack of memory."
-        if status < 0:
-            return f"{self.name} was ended by a signal: {signal.strsignal(-status)}."
-        return f"{self.name} exited with status {status}."
 
 
 class Supervisor:
     """`start`, then `watch`, and in any case `stop`. Cancel the first two at any time."""
 
-    def __init__(
-        self, router: ManagedProcess, workers: list[ManagedProcess], max_restarts: int
-    ) -> None:
+    def __init__(self, router: ManagedProcess, fleet: LocalFleet, max_restarts: int) -> None:
         assert isinstance(router.assignment.service, RouterService)
         self.settings = router.assignment.service
         self._router = router
-        self._workers = workers
+        self._fleet = fleet
         self._max_restarts = max_restarts
         self._children: list[Child] = []
+        self._tasks: set[asyncio.Task[None]] = set()
         self._host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(router.host, router.host)
         self.url = f"http://{join_address(self._host, router.port)}"
 
     async def start(self) -> None:
         """Returns once the router has every worker. Raises SetupError if any process exits."""
-        processes = [*self._workers, self._router]
-        for process in processes:
+        workers = list(self._fleet.workers)
+        for process in workers:
             await self._spawn(process)
-        began = time.monotonic()
+        link, far_link = socket.socketpair()
+        await self._spawn(self._router, far_link)
+        self._link = Connection(*await asyncio.open_connection(sock=link))
+        self._send_roster()
+        processes, began = [*workers, self._router], time.monotonic()
         ready = asyncio.create_task(self._all_ready())
         ends = [ready, *(process.child.exited for process in processes)]
         try:
@@ -79,7 +60,7 @@ class Supervisor:
                     ends, timeout=PROGRESS_EVERY_S, return_when=asyncio.FIRST_COMPLETED
                 )
                 if not done:
-                    late = ", ".join(process.name for process in self._workers if not process.ready)
+                    late = ", ".join(process.name for process in workers if not process.ready)
                     waited = time.monotonic() - began
                     log.info("Waiting for %s (%.0f s so far)", late or "the router", waited)
         finally:
@@ -90,20 +71,25 @@ class Supervisor:
         ready.result()
 
     async def watch(self) -> None:
-        """Restarts workers until the router exits. Raises SetupError if serving cannot go on."""
-        keepers = {asyncio.create_task(self._keep(process)): process for process in self._workers}
+        """Keeps the workers until the router exits. Raises SetupError if serving cannot go on."""
+        for process in self._fleet.workers:
+            self._begin(self._keep(process))
+        self._begin(self._obey())
         router = self._router.child.exited
         try:
             while not router.done():
-                await asyncio.wait([router, *keepers], return_when=asyncio.FIRST_COMPLETED)
-                for keeper in [keeper for keeper in keepers if keeper.done()]:
-                    process = keepers.pop(keeper)
-                    drained = keeper.result()
-                    if not drained and not any(map(_decodes, keepers.values())):
-                        raise SetupError(f"No decode worker is left: {process.exit_reason}")
+                await asyncio.wait(
+                    [router, *self._tasks],
+                    timeout=ROSTER_EVERY_S,
+                    return_when=asyncio.FIRST_COMPLETED,
+                )
+                for task in [task for task in self._tasks if task.done()]:
+                    self._tasks.remove(task)
+                    task.result()
+                self._send_roster()
         finally:
-            for keeper in keepers:
-                keeper.cancel()
+            for task in self._tasks:
+                task.cancel()
         if router.result():
             raise SetupError(self._router.exit_reason)
 
@@ -119,13 +105,64 @@ class Supervisor:
             child.kill()
         await asyncio.gather(*(child.exited for child in self._children))
 
-    async def _spawn(self, process: ManagedProcess) -> None:
-        process.ready = False
-        process.child = await Child.start(process.assignment, process.listener, process.environment)
+    def _begin(self, work: Coroutine[Any, Any, None]) -> None:
+        self._tasks.add(asyncio.create_task(work))
+
+    def _send_roster(self) -> None:
+        workers = self._fleet.workers.items()
+        self._link.send(Roster({process.address: share.model for process, share in workers}))
+
+    async def _obey(self) -> None:
+        with contextlib.suppress(ConnectionError):  # `watch` sees the router exit
+            while True:
+                match await self._link.receive(Start | Switched):
+                    case Switched(address, role):
+                        self._fleet.switch(address, role)
+                    case Start() as command:
+                        self._begin(self._grow(command))
+
+    async def _grow(self, command: Start) -> None:
+        try:
+            added = self._fleet.grow(command.model, command.roles)
+        except SetupError as error:
+            self._link.send(Launched(command.id, str(error)))
+            return
+        errors = await asyncio.gather(*map(self._launch, added))
+        self._send_roster()
+        self._link.send(Launched(command.id, next(filter(None, errors), None)))
+
+    async def _launch(self, process: ManagedProcess) -> str | None:
+        """A worker that fails to start is given up, and the fleet goes on. Returns the reason."""
+        log.info("Starting %s on %s", process.name, self._fleet.workers[process].engine.device)
+        await self._spawn(process)
+        greeting = asyncio.create_task(self._greet(process))
+        try:
+            await asyncio.wait(
+                [greeting, process.child.exited], return_when=asyncio.FIRST_COMPLETED
+            )
+        finally:
+            greeting.cancel()
+        if process.ready:
+            self._begin(self._keep(process))
+            return None
+        del self._fleet.workers[process]
+        log.error("%s did not start: %s", process.name, process.exit_reason)
+        return process.exit_reason
+
+    async def _spawn(self, process: ManagedProcess, *link: socket.socket) -> None:
+        sockets = process.listener, *link
+        process.child = await Child.start(process.assignment, sockets, process.environment)
         self._children = [child for child in self._children if not child.exited.done()]
         self._children.append(process.child)
 
-    async def _keep(self, process: ManagedProcess) -> bool:
+    async def _keep(self, process: ManagedProcess) -> None:
+        """One model that is left without decode workers does not end the others."""
+        drained = await self._restart(process)
+        del self._fleet.workers[process]
+        if not drained and all(share.role != "decode" for share in self._fleet.workers.values()):
+            raise SetupError(f"No decode worker is left: {process.exit_reason}")
+
+    async def _restart(self, process: ManagedProcess) -> bool:
         """True once the worker has drained, and False once it has died too often."""
         restarts: list[float] = []
         while await asyncio.shield(process.child.exited):
@@ -151,7 +188,7 @@ class Supervisor:
         return True
 
     async def _all_ready(self) -> None:
-        await asyncio.gather(*map(self._greet, self._workers))
+        await asyncio.gather(*map(self._greet, self._fleet.workers))
         while not await asyncio.to_thread(self._router_has_workers):
             await asyncio.sleep(POLL_S)
 
@@ -160,7 +197,7 @@ class Supervisor:
         hello = Hello(VERSION, token, "launcher", "router", checks_names=True)
         while not process.ready:
             try:
-                connection, _ = await dial(join_address(process.host, process.port), hello)
+                connection, _ = await dial(process.address, hello)
             except ConnectionError:
                 await asyncio.sleep(POLL_S)
             else:
@@ -176,7 +213,7 @@ class Supervisor:
         except (OSError, http.client.HTTPException):
             return False
         # Off loopback and without an admin key, the router tells nobody.
-        return status != 200 or len(json.loads(body)) == len(self._workers)
+        return status != 200 or len(json.loads(body)) == len(self._fleet.workers)
 
     def _get(self, path: str) -> tuple[int, bytes]:
         key = self.settings.api.admin_key
@@ -189,8 +226,3 @@ class Supervisor:
             return response.status, response.read()
         finally:
             connection.close()
-
-
-def _decodes(process: ManagedProcess) -> bool:
-    service = process.assignment.service
-    return isinstance(service, WorkerService) and service.role == "decode"

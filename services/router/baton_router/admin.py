@@ -1,21 +1,41 @@
 """The routes for operators. The API's guard decides who may call those under /admin."""
 
-from typing import Any
+from typing import Annotated, Any, TypeVar
 
-from fastapi import APIRouter, HTTPException, Response
+import msgspec
+from fastapi import APIRouter, HTTPException, Request, Response
 from fastapi.responses import JSONResponse
+from msgspec import Meta, Struct
 from msgspec.structs import asdict
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
+from baton.protocol.messages import Role
 from baton_router.dispatch import Dispatcher
 from baton_router.metrics import state_of
 from baton_router.models import Models
+from baton_router.scaling import CannotChange, Scaler
 from baton_router.sequence import RemoteWorker
+
+T = TypeVar("T")
+
+MOST_WORKERS = 1024
+MOST_BODY_BYTES = 2**16
+
+
+class SwitchRequest(Struct, forbid_unknown_fields=True):
+    role: Role
+
+
+class ScaleRequest(Struct, forbid_unknown_fields=True):
+    model: str | None = None
+    prefill: Annotated[int, Meta(ge=0, le=MOST_WORKERS)] | None = None
+    decode: Annotated[int, Meta(ge=1, le=MOST_WORKERS)] | None = None
 
 
 def routes(models: Models) -> APIRouter:
     # Each is `async`, or FastAPI would run it on a thread while the loop changes the fleet.
     router = APIRouter()
+    scalers = {each: Scaler(each, models.launcher) for each in models.dispatchers}
 
     @router.get("/admin/workers")
     async def list_workers() -> Response:
@@ -27,6 +47,28 @@ def routes(models: Models) -> APIRouter:
         dispatcher.drain_worker(worker)
         return JSONResponse(_describe(dispatcher, worker))
 
+    @router.post("/admin/workers/{worker_id}/switch")
+    async def switch_worker(worker_id: str, request: Request) -> Response:
+        body = await _read(request, SwitchRequest)
+        dispatcher, worker = _find(models, worker_id)
+        try:
+            worker = await scalers[dispatcher].switch(worker, body.role)
+        except CannotChange as refusal:
+            raise HTTPException(409, str(refusal)) from None
+        return JSONResponse(_describe(dispatcher, worker))
+
+    @router.post("/admin/scale")
+    async def scale(request: Request) -> Response:
+        body = await _read(request, ScaleRequest)
+        dispatcher = _named(models, body.model)
+        sizes: dict[Role, int | None] = {"prefill": body.prefill, "decode": body.decode}
+        try:
+            await scalers[dispatcher].scale({k: n for k, n in sizes.items() if n is not None})
+        except CannotChange as refusal:
+            raise HTTPException(409, str(refusal)) from None
+        own = (worker for worker in dispatcher.workers.values() if not worker.view.foreign)
+        return JSONResponse([_describe(dispatcher, worker) for worker in own])
+
     @router.get("/metrics")
     async def metrics() -> Response:
         text = generate_latest(models.registry)
@@ -35,10 +77,29 @@ def routes(models: Models) -> APIRouter:
     return router
 
 
+async def _read(request: Request, kind: type[T]) -> T:
+    data = b""
+    async for chunk in request.stream():
+        if len(data := data + chunk) > MOST_BODY_BYTES:
+            raise HTTPException(413, f"The body is over the limit of {MOST_BODY_BYTES} bytes.")
+    try:
+        return msgspec.json.decode(data, type=kind)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise HTTPException(400, f"The body is not valid: {error}.") from None
+
+
 def _find(models: Models, worker_id: str) -> tuple[Dispatcher, RemoteWorker]:
     if found := models.find(worker_id):
         return found
     raise HTTPException(404, f"There is no worker {worker_id!r}: see /admin/workers.")
+
+
+def _named(models: Models, name: str | None) -> Dispatcher:
+    found = [each for each in models.dispatchers if name is None or name in each.names]
+    if len(found) != 1:
+        names = ", ".join(each.name for each in models.dispatchers)
+        raise HTTPException(400 if found else 404, f"model: name one of {names}.")
+    return found[0]
 
 
 def _describe(dispatcher: Dispatcher, worker: RemoteWorker) -> dict[str, Any]:

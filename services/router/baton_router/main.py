@@ -24,6 +24,7 @@ from baton_router.api.app import create_app
 from baton_router.api.catalog import Catalog
 from baton_router.api.served import Served
 from baton_router.dispatch import Dispatcher
+from baton_router.launcher import Launcher
 from baton_router.membership import Membership
 from baton_router.models import Models
 from baton_router.options import ModelSettings
@@ -41,17 +42,25 @@ SWITCH_INTERVAL_S = 5e-4
 OBJECTS_PER_COLLECTION = 50_000
 
 
-def run(settings: Sequence[ModelSettings], listener: socket.socket | None = None) -> None:
-    """Serve until SIGTERM or SIGINT, then drain. `listener` replaces the host and the port."""
-    models = gather(settings)
+def run(
+    settings: Sequence[ModelSettings],
+    listener: socket.socket | None = None,
+    link: socket.socket | None = None,
+) -> None:
+    """Serve until SIGTERM or SIGINT, then drain.
+
+    `listener` replaces the host and the port. `link` leads to `baton serve`, which has the workers.
+    """
+    models = gather(settings, Launcher(link) if link else None)
     membership = Membership(models)
     _raise_descriptor_limit()
     with listener or listen(models.options.host, models.options.port) as bound:
         uvloop.run(_serve(assemble(settings, models), models, membership, bound))
 
 
-def gather(settings: Sequence[ModelSettings]) -> Models:
-    return Models([Dispatcher(each.router, each.model.model, each.names) for each in settings])
+def gather(settings: Sequence[ModelSettings], launcher: Launcher | None = None) -> Models:
+    dispatchers = [Dispatcher(each.router, each.model.model, each.names) for each in settings]
+    return Models(dispatchers, launcher)
 
 
 def assemble(settings: Sequence[ModelSettings], models: Models) -> FastAPI:

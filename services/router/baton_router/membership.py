@@ -1,4 +1,4 @@
-"""Keeps one link for each address that the options or Redis list."""
+"""Keeps one link for each address that the options, Redis or `baton serve` list."""
 
 import asyncio
 from collections.abc import AsyncGenerator
@@ -16,7 +16,9 @@ class Membership:
     def __init__(self, models: Models, listings: Listings | None = None) -> None:
         """`listings` takes the place of Redis."""
         options = models.options
-        if options.redis:
+        if models.launcher:
+            listings = models.launcher.listings()
+        elif options.redis:
             redis.connect(options.redis)
             listings = redis.watch(options.redis)
         elif not (options.workers or listings):
@@ -41,7 +43,8 @@ class Membership:
         links: dict[Dialer, asyncio.Task[None]] = {}
         async with aclosing(listings):
             async for listed in listings:
-                self._models.redis_up = listed is not None
+                if not self._models.launcher:
+                    self._models.redis_up = listed is not None
                 if listed is None:
                     continue
                 # A live connection outranks the list, which is empty after Redis restarts.

@@ -9,12 +9,14 @@ from prometheus_client.core import GaugeMetricFamily, Metric
 from baton.loading.identity import differences
 from baton.protocol.messages import Command, Load, WorkerInfo
 from baton_router.dispatch import Dispatcher
+from baton_router.launcher import Launcher
 from baton_router.sequence import RemoteWorker
 
 
 class Models:
-    def __init__(self, dispatchers: Sequence[Dispatcher]) -> None:
+    def __init__(self, dispatchers: Sequence[Dispatcher], launcher: Launcher | None = None) -> None:
         self.dispatchers = dispatchers
+        self.launcher = launcher
         self.options = dispatchers[0].options  # for those that are the same in every model
         self.id = secrets.token_hex(4)  # by which workers know this router
         self.redis_up: bool | None = None

@@ -78,7 +78,7 @@ class Peer(Struct, frozen=True):
 
 
 class WorkerInfo(Struct, frozen=True, kw_only=True):
-    """What never changes while a worker lives."""
+    """What never changes on one connection. Only `role` changes while the worker lives."""
 
     id: str
     role: Role
@@ -97,6 +97,7 @@ class WorkerInfo(Struct, frozen=True, kw_only=True):
     features: tuple[str, ...] = ()  # its FEATURES
     weight_bytes: int = 0  # in the memory of all its ranks
     names: tuple[str, ...] = ()  # its --served-model-name
+    can_switch: bool = False  # it knows the command Switch
 
 
 class Hello(Struct, tag=True):
@@ -165,6 +166,12 @@ class Drain(Struct, tag=True):
     """Take nothing new and exit once empty, as on SIGTERM."""
 
 
+class Switch(Struct, tag=True):
+    """Drain but keep the cache, then hang up on every router and welcome them in this role."""
+
+    role: Role
+
+
 class PushPrefixes(Struct, tag="Bequeath"):
     """Tell a draining worker where to push its most valuable prefixes. The first one counts."""
 
@@ -180,7 +187,7 @@ class Ping(Struct, tag=True, omit_defaults=True):
 HEARTBEAT_S = 0.5
 ROUTER_SILENCE_S = 30.0
 
-Command = Generate | Cancel | Migrate | Push | Checksum | Drain | PushPrefixes | Ping
+Command = Generate | Cancel | Migrate | Push | Checksum | Drain | Switch | PushPrefixes | Ping
 
 
 # From a worker to a router.

@@ -1,4 +1,4 @@
-"""A worker's last phase: what it leaves to a peer, and when it may exit.
+"""A worker's drain: what it leaves to a peer, and when it may exit or take its next role.
 
 Routers move the running sequences, since only they know who has room.
 """
@@ -7,7 +7,7 @@ import time
 from operator import attrgetter
 
 from baton.handoff.sender import Sender
-from baton.protocol.messages import Peer
+from baton.protocol.messages import Peer, Role
 from baton.scheduler.scheduler import Scheduler
 
 PUSHED_PREFIXES = 32
@@ -16,7 +16,10 @@ PUSHING_S = 1.0  # the longest that an otherwise empty worker goes on pushing pr
 
 
 class Draining:
-    def __init__(self, scheduler: Scheduler, sender: Sender | None, timeout: float) -> None:
+    def __init__(
+        self, scheduler: Scheduler, sender: Sender | None, timeout: float, next_role: Role | None
+    ) -> None:
+        self.next_role = next_role  # with one, the worker stays, and so does its cache
         self._scheduler = scheduler
         self._sender = sender
         self._timeout = timeout
@@ -33,6 +36,8 @@ class Draining:
 
     def advance(self) -> None:
         """Push one prefix at a time, and none while a sequence is on its way out."""
+        if self.next_role:
+            return
         while self._unpushed and self._successor and self._sender and not self._sender.departures:
             self._sender.push(*self._unpushed.pop(), self._successor, lambda ok: None)
 
@@ -43,8 +48,10 @@ class Draining:
         if self._scheduler.sequences:
             self._busy_at = now
             return False
-        if self._unpushed or (self._sender and self._sender.departures):
+        if (self._unpushed and not self.next_role) or (self._sender and self._sender.departures):
             return now - self._busy_at > PUSHING_S
+        if self.next_role:
+            return True
         if self._successor is None and has_routers and self._scheduler.memory.tree.checkpoints:
             return now - self._began > SUCCESSOR_WAIT_S
         return True

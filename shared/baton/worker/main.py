@@ -163,6 +163,7 @@ def _describe(
         model=source.options.model,
         identity=identify(source),
         features=FEATURES,
+        can_switch=True,
         weight_bytes=runner.model.weight_bytes * group.rank.degree,
     )
 

@@ -52,6 +52,7 @@ class Network:
         self._token = options.fleet_token.encode()
         self._needs_name = bool(options.served_model_name) and not options.serve_old_routers
         self._connections: set[Connection] = set()
+        self._routers: set[Connection] = set()
         self._thread = threading.Thread(target=self.loop.run_forever, name="network", daemon=True)
         self._thread.start()
         atexit.register(self._stop)
@@ -62,6 +63,14 @@ class Network:
     def serve(self, listener: socket.socket, worker: "Worker") -> None:
         accept = partial(self._accept, worker, Preparer(worker.engine.runner.grammars))
         self.start(asyncio.start_server(accept, sock=listener, backlog=1024)).result()
+
+    def hang_up_on_routers(self) -> None:
+        """After what was sent to them has left."""
+
+        async def hang_up() -> None:
+            await asyncio.gather(*(connection.close() for connection in self._routers))
+
+        self.start(hang_up())
 
     def close(self) -> None:
         """Give what was sent a moment to leave, and cancelled tasks a moment to tidy up."""
@@ -149,6 +158,7 @@ class Network:
         latest = Update(worker.load)
         worker.post(partial(worker.router_joined, router, send))
         beats = asyncio.create_task(beat())
+        self._routers.add(connection)
         try:
             while True:
                 command = await asyncio.wait_for(connection.receive(Command), ROUTER_SILENCE_S)
@@ -160,6 +170,7 @@ class Network:
                     worker.post(partial(worker.obey, router, command))
         finally:
             beats.cancel()
+            self._routers.remove(connection)
             worker.post(partial(worker.router_left, router, send))
 
     async def _serve_peer(

@@ -33,7 +33,9 @@ from baton.protocol.messages import (
     Pushed,
     PushPrefixes,
     Returned,
+    Role,
     Stayed,
+    Switch,
     Update,
     WorkerInfo,
 )
@@ -74,6 +76,7 @@ class Worker:
         self._accepted_jobs = 0
         self._draining: Draining | None = None
         self._group = group
+        self._network = network
         self._mover = GroupMovers(engine.runner.pools, group) if info.can_hand_off else None
         self.sender: Sender | None = None
         self.receiver: Receiver | None = None
@@ -86,7 +89,16 @@ class Worker:
         self.load = self._measure()
 
     def run(self) -> None:
-        """Serve until drained."""
+        """Serve until drained for good."""
+        while role := self._serve():
+            log.info("Worker %s is now a %s worker", self.info.id, role)
+            self.info, self._draining = replace(self.info, role=role), None
+            self.load = self._measure()
+            # Each router dials again, and starts from the new role and a snapshot of the cache.
+            self._network.hang_up_on_routers()
+
+    def _serve(self) -> Role | None:
+        """Until a drain is over. Returns the role to go on in, if any."""
         while not (self._draining and self._draining.is_over(bool(self._routers))):
             stepped = self.engine.step(self._attend)
             # Only here: `attend` also runs while a planned step has yet to read its images.
@@ -99,6 +111,7 @@ class Worker:
         for sequence in list(self._scheduler.sequences.values()):
             self._give_back(sequence, "the worker's drain timed out")
         self._publish()
+        return self._draining.next_role
 
     def close(self) -> None:
         if self._mover:
@@ -110,11 +123,14 @@ class Worker:
         stalled = since is not None and time.monotonic() - since > self._options.stall_timeout
         return replace(load, stalled=stalled)
 
-    def drain(self) -> None:
+    def drain(self, next_role: Role | None = None) -> None:
+        """An order to exit replaces an order to switch, but not the other way round."""
         if self._draining:
+            self._draining.next_role = self._draining.next_role and next_role
             return
         log.info("Draining %d sequences", len(self._scheduler.sequences))
-        self._draining = Draining(self._scheduler, self.sender, self._options.drain_timeout)
+        timeout = self._options.drain_timeout
+        self._draining = Draining(self._scheduler, self.sender, timeout, next_role)
         for sequence in [each for each in self._scheduler.waiting if not each.started]:
             self._give_back(sequence, "the worker is draining")
         if self.receiver:
@@ -151,6 +167,8 @@ class Worker:
                 self._scheduler.outbox.append((router, checksum(self.engine, self._group, command)))
             case Drain():
                 self.drain()
+            case Switch(role) if role != self.info.role:
+                self.drain(role)
             case PushPrefixes(peer) if self._draining:
                 self._draining.name_successor(peer)
 
