@@ -103,3 +103,36 @@ def test_a_worker_of_the_release_skips_no_new_field(versions, qwen_folder):
         client.process.wait_for(lambda: client.ready(2))
         assert [ask() for _ in range(4)] == [[7, 7, 7, closer, 7, 7, 7, 7]] * 4
         client.assert_clean()
+
+
+def test_a_router_of_the_release_follows_a_switch_and_gets_no_other_models_worker(
+    versions, qwen_folder
+):
+    with contextlib.ExitStack() as stack:
+        redis = ["--redis", stack.enter_context(start_redis()).url]
+
+        def start(*flags):
+            return stack.enter_context(start_worker("decode", qwen_folder, *redis, *flags))
+
+        start("--served-model-name", qwen_folder, "--serve-old-routers")
+        start()
+        start("--served-model-name", "second")
+        flags = [*redis, "--local-prefill-tokens", 0]
+        old = stack.enter_context(route(qwen_folder, [], *flags, env=versions["old"]))
+        flags += ["--models", f"second={qwen_folder}/"]
+        new = stack.enter_context(route(qwen_folder, [], *flags))
+        new.process.wait_for(lambda: new.ready(3))
+        old.process.wait_for_output("too old to tell models apart")
+        old.process.wait_for(lambda: old.ready(2))
+        assert len(old.workers()) == 2
+
+        streams = begin([Stream(old, prompt_of(100, seed), 1000) for seed in range(4)])
+        worker = streams[0].headers["x-baton-decode"]
+        new.http.post(
+            f"/admin/workers/{worker}/switch", json={"role": "prefill"}
+        ).raise_for_status()
+        for stream in streams:
+            assert_matches(qwen_folder, stream.body["prompt"], stream.result())
+        assert counted(old, 'baton_migrations_total{outcome="ok"}') >= 1
+        assert counted(old, "baton_resumes_total") == counted(old, "baton_lost_workers_total") == 0
+        assert old.complete(prompt_of(300, seed=9)).prefill_id == worker
