@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from baton.protocol.connection import Connection
 from baton.protocol.messages import (
     HEARTBEAT_S,
+    Claim,
     Command,
     Generate,
     Hello,
@@ -159,10 +160,12 @@ class ScriptedWorker:
 class Router(Dispatcher):
     """One model of a router. `models` is set once they all exist."""
 
-    def ask(self, prompt=(1, 2, 3), n=1, salt="", hints=(), **sampling):
+    def ask(self, prompt=(1, 2, 3), n=1, salt="", hints=(), claim=None, record=None, **sampling):
         sampling = Sampling(**{"max_tokens": 100, **sampling})
-        generation = Generation("request", pack(prompt), sampling, n, salt, hints)
-        return asyncio.ensure_future(self.start(generation))
+        generation = Generation(
+            "request", pack(prompt), sampling, n, salt, hints, claim=claim or Claim()
+        )
+        return asyncio.ensure_future(self.start(generation, record=record))
 
     def metric(self, name, **labels):
         return self.models.registry.get_sample_value(f"baton_{name}", labels)

@@ -28,8 +28,7 @@ pytestmark = pytest.mark.anyio
 SYSTEM = list(range(1000, 5000))
 
 
-async def test_a_lone_decode_worker_serves_the_whole_request(caplog):
-    caplog.set_level(logging.INFO)
+async def test_a_lone_decode_worker_serves_the_whole_request():
     async with routing("d") as (router, d):
         asked = router.ask(salt="tenant", hints=(2,), seed=7)
         job = await d.begin(10, cached=2)
@@ -45,8 +44,6 @@ async def test_a_lone_decode_worker_serves_the_whole_request(caplog):
         assert router.metric("cached_tokens_total") == 2
         assert router.metric("ttft_seconds_count") == router.metric("token_gap_seconds_count") == 1
         assert router.metric("fleet_seats", role="decode") == 256
-        assert caplog.records[-1].request == "request"
-        assert "completed: 3 tokens in (2 cached), 3 out" in caplog.records[-1].message
 
 
 async def test_tokens_that_overtake_the_first_one_wait_for_it():

@@ -6,6 +6,7 @@ import pytest
 
 from baton.protocol.messages import (
     Cancel,
+    Claim,
     Failed,
     Generate,
     Logprobs,
@@ -85,9 +86,9 @@ async def test_a_reader_that_lags_gets_deltas_of_a_bounded_length():
 
 async def test_requests_that_are_being_prepared_count_as_waiting():
     async with routing("d", max_queued_requests=4) as (router, _):
-        router.check_room(preparing=3)
+        router.check_room(3, Claim())
         with pytest.raises(GenerationError) as error:
-            router.check_room(preparing=4)
+            router.check_room(4, Claim())
         assert (error.value.status, error.value.retry_after_s) == (429, 1)
 
 

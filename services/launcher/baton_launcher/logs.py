@@ -26,7 +26,7 @@ class _JsonLines(logging.Formatter):
         }
         if request := getattr(record, "request", None):
             line["request"] = request
-        return json.dumps(line)
+        return json.dumps(line | getattr(record, "fields", {}))
 
 
 def log_at_start(lines: list[str]) -> None:

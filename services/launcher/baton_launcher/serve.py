@@ -92,7 +92,7 @@ def _welcome(supervisor: Supervisor, seconds: float) -> str:
     names = [model.names[0] for model in supervisor.settings.models]
     messages = [{"role": "user", "content": "Hello!"}]
     body = {"model": names[0], "messages": messages, "max_tokens": 64}
-    key = ' -H "Authorization: Bearer $BATON_API_KEY"' if api.api_key else ""
+    key = ' -H "Authorization: Bearer $BATON_API_KEY"' if api.api_key or api.keys_file else ""
     return (
         f"\nBaton is serving {', '.join(names)} at {supervisor.url} "
         f"(ready in {seconds:.1f} s). Try:\n\n"

@@ -9,6 +9,7 @@ from baton.protocol.messages import (
     Adopted,
     Cancel,
     Checksummed,
+    Claim,
     Command,
     Drain,
     Failed,
@@ -28,6 +29,7 @@ from baton_router.fleet import Fleet
 from baton_router.generation import Generation, GenerationError, Reply, ShuttingDown
 from baton_router.metrics import Metrics
 from baton_router.options import RouterOptions
+from baton_router.records.record import RequestRecord
 from baton_router.reply import ReplyQueue
 from baton_router.requests import Requests
 from baton_router.sequence import RemoteWorker, RoutedSequence
@@ -59,14 +61,14 @@ class Dispatcher:
             view.available and view.info.role == "decode" for view in self.fleet.workers.values()
         )
 
-    def check_room(self, preparing: int) -> None:
-        self.requests.check_room(preparing)
+    def check_room(self, preparing: int, claim: Claim) -> None:
+        self.requests.check_room(preparing, claim)
 
     def count_ignored_field(self) -> None:
         self.metrics.ignored_fields.inc()
 
-    async def start(self, *generations: Generation) -> Reply:
-        reply = self.requests.admit(*generations)
+    async def start(self, *generations: Generation, record: RequestRecord | None = None) -> Reply:
+        reply = self.requests.admit(generations, record or RequestRecord())
         try:
             await reply.first_token()
         except BaseException:
@@ -176,6 +178,8 @@ class Dispatcher:
             sequence.scores_prompt = False
             self.fleet.promised.remove(owner.view.id, sequence.number)
             if not sequence.target:
+                if sequence.record.awaits_handoff:  # which failed, and this attempt needs none
+                    sequence.note_handoff(now)
                 self.requests.dequeue(sequence)
         if goes_on := sequence.ends_early and due[-1].finish == "length":
             due[-1].finish = None
@@ -215,6 +219,8 @@ class Dispatcher:
                 reply.prompt_logprobs[sequence.prompt] = notice.logprobs
             case Adopted() if worker is sequence.target:
                 self.metrics.count_move(sequence, now)
+                if not sequence.migrating:
+                    sequence.note_handoff(now)
                 self.requests.dequeue(sequence)
                 sequence.adopt(notice.position)
                 if sequence.owner and sequence.owner.lost:
@@ -257,6 +263,7 @@ class Dispatcher:
     def _resume(self, sequence: RoutedSequence, cause: str, reason: str) -> None:
         sequence.log(f"resumes at token {sequence.position}: {reason}")
         self.metrics.resumes.labels(cause).inc()
+        sequence.record.resumes += 1
         self.requests.restart(sequence)
 
     def _cut_off(self, sequence: RoutedSequence) -> None:

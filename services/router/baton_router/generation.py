@@ -1,11 +1,12 @@
 """Where the HTTP API meets the fleet: tokens in, tokens out. Neither side knows the other."""
 
 from collections.abc import AsyncIterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from baton.protocol.images import Image
-from baton.protocol.messages import Finish, Logprobs, Sampling
+from baton.protocol.messages import Claim, Finish, Logprobs, Sampling
+from baton_router.records.record import RequestRecord
 
 
 @dataclass(slots=True)
@@ -39,6 +40,7 @@ class Generation:
     hints: tuple[int, ...] = ()  # positions where the chat template will branch
     images: tuple[Image, ...] = ()
     progress: Progress | None = None  # for one choice that was admitted earlier: it is never shed
+    claim: Claim = field(default_factory=Claim)
 
 
 class GenerationError(Exception):
@@ -89,14 +91,15 @@ class Backend(Protocol):
     def max_model_len(self) -> int | None:
         """The longest sequence that the workers take, or None before any is known."""
 
-    def check_room(self, preparing: int) -> None:
+    def check_room(self, preparing: int, claim: Claim) -> None:
         """Raise GenerationError if a request would be refused, behind `preparing` others."""
 
     def count_ignored_field(self) -> None:
         """For the metrics. Safe on any thread."""
 
-    async def start(self, *generations: Generation) -> Reply:
+    async def start(self, *generations: Generation, record: RequestRecord) -> Reply:
         """Wait for the first token, or raise GenerationError. Cancelling it frees everything.
 
         The generations are one request's. They differ only in prompt, `max_tokens` and seed.
+        What becomes of them on the workers goes into `record`.
         """

@@ -20,6 +20,7 @@ from baton.loading.identity import identify
 from baton.loading.source import resolve
 from baton.protocol.listener import listen
 from baton_router import admin
+from baton_router.api.accounts import Accounts
 from baton_router.api.app import create_app
 from baton_router.api.catalog import Catalog
 from baton_router.api.served import Served
@@ -70,7 +71,10 @@ def assemble(settings: Sequence[ModelSettings], models: Models) -> FastAPI:
         source = resolve(each.model, weights=False)
         dispatcher.fleet.identity = identify(source)
         served.append(Served(source, replace(each.api, served_model_name=each.names), dispatcher))
-    app = create_app(Catalog(served), open_store(models.options))
+    catalog = Catalog(served)
+    accounts = Accounts(catalog, models.options.redis)
+    models.registry.register(accounts.usage)
+    app = create_app(catalog, open_store(models.options), accounts)
     app.include_router(admin.routes(models))
     return app
 

@@ -25,7 +25,7 @@ class ReplyQueue:
         sequences: list[RoutedSequence],
         end: Callable[[RoutedSequence], None],
         resume: Callable[[RoutedSequence], None],
-        closed: Callable[["ReplyQueue", str], None],
+        closed: Callable[[str], None],
     ) -> None:
         self.decode_id = ""
         self.prefill_id: str | None = None
@@ -42,7 +42,7 @@ class ReplyQueue:
         self._running = {sequence.index: sequence for sequence in sequences}
         self._paused: list[RoutedSequence] = []
         self._end, self._resume = end, resume
-        self._closed: Callable[[ReplyQueue, str], None] | None = closed
+        self._closed: Callable[[str], None] | None = closed
         self._inherited = deque(progress.deltas)
         self._deltas: deque[Delta] = deque()
         self._unread = 0
@@ -55,14 +55,24 @@ class ReplyQueue:
 
     def begin(self, sequence: RoutedSequence, cached_tokens: int) -> bool:
         """A prefill has begun. Says whether it is the one that counts for its prompt."""
+        record = sequence.record
+        if sequence is self._first:
+            record.started_at = record.started_at or sequence.started_at
         if sequence.choice or sequence.inherited or sequence.prompt in self._begun:
             return False
         self._begun.add(sequence.prompt)
         self.cached_tokens += cached_tokens
+        record.cached_tokens += cached_tokens
         return True
 
     def put(self, sequence: RoutedSequence, output: Output) -> None:
         delta = Delta(sequence.index, output.tokens, output.logprobs, output.finish)
+        if sequence is self._first and not (record := sequence.record).first_token_at:
+            record.first_token_at = sequence.last_token_at
+            record.started_at = record.started_at or record.first_token_at
+            record.awaits_handoff = bool(sequence.target) and not (
+                output.finish or record.handed_off_at
+            )
         if output.finish:
             del self._running[sequence.index]
         if sequence.choice and sequence.prompt in self._early:
@@ -119,9 +129,9 @@ class ReplyQueue:
         if closed := self._closed:
             self._closed = None
             if self._error:
-                closed(self, ERROR_OUTCOMES.get(self._error.status, "failed"))
+                closed(ERROR_OUTCOMES.get(self._error.status, "failed"))
             else:
-                closed(self, "cancelled" if self._running else "completed")
+                closed("cancelled" if self._running else "completed")
             self._end_all()
             self._deltas.clear()
             self._error = None  # its traceback refers back to this queue

@@ -7,18 +7,21 @@ import asyncio
 import logging
 import math
 import secrets
+from collections.abc import Sequence
 from functools import partial
-from itertools import count
+from itertools import chain, count, repeat
 from time import monotonic
 
-from baton.protocol.messages import Generate
+from baton.protocol.messages import Claim, Generate
 from baton.protocol.tokens import cut
+from baton_router.admission import has_room
 from baton_router.fleet import Fleet
 from baton_router.generation import Generation, GenerationError
 from baton_router.metrics import Metrics
 from baton_router.options import RouterOptions
 from baton_router.placement import Demand, Placement, Placer
 from baton_router.pushes import Pushes
+from baton_router.records.record import Placed, Reason, RequestRecord
 from baton_router.reply import ReplyQueue
 from baton_router.sequence import RemoteWorker, RoutedSequence
 
@@ -49,24 +52,29 @@ class Requests:
         self._numbers = count(1)
         self._due: set[ReplyQueue] = set()  # whose next choices are about to be placed
 
-    def check_room(self, preparing: int = 0) -> None:
-        if (waiting := len(self.queued) + preparing) >= self._options.max_queued_requests:
+    def check_room(self, preparing: int, claim: Claim) -> None:
+        limit, waiting = self._options.max_queued_requests, len(self.queued) + preparing
+        if waiting < limit:
+            return
+        # Whose the preparing ones are is not known, unless everyone is one tenant.
+        own = repeat(claim, 0 if claim.tenant else preparing)
+        if not has_room(claim, chain((each.generation.claim for each in self.queued), own), limit):
             self._metrics.count_request("shed")
             waited_s = monotonic() - next(iter(self.queued)).queued_at if self.queued else 0
             message = f"The server is overloaded: {waiting} requests are waiting."
             raise GenerationError(429, message, min(max(math.ceil(waited_s), 1), MAX_RETRY_AFTER_S))
 
-    def admit(self, *generations: Generation) -> ReplyQueue:
+    def admit(self, generations: Sequence[Generation], record: RequestRecord) -> ReplyQueue:
         """A request is admitted whole or not at all, however many choices it has."""
         if generations[0].progress is None:
-            self.check_room()
+            self.check_room(0, generations[0].claim)
         choices = [generation for generation in generations for _ in range(generation.n)]
         group = secrets.token_hex(8) if len(choices) > 1 else ""
         sequences = [
-            RoutedSequence(self.router, next(self._numbers), generation, index, group)
+            RoutedSequence(self.router, next(self._numbers), generation, index, group, record)
             for index, generation in enumerate(choices)
         ]
-        reply = ReplyQueue(sequences, self.end, self.restart, partial(self._closed, sequences))
+        reply = ReplyQueue(sequences, self.end, self.restart, self._metrics.count_request)
         for sequence in sequences:
             self.live[sequence.id] = (sequence, reply)
             if sequence.inherited:
@@ -181,6 +189,7 @@ class Requests:
         )
         self._metrics.placements.labels("handoff" if target else "local").inc()
         if first.index == 0 and len(first.generated) == first.inherited:
+            first.record.placed = self._explain(placement)
             reply = self.live[first.id][1]
             reply.decode_id, reply.prefill_id = (
                 placement.decode.id,
@@ -202,6 +211,7 @@ class Requests:
         prefix = cut(demand.tokens, 0, placement.depth)
         if placement.push_from:
             donor = self._workers[placement.push_from.id]
+            first.record.workers[donor.view.id] = None
             self.pushes.start(donor, owner, prefix, demand.salt, placement.push_s)
         send = partial(_send, owner, commands)
         if first.excused:
@@ -211,17 +221,21 @@ class Requests:
         else:
             send()
 
-    def _closed(self, sequences: list[RoutedSequence], reply: ReplyQueue, outcome: str) -> None:
-        self._metrics.count_request(outcome)
-        first = sequences[0]
-        prompt_tokens = sum(sequence.prompt_len for sequence in sequences if sequence.choice == 0)
-        line = f"{outcome}: {prompt_tokens} tokens in ({reply.cached_tokens} cached)"
-        if first.generated:
-            generated = sum(len(sequence.generated) for sequence in sequences)
-            ttft_ms = max(first.first_token_at - first.queued_at, 0) * 1e3
-            workers = " and ".join(filter(None, (reply.prefill_id, reply.decode_id)))
-            line += f", {generated} out, the first after {ttft_ms:.0f} ms, on {workers}"
-        first.log(line)
+    def _explain(self, placement: Placement) -> Placed:
+        """Call it before the workers' loads count the request."""
+        reason: Reason = "least_load"
+        if self._options.routing_policy == "round-robin":
+            reason = "rotation"
+        elif placement.push_from:
+            reason = "pushed_prefix"
+        elif placement.depth:
+            reason = "prefix_in_progress" if placement.follows else "cached_prefix"
+        elif sum(view.available for view in self._fleet.workers.values()) == 1:
+            reason = "only_choice"
+        prefill, decode = placement.prefill, placement.decode
+        return Placed(
+            reason, prefill.id, decode.id, placement.depth, prefill.queued_tokens, decode.sequences
+        )
 
     def _give_up(self, sequence: RoutedSequence) -> None:
         kind = " with the weights that this reply began on" if sequence.fingerprint else ""

@@ -19,6 +19,7 @@ from baton.protocol.tokens import count
 from baton_router import features
 from baton_router.fleet import Fingerprint, WorkerView
 from baton_router.generation import Generation, Progress
+from baton_router.records.record import RequestRecord
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +38,13 @@ class RemoteWorker:
 
 class RoutedSequence:
     def __init__(
-        self, router: str, number: int, generation: Generation, index: int, group: str
+        self,
+        router: str,
+        number: int,
+        generation: Generation,
+        index: int,
+        group: str,
+        record: RequestRecord,
     ) -> None:
         self.number = number
         # It starts with the client's id so that one search finds the request in every log.
@@ -46,6 +53,7 @@ class RoutedSequence:
         self.index = index  # among the choices of all the request's prompts
         self.prompt, self.choice = divmod(index, generation.n)
         self.group = group
+        self.record = record  # of its request
         progress = generation.progress or Progress()
         self.generated = array("i", (token for delta in progress.deltas for token in delta.tokens))
         self.inherited = len(self.generated)  # from another router
@@ -108,10 +116,12 @@ class RoutedSequence:
             hints=tuple(sorted(hints - {0})),
             images=generation.images,
             group=self.group,
+            claim=generation.claim,
         )
 
     def assign(self, owner: RemoteWorker, target: RemoteWorker | None, prefill_tokens: int) -> None:
         self.owner = owner
+        self.record.workers[owner.view.id] = None
         owner.sequences[self] = None
         owner.view.add_pending(self.number, prefill=prefill_tokens, tokens=self.position)
         if target:
@@ -133,6 +143,12 @@ class RoutedSequence:
         self.target.view.release(self.number)
         self.adopted_at = position
         self._finish_move()
+
+    def note_handoff(self, now: float) -> None:
+        """It has reached the worker that decodes it."""
+        record = self.record
+        if self.index == 0 and (record.awaits_handoff or not record.first_token_at):
+            record.handed_off_at, record.awaits_handoff = record.handed_off_at or now, False
 
     def is_held_by(self, worker: RemoteWorker, attempt: int) -> bool:
         return attempt == self.attempt and (worker is self.owner or worker is self.target)
@@ -181,6 +197,7 @@ class RoutedSequence:
 
     def _aim_at(self, target: RemoteWorker) -> None:
         self.target = target
+        self.record.workers[target.view.id] = None
         target.sequences[self] = None
         target.view.add_pending(self.number, prefill=0, tokens=self.position)
 

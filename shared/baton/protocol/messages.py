@@ -53,6 +53,14 @@ class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
 FEATURES = ("allowed_token_ids", "bad_words", "thinking_budget")
 
 
+class Claim(Struct, frozen=True, omit_defaults=True):
+    """What a request is owed when it competes. It changes no reply, so older workers ignore it."""
+
+    tenant: str = ""  # empty on a server without tenants
+    weight: float = 1.0
+    priority: int = 0  # lower is sooner
+
+
 class Job(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """One sequence to generate. A resumed one has more `tokens` than `prompt_len`."""
 
@@ -67,6 +75,7 @@ class Job(Struct, frozen=True, kw_only=True, omit_defaults=True):
     # The same for all choices of a request that has several. They have the same images and rules
     # for their logits, and take turns with other requests.
     group: str = ""
+    claim: Claim = Claim()
     omits: Literal["nothing", "shared", "shared and prompt"] = "nothing"  # see `sharing`
 
 

@@ -5,6 +5,7 @@ import contextlib
 import math
 import socket
 import threading
+import time
 
 import anthropic
 import httpx
@@ -15,6 +16,7 @@ from baton.loading.source import resolve
 from baton.options import ModelOptions
 from baton.protocol.messages import Logprobs
 from baton.protocol.tokens import unpack
+from baton_router.api.accounts import Accounts
 from baton_router.api.app import create_app
 from baton_router.api.catalog import Catalog
 from baton_router.api.options import ApiOptions
@@ -101,32 +103,40 @@ class ScriptedBackend:
     def prompt(self):
         return self.tokenizer.decode(unpack(self.generation.prompt).tolist())
 
-    def check_room(self, preparing):
+    def check_room(self, preparing, claim):
         if self.no_room:
             raise self.no_room
 
     def count_ignored_field(self):
         self.ignored_fields += 1
 
-    async def start(self, *generations):
+    async def start(self, *generations, record):
         self.waiting += 1
         try:
             if self.before_start:
                 await self.before_start(generations[0])
         finally:
             self.waiting -= 1
+        record.started_at = record.first_token_at = time.monotonic()
+        record.cached_tokens = ScriptedReply.cached_tokens
         self.replies.append(ScriptedReply(generations, self))
         return self.replies[-1]
 
 
 class Api:
-    def __init__(self, url, backend):
-        self.url, self.backend = url, backend
+    def __init__(self, url, backend, accounts=None):
+        self.url, self.backend, self.accounts = url, backend, accounts
         self.http = httpx.Client(base_url=url, trust_env=False, timeout=60)
         self.openai = openai_client(url)
         # The SDK's type for a chunk of this route allows no null finish_reason.
         self.completions = openai_client(url, strict=False).completions
         self.anthropic = anthropic_client(url)
+
+    def metric(self, name, **labels):
+        """The sum of the series with these labels, of those that come from requests' records."""
+        samples = (each for family in self.accounts.usage.collect() for each in family.samples)
+        named = (each for each in samples if each.name == f"baton_{name}")
+        return sum(each.value for each in named if labels.items() <= each.labels.items())
 
 
 def openai_client(url, key="none", strict=True):
@@ -143,12 +153,13 @@ def anthropic_client(url, key="none"):
 
 
 @contextlib.contextmanager
-def scripted_api(folder, extend=None, store=_OWN_STORE, **options):
+def scripted_api(folder, extend=None, store=_OWN_STORE, redis=None, **options):
     store = MemoryStore(2**26, 600) if store is _OWN_STORE else store
     backend = ScriptedBackend(Tokenizer(folder))
     source = resolve(ModelOptions(model=str(folder)), weights=False)
     options = ApiOptions(served_model_name=("m", "org/alias"), **options)
-    app = create_app(Catalog([Served(source, options, backend)]), store)
+    catalog = Catalog([Served(source, options, backend)])
+    app = create_app(catalog, store, accounts := Accounts(catalog, redis))
     if extend:
         extend(app)
     config = uvicorn.Config(app, log_config=None, proxy_headers=False, timeout_graceful_shutdown=1)
@@ -158,7 +169,7 @@ def scripted_api(folder, extend=None, store=_OWN_STORE, **options):
         thread.start()
         try:
             wait_until(lambda: server.started)
-            yield Api(f"http://127.0.0.1:{listener.getsockname()[1]}", backend)
+            yield Api(f"http://127.0.0.1:{listener.getsockname()[1]}", backend, accounts)
         finally:
             server.should_exit = True
             thread.join()

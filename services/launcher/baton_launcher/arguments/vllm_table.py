@@ -53,7 +53,7 @@ IGNORED = {
     "--enable-request-id-headers": "It is always on",
     "--pipeline-parallel-size=1 --decode-context-parallel-size=1 "
     "--prefill-context-parallel-size=1 --nnodes=1 --node-rank=0 --cpu-offload-gb=0 "
-    "--scheduling-policy=fcfs --logprobs-mode=raw_logprobs --response-role=assistant "
+    "--scheduling-policy=fcfs|priority --logprobs-mode=raw_logprobs --response-role=assistant "
     "--runner=auto|generate --task=auto|generate --convert=auto|none "
     "--tokenizer-mode=auto|hf|slow --config-format=auto|hf": "It is what Baton does anyway",
     "--max-model-len=auto|-1": "The default is the model's limit, or what fits in memory",
@@ -108,6 +108,7 @@ IGNORED = {
     "--disable-uvicorn-access-log --disable-access-log-for-endpoints --aggregate-engine-logging": (
         "Logs are set with `--log-level` and `--log-format`"
     ),
+    "--collect-detailed-traces": "`--otlp-traces-endpoint` gives a span for each phase",
     "--kv-cache-metrics* --cudagraph-metrics --enable-mfu-metrics --enable-server-load-tracking "
     "--show-hidden-metrics-for-version": "Baton has its own metrics, which are always on",
     "--disable-fastapi-docs --enable-offline-docs": (
@@ -151,7 +152,6 @@ REFUSED = {
     "--enable-force-include-usage": "Set `stream_options.include_usage` in the request",
     "--exclude-tools-when-tool-choice-none": "Leave `tools` out of such a request",
     "--response-role --trust-request-chat-template": "Use `--chat-template`",
-    "--scheduling-policy": "Requests have no priority. Remove it",
     "--allowed-local-media-path": "Send images as `data:` URLs, or use `--allowed-media-domains`",
     "--ssl-* --enable-ssl-refresh --root-path --uds --middleware --allow-credentials "
     "--allowed-methods --allowed-headers": "Leave that to a proxy or an ingress in front of Baton",
@@ -159,9 +159,6 @@ REFUSED = {
     "--tool-server": "Baton loads no plugins. Remove it",
     "--enable-sleep-mode --sleep-* --weight-transfer-config": (
         "A worker keeps its weights until it stops. Start new workers for new weights"
-    ),
-    "--otlp-traces-endpoint --collect-detailed-traces": (
-        "Baton sends no traces. `--log-format json` logs each request"
     ),
 }
 

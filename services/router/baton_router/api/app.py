@@ -1,7 +1,8 @@
 """The HTTP application: its routes, their guard, and their OpenAPI document."""
 
 import re
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
 from functools import partial
 from http import HTTPStatus
 from typing import Any, NamedTuple
@@ -13,20 +14,21 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.routing import Route
 
-from baton.errors import SetupError
 from baton_router.api import status
+from baton_router.api.accounts import Accounts
 from baton_router.api.body import Body
 from baton_router.api.catalog import Catalog
 from baton_router.api.chat import chat
 from baton_router.api.chat_request import ChatRequest
 from baton_router.api.completions import CompletionRequest, complete
 from baton_router.api.errors import ApiError
-from baton_router.api.exchange import Endpoint, Exchange, Room, encode
+from baton_router.api.exchange import RECORD, Endpoint, Exchange, Handler, Room, encode
 from baton_router.api.guard import Guard
 from baton_router.api.messages import count_tokens, create_message
 from baton_router.api.messages_request import CountTokensRequest, MessagesRequest
 from baton_router.api.missing import why_missing
 from baton_router.api.pacing import Pacing
+from baton_router.api.recording import Recording
 from baton_router.api.responses_request import ResponsesRequest
 from baton_router.api.served import Served
 from baton_router.api.stored.routes import Responses
@@ -86,6 +88,8 @@ _RESPONSE_ROUTES = [
     _Route(f"{_RESPONSE}/input_items", Responses.list_input_items, None, "List a response's input"),
 ]
 
+_GENERATING = CompletionRequest, ChatRequest, MessagesRequest, ResponsesRequest
+
 
 class _App(FastAPI):
     def openapi(self) -> dict[str, Any]:
@@ -110,24 +114,36 @@ class _App(FastAPI):
             document["paths"].setdefault(path, {})[route.method.lower()] = operation
         return document
 
+    def paths(self) -> list[str]:
+        """With those of routers that were included later."""
+        own = [route.path for route in self.routes if isinstance(route, Route)]
+        return [*own, *super().openapi()["paths"]]
 
-def create_app(catalog: Catalog, store: Store | None = None) -> FastAPI:
-    options = catalog.options
-    if "" in options.api_key or options.admin_key == "":
-        raise SetupError(
-            "A key is empty: give --api-key and --admin-key a value, or leave them out."
-        )
+
+def create_app(
+    catalog: Catalog, store: Store | None = None, accounts: Accounts | None = None
+) -> FastAPI:
+    options, accounts = catalog.options, accounts or Accounts(catalog)
     room = Room(options.max_held_bytes)
-    responses = Responses(catalog, store, room)
+    responses = Responses(catalog, store, room, accounts)
+
+    @asynccontextmanager
+    async def lifespan(app: FastAPI) -> AsyncIterator[None]:
+        async with accounts.running(), responses.lifespan(app):
+            yield
+
     # The pages that display the document would load scripts from elsewhere.
-    app = _App(title="Baton", docs_url=None, redoc_url=None, lifespan=responses.lifespan)
+    app = _App(title="Baton", docs_url=None, redoc_url=None, lifespan=lifespan)
     for context, routes in (catalog, _ROUTES), (responses, _RESPONSE_ROUTES):
         for route in routes:
-            endpoint = Endpoint(partial(route.handler, context), options, room)
+            handler: Handler = partial(route.handler, context)
+            if route.body in _GENERATING:
+                handler = accounts.limited(handler)
+            endpoint = Endpoint(handler, options, room)
             app.routes.append(Route(route.path, endpoint, methods=[route.method]))
     app.add_exception_handler(HTTPException, _refuse)
     app.add_exception_handler(RequestValidationError, _refuse)
-    app.add_middleware(Guard, options=options)
+    app.add_middleware(Guard, options=options, directory=accounts.directory)
     if options.allowed_origins:
         app.add_middleware(
             CORSMiddleware,
@@ -137,6 +153,7 @@ def create_app(catalog: Catalog, store: Store | None = None) -> FastAPI:
             expose_headers=["*"],
         )
     app.add_middleware(Pacing)
+    app.add_middleware(Recording, recorder=accounts.recorder, routes=app.paths)
     return app
 
 
@@ -152,5 +169,6 @@ async def _refuse(request: Request, cause: Exception) -> Response:
         assert isinstance(cause, RequestValidationError)
         first = cause.errors()[0]
         error = ApiError(str(first["loc"][-1]), first["msg"])
+    request.scope[RECORD].error = error.summary()
     body = encode(error.shaped_for(request.scope["path"]))
     return Response(body, error.status, headers, "application/json")

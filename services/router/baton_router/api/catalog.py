@@ -25,18 +25,20 @@ class Catalog:
         """One model without workers must not take the router away from the others."""
         return any(served.backend.ready for served in self.models)
 
-    def named(self, name: str) -> Served:
+    def named(self, name: str, exchange: Exchange) -> Served:
         for served in self.models:
             if name in served.names:
+                served.check_allowed(name, exchange)
                 return served
-        raise not_served(name, [served.name for served in self.models])
+        raise not_served(name, self.models, exchange)
 
     def choose(self, exchange: Exchange) -> Served:
         """By the body's `model`, or else the first. The rest of the body is skipped, not built."""
         if len(self.models) == 1:
+            exchange.record.model = self.models[0].name
             return self.models[0]
         try:
             name = _peek(exchange.body).model
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
             name = None  # any model can say what is wrong with the body
-        return self.named(name) if name else self.models[0]
+        return self.named(name, exchange) if name else self.models[0]

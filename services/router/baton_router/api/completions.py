@@ -18,7 +18,7 @@ from baton_router.api.exchange import Exchange
 from baton_router.api.formats import check_schema
 from baton_router.api.grammars import GrammarSpec, enforce
 from baton_router.api.joined import Joined
-from baton_router.api.run import ChoiceOutput, PreparedRequest, running
+from baton_router.api.run import ChoiceOutput, PreparedRequest, running, tenancy
 from baton_router.api.sampling import (
     check_min_tokens,
     check_tokens,
@@ -58,7 +58,7 @@ class CompletionRequest(ChoicesBody, kw_only=True):
 
 
 async def complete(served: Served, exchange: Exchange) -> None:
-    served.check_room()
+    served.check_room(exchange)
     work = partial(_prepare, served, exchange)
     body, prepared, grammars = (
         work() if _is_quick(exchange.body) else await served.prepare(exchange, work)
@@ -133,6 +133,7 @@ def _prepare(
     shared = sampling(
         body, served.source, served.tokenizer, body.min_tokens, bool(content), body.logprobs, scored
     )
+    salt, claim = tenancy(body, exchange)
     generations = []
     for prompt in prompts:
         tokens = _tokens(prompt, body, served)
@@ -146,7 +147,7 @@ def _prepare(
         if 0 <= (most := body.thinking_token_budget) < max_tokens:
             budget = thinking_budget(most, unpack(tokens), True, served.tokenizer)
             own = replace(own, thinking_budget=budget)
-        generations.append(Generation(exchange.id, tokens, own, body.n, body.cache_salt))
+        generations.append(Generation(exchange.id, tokens, own, body.n, salt, claim=claim))
     if body.repeats_prompt and (body.n > 1 or scored is not None):
         param = "echo" if body.echo else "return_token_ids" if scored is None else "prompt_logprobs"
         echoed = body.n * sum(count(each.prompt) for each in generations)

@@ -1,6 +1,7 @@
 """A refusal, and its shape in OpenAI's and in Anthropic's API."""
 
 import logging
+import re
 import traceback
 from typing import Any
 
@@ -10,6 +11,7 @@ from baton_router.stores.store import StoreUnavailable
 
 log = logging.getLogger(__name__)
 
+_FIELD = re.compile(r"[a-z_]{1,32}")
 _TYPES = {
     401: "authentication_error",
     403: "permission_error",
@@ -47,6 +49,13 @@ class ApiError(Exception):
 
     def shaped_for(self, path: str) -> dict[str, Any]:
         return self.anthropic() if path.startswith("/v1/messages") else self.openai()
+
+    def summary(self) -> str:
+        """For a record. The message of a bad request may quote it, so only its kind is given."""
+        if self.status not in (400, 404):
+            return str(self)
+        field = _FIELD.match(self.param or "")
+        return (self.code or self._type("")) + (f" in {field[0]}" if field else "")
 
     def _type(self, on_server: str) -> str:
         return on_server if self.status >= 500 else _TYPES.get(self.status, "invalid_request_error")

@@ -4,8 +4,6 @@ A handler is cancelled when its client leaves or stalls, which is what frees the
 """
 
 import asyncio
-import re
-import secrets
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from time import monotonic
@@ -16,8 +14,12 @@ from starlette.types import Receive, Scope, Send
 
 from baton_router.api.errors import ApiError, explain, overloaded
 from baton_router.api.options import ApiOptions
+from baton_router.api.tickets import Ticket
+from baton_router.records.record import RequestRecord
+from baton_router.tenants.account import Account
+from baton_router.tenants.directory import everyone
 
-_REQUEST_ID = re.compile(rb"[\w.:=+/-]{1,128}")
+RECORD, ACCOUNT = "baton.record", "baton.account"  # in a request's scope
 _WRITE_BYTES = 2**18
 # What a request holds up to here is bounded by the number of requests, and is never refused.
 _UNCOUNTED_BYTES = 2**20
@@ -49,9 +51,11 @@ class Exchange:
         self.scope = scope
         self._receive = receive
         self._send = send
-        given = self._header(b"x-request-id")
-        self.id = given.decode() if _REQUEST_ID.fullmatch(given) else secrets.token_hex(16)
-        self.headers = {"x-request-id": self.id}
+        self.record: RequestRecord = scope[RECORD]
+        self.account: Account = scope.get(ACCOUNT) or everyone()  # for a route that takes no key
+        self.ticket: Ticket | None = None  # on a route that generates
+        self.id = self.record.id
+        self.headers: dict[str, str] = {}
         self.body = b""
         self._room = room or Room(0)
         self._size = 0
@@ -77,6 +81,7 @@ class Exchange:
         await self.write_pieces(pieces, last=True)
 
     async def refuse(self, error: ApiError) -> None:
+        self.record.status, self.record.error = error.status, error.summary()
         if self._failure_event:
             await self.write(self._failure_event(error), last=True)
         else:
@@ -94,7 +99,9 @@ class Exchange:
         await self._start(200)
 
     async def write(self, data: bytes, last: bool = False) -> None:
-        self._waiting_since = monotonic()
+        self._waiting_since = now = monotonic()
+        if last and self._failure_event and self._header(b"x-baton-timing"):
+            data = b": server-timing %b\n\n%b" % (self.record.server_timing(now).encode(), data)
         await self._send({"type": "http.response.body", "body": data, "more_body": not last})
         self._waiting_since = None
 
@@ -179,6 +186,8 @@ class Exchange:
             raise overloaded(f"The server is overloaded: {problem}.")
 
     async def _start(self, status: int) -> None:
+        if self.record.admitted_at:
+            self.headers["server-timing"] = self.record.server_timing(monotonic())
         headers = [(name.encode(), value.encode()) for name, value in self.headers.items()]
         await self._send({"type": "http.response.start", "status": status, "headers": headers})
 

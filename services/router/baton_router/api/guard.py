@@ -1,14 +1,15 @@
 """Decides who may call which route. A route is guarded unless it is listed here as open."""
 
-import hashlib
 import hmac
 import ipaddress
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from baton_router.api.errors import ApiError
-from baton_router.api.exchange import Exchange
+from baton_router.api.exchange import ACCOUNT, RECORD, Exchange
 from baton_router.api.options import ApiOptions
+from baton_router.tenants.directory import Directory
+from baton_router.tenants.keys_file import DEFAULT, digest
 
 OPEN_PATHS = frozenset({"/health", "/ready", "/metrics"})
 
@@ -18,10 +19,10 @@ _CALLER = "baton.caller"
 
 
 class Guard:
-    def __init__(self, app: ASGIApp, options: ApiOptions) -> None:
+    def __init__(self, app: ASGIApp, options: ApiOptions, directory: Directory) -> None:
         self._app = app
-        self._api_keys = [_digest(key.encode()) for key in options.api_key]
-        self._admin_keys = [_digest(options.admin_key.encode())] if options.admin_key else []
+        self._directory = directory
+        self._admin_key = digest(options.admin_key.encode()) if options.admin_key else None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "http" and (error := self._objection(scope)):
@@ -34,35 +35,40 @@ class Guard:
         if path in OPEN_PATHS:
             return None
         if path.startswith("/admin"):
-            if self._admin_keys:
-                return None if _shows(scope, self._admin_keys) else _unauthorized("admin key")
+            if key := self._admin_key:
+                is_admin = any(hmac.compare_digest(shown, key) for shown in _shown(scope))
+                return None if is_admin else _unauthorized("admin key")
             if not _is_local(scope):
                 problem = "Admin routes answer only this machine: set --admin-key to allow others."
                 return ApiError(None, problem, 403)
-        scope[_CALLER] = _shows(scope, self._api_keys)
-        return _unauthorized("API key") if self._api_keys and not scope[_CALLER] else None
+        directory = self._directory
+        if directory.needs_key:
+            found = ((key, directory.find(key)) for key in _shown(scope))
+            key, account = next((each for each in found if each[1]), (b"", None))
+        else:
+            key, account = b"", directory.accounts[DEFAULT]
+        if account is None:
+            return _unauthorized("API key")
+        name = scope[RECORD].tenant = account.tenant.name
+        scope[ACCOUNT] = account
+        scope[_CALLER] = key if name == DEFAULT else digest(f"\0{name}".encode())
+        return None
 
 
 def caller(scope: Scope) -> bytes:
-    """The digest of the API key that let a request in. Empty on a server without keys."""
+    """Whose stored responses a request may see: its tenant's, or with --api-key its key's own."""
     return bytes(scope[_CALLER])
 
 
-def _digest(key: bytes) -> bytes:
-    """Digests have one length, so comparing them tells nothing of a key's length either."""
-    return hashlib.sha256(key).digest()
-
-
-def _shows(scope: Scope, keys: list[bytes]) -> bytes:
-    """The first of the keys that it shows, if any."""
+def _shown(scope: Scope) -> list[bytes]:
+    """The keys' digests, which have one length, so comparing them tells nothing of a key's."""
     shown = []
     for name, value in scope["headers"]:
         if name == b"x-api-key":
-            shown.append(_digest(value))
+            shown.append(digest(value))
         elif name == b"authorization" and value[:7].lower() == b"bearer ":
-            shown.append(_digest(value[7:].strip()))
-    matches = [key for given in shown for key in keys if hmac.compare_digest(given, key)]
-    return matches[0] if matches else b""
+            shown.append(digest(value[7:].strip()))
+    return shown
 
 
 def _is_local(scope: Scope) -> bool:

@@ -15,6 +15,10 @@ class ApiOptions(Struct, frozen=True, kw_only=True):
     api_key: Annotated[
         tuple[str, ...], Meta(description="Keys that clients must show. Default: none is needed.")
     ] = ()
+    keys_file: Annotated[
+        str | None,
+        Meta(description="A YAML file of tenants with their keys and limits. Changes apply live."),
+    ] = None
     admin_key: Annotated[
         str | None,
         Meta(description="The key for /admin. Default: only this machine may call those routes."),
@@ -22,6 +26,9 @@ class ApiOptions(Struct, frozen=True, kw_only=True):
     allowed_origins: Annotated[
         tuple[str, ...], Meta(description="Web origins whose pages may call the API, or `*`.")
     ] = ()
+    otlp_traces_endpoint: Annotated[
+        str | None, Meta(description="An OpenTelemetry collector's URL, for requests' spans.")
+    ] = None
     chat_template: Annotated[
         str | None, Meta(description="A Jinja file, or the template itself. Default: the model's.")
     ] = None

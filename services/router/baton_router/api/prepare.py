@@ -18,7 +18,7 @@ from baton_router.api.grammars import GrammarSpec, enforce
 from baton_router.api.images import Downloads, prepare_with_images
 from baton_router.api.options import ApiOptions
 from baton_router.api.rendering import render, without_oldest
-from baton_router.api.run import PreparedRequest
+from baton_router.api.run import PreparedRequest, tenancy
 from baton_router.api.sampling import SamplingBody, sampling
 from baton_router.api.served import Served
 from baton_router.api.thinking import can_limit, cannot_limit, thinking_budget
@@ -87,7 +87,7 @@ async def prepare_chat(
         body = read()
         return body, *_prepare(body.to_spec(served.options), served, downloads, exchange)
 
-    served.check_room()
+    served.check_room(exchange)
     body, prepared, grammars = await prepare_with_images(work, served, exchange)
     return body, await enforce(prepared, grammars, served, exchange)
 
@@ -134,9 +134,10 @@ def _prepare(
     chosen = sampling(body, served.source, served.tokenizer, max_tokens, enforced, *scores)
     if (budget := _budget(spec, prompt, served, exchange)) and budget.tokens < max_tokens:
         chosen = replace(chosen, thinking_budget=budget)
+    salt, claim = tenancy(body, exchange)
     tokens = pack(prompt.tokens)
     generation = Generation(
-        exchange.id, tokens, chosen, spec.n, body.cache_salt, prompt.hints, prompt.images
+        exchange.id, tokens, chosen, spec.n, salt, prompt.hints, prompt.images, claim=claim
     )
     plain = syntax.reasoning == "closed" and not functions
     parsed = None if plain else syntax

@@ -5,16 +5,18 @@ from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing, asynccontextmanager, closing
 from dataclasses import dataclass
 from functools import partial
+from time import monotonic
 from typing import Literal
 
 from baton.protocol import tokens as packed
-from baton.protocol.messages import Logprobs
+from baton.protocol.messages import Claim, Logprobs
 from baton_router.api.custom_inputs import CustomInputs
 from baton_router.api.exchange import Exchange
 from baton_router.api.sampling import SamplingBody
 from baton_router.api.served import Served
+from baton_router.api.tickets import limit_headers
 from baton_router.api.toolbox import Origin, Toolbox
-from baton_router.generation import Delta, Generation, Reply
+from baton_router.generation import Delta, Generation, Progress, Reply
 from baton_router.text.detokenizer import Detokenizer
 from baton_router.text.parser import END_THINK, THINK, Parser, Syntax
 from baton_router.text.scanner import Piece
@@ -35,6 +37,17 @@ class PreparedRequest:
     stops: list[str]
     syntax: Syntax | None = None  # none: all the text is content
     tools: Toolbox | None = None
+
+    @property
+    def prompt_tokens(self) -> int:
+        return sum(packed.count(each.prompt) for each in self.generations)
+
+
+def tenancy(body: SamplingBody, exchange: Exchange) -> tuple[str, Claim]:
+    """The salt and the claim of a request's generations."""
+    claim = exchange.account.claim(body.priority)
+    exchange.record.priority = claim.priority
+    return exchange.account.tenant.salted(body.cache_salt), claim
 
 
 @dataclass(slots=True)
@@ -92,8 +105,14 @@ class _Choice:
 class Run:
     """A request that has produced its first token, so that its status can be 200."""
 
-    def __init__(self, prepared: PreparedRequest, served: Served, reply: Reply) -> None:
+    def __init__(
+        self, prepared: PreparedRequest, served: Served, reply: Reply, exchange: Exchange
+    ) -> None:
         self.reply = reply
+        self._exchange = exchange
+        # What another router generated, and has counted.
+        progress = prepared.generations[0].progress or Progress()
+        self._counted = sum(len(delta.tokens) for delta in progress.deltas)
         self.n = prepared.generations[0].n
         hidden = served.tokenizer.special_ids if prepared.body.skip_special_tokens else frozenset()
         if syntax := prepared.syntax:
@@ -101,7 +120,7 @@ class Run:
             markers += [syntax.calls.opener, syntax.calls.closer] if syntax.functions else []
             hidden -= {served.tokenizer.added.get(marker) for marker in markers}
         self._new_choice = partial(_Choice, prepared=prepared, served=served, hidden=hidden)
-        self.prompt_tokens = sum(packed.count(each.prompt) for each in prepared.generations)
+        self.prompt_tokens = prepared.prompt_tokens
         self.completion_tokens = 0
         self.reasoning_tokens = 0
         self._tools = prepared.tools
@@ -121,6 +140,8 @@ class Run:
         inputs: dict[int, CustomInputs] = {}
         custom = self._tools if self._tools and self._tools.has_custom else None
         turn_ends = _TURN_TOKENS
+        record, ticket = self._exchange.record, self._exchange.ticket
+        assert ticket
         async for delta in self.reply:
             if delta.choice not in choices:
                 choices[delta.choice] = self._new_choice(delta.choice)
@@ -133,6 +154,10 @@ class Run:
                 own = inputs.setdefault(delta.choice, CustomInputs(custom))
                 output.pieces = own.convert(output.pieces, bool(output.finish))
             self.completion_tokens += len(output.tokens)
+            if (new := self.completion_tokens - self._counted) > 0:
+                self._counted += new
+                record.generated_tokens += new
+                ticket.spend(new)
             self.reasoning_tokens += choice.reasoning_tokens - reasoning_before
             if output.finish and not delta.finish:
                 self.reply.stop(delta.choice)
@@ -147,10 +172,24 @@ async def running(
     prepared: PreparedRequest, served: Served, exchange: Exchange
 ) -> AsyncIterator[Run]:
     exchange.body = b""
-    with closing(await served.backend.start(*prepared.generations)) as reply:
-        run = Run(prepared, served, reply)
-        exchange.headers["x-baton-decode"] = reply.decode_id
-        if reply.prefill_id:
-            exchange.headers["x-baton-prefill"] = reply.prefill_id
-        async with aclosing(run.outputs):
-            yield run
+    record, progress = exchange.record, prepared.generations[0].progress
+    pay(prepared, exchange)
+    record.admitted_at = monotonic()
+    try:
+        with closing(await served.backend.start(*prepared.generations, record=record)) as reply:
+            run = Run(prepared, served, reply, exchange)
+            exchange.headers["x-baton-decode"] = reply.decode_id
+            if reply.prefill_id:
+                exchange.headers["x-baton-prefill"] = reply.prefill_id
+            async with aclosing(run.outputs):
+                yield run
+    finally:
+        if record.started_at and not (progress and progress.deltas):
+            record.prompt_tokens = prepared.prompt_tokens
+
+
+def pay(prepared: PreparedRequest, exchange: Exchange) -> None:
+    """Take the prompts from the tenant's tokens, or refuse the request."""
+    assert exchange.ticket
+    exchange.ticket.pay(prepared.prompt_tokens, exchange.record)
+    exchange.headers |= limit_headers(exchange.account)

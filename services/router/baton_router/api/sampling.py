@@ -14,6 +14,7 @@ from baton.protocol.tokens import pack
 from baton_router.api.body import Body, Count, Token, check_limit
 from baton_router.api.errors import ApiError
 from baton_router.api.options import ApiOptions
+from baton_router.tenants.keys_file import Priority
 from baton_router.text.tokenizer import Tokenizer
 
 Share = Annotated[float, Meta(ge=0, le=1)]
@@ -54,7 +55,6 @@ class SamplingBody(Body, kw_only=True):
         "use_beam_search": [False],
         "early_stopping": [False],
         "length_penalty": [1],
-        "priority": [0],
         "logits_processors": [[]],
         "repetition_detection": [],
         "watermarking": [False],
@@ -67,6 +67,7 @@ class SamplingBody(Body, kw_only=True):
     }
 
     stream: bool = False
+    priority: Priority = 0
     temperature: Annotated[float, Meta(ge=0, le=100)] | None = None
     top_p: Share | None = None
     top_k: Annotated[int, Meta(ge=-1)] | None = None

@@ -14,6 +14,7 @@ from baton_router.api.exchange import Exchange
 from baton_router.api.ignored import IgnoredFields
 from baton_router.api.options import ApiOptions
 from baton_router.generation import Backend
+from baton_router.tenants.keys_file import MOST_PRIORITY, Tenant
 from baton_router.text.prompt import Prompter
 from baton_router.text.template import ChatTemplate, find_source
 from baton_router.text.tokenizer import Tokenizer
@@ -25,11 +26,14 @@ T = TypeVar("T")
 _BODY_THREADS = {0: 2, 2**15: 4, 2**21: 1}
 _GRAMMAR_THREADS = {0: 2, 2**14: 1}
 _FETCH_THREADS = 16
+_PEEK_BYTES = 2**16
 
 
-def not_served(name: str, others: Sequence[str]) -> ApiError:
+def not_served(name: str, models: Sequence["Served"], exchange: Exchange) -> ApiError:
+    exchange.record.model = ""
+    others = [other for each in models for other in each.names_for(exchange.account.tenant)[:1]]
     choices = " or ".join(f"`{other}`" for other in others)
-    problem = f"`{name[:200]}` is not served here. Use {choices}."
+    problem = f"`{name[:200]}` is not served here." + (f" Use {choices}." if others else "")
     return ApiError("model", problem, 404, "model_not_found")
 
 
@@ -41,6 +45,7 @@ class Served:
         self.backend = backend
         self.names = options.served_model_name or (str(source.folder),)
         self.name = self.names[0]
+        self._own_names = self.names
         self.ignored = IgnoredFields(backend, options.strict_requests)
         self.created = int(time.time())
         self.tokenizer = Tokenizer(source.folder)
@@ -65,17 +70,31 @@ class Served:
         """Call it inside `prepare`."""
         body, unknown = decode(exchange.body, kind, self.options)
         self.ignored.note(exchange, unknown)
-        body.model = self.named(body.model or self.name)
+        body.model = body.model or self.name
+        if body.model not in self.names:
+            raise not_served(body.model, [self], exchange)
+        self.check_allowed(body.model, exchange)
         return body
 
-    def named(self, name: str) -> str:
-        if name not in self.names:
-            raise not_served(name, [self.name])
-        return name
+    def names_for(self, tenant: Tenant) -> list[str]:
+        """Any of the model's own names in a tenant's list allows all that is served with it."""
+        return [name for name in self.names if tenant.may_use(name, *self._own_names)]
 
-    def check_room(self) -> None:
-        """Refuse a request that the fleet has no room for, before any work is spent on it."""
-        self.backend.check_room(preparing=self.body_lanes.of(0).pending)
+    def check_allowed(self, name: str, exchange: Exchange) -> None:
+        exchange.record.model, exchange.record.requested_model = self.name, name
+        tenant = exchange.account.tenant
+        if not tenant.may_use(name, *self._own_names):
+            problem = f"`{tenant.name}` may not use `{name}`. /v1/models lists what it may."
+            raise ApiError("model", problem, 403, "model_not_allowed")
+
+    def check_room(self, exchange: Exchange) -> None:
+        """Refuse a request that the fleet has no room for, before any work is spent on it.
+
+        The body is not decoded yet. If it seems to name a priority, that may be the best.
+        """
+        ends = exchange.body[:_PEEK_BYTES], exchange.body[-_PEEK_BYTES:]
+        priority = -MOST_PRIORITY if any(b'"priority":' in end for end in ends) else 0
+        self.backend.check_room(self.body_lanes.of(0).pending, exchange.account.claim(priority))
 
     async def prepare(self, exchange: Exchange, work: Callable[[], T]) -> T:
         """Do work that grows with the body where it stalls no stream."""

@@ -11,13 +11,14 @@ from baton_router.api.served import Served
 
 
 async def list_models(catalog: Catalog, exchange: Exchange) -> None:
-    cards = [_card(served, name) for served in catalog.models for name in served.names]
+    tenant = exchange.account.tenant
+    cards = [_card(served, name) for served in catalog.models for name in served.names_for(tenant)]
     await exchange.reply({"object": "list", "data": cards})
 
 
 async def get_model(catalog: Catalog, exchange: Exchange) -> None:
     name = exchange.scope["path_params"]["model"]
-    await exchange.reply(_card(catalog.named(name), name))
+    await exchange.reply(_card(catalog.named(name, exchange), name))
 
 
 async def health(catalog: Catalog, exchange: Exchange) -> None:
@@ -26,7 +27,7 @@ async def health(catalog: Catalog, exchange: Exchange) -> None:
 
 async def ready(catalog: Catalog, exchange: Exchange) -> None:
     name = QueryParams(exchange.scope["query_string"]).get("model")
-    if not (catalog.named(name).backend.ready if name else catalog.ready):
+    if not (catalog.named(name, exchange).backend.ready if name else catalog.ready):
         raise ApiError(None, "No worker can take a request now.", 503)
     await exchange.reply({"status": "ready"})
 

@@ -13,44 +13,53 @@ from typing import Any
 
 from starlette.types import Message
 
+from baton_router.api.accounts import Accounts
 from baton_router.api.catalog import Catalog
 from baton_router.api.errors import ApiError, explain, overloaded
-from baton_router.api.exchange import Exchange, Room, encode
+from baton_router.api.exchange import ACCOUNT, RECORD, Exchange, Room, encode
 from baton_router.api.prepare import prepare_chat
 from baton_router.api.responses import ResponseEvents, failure
 from baton_router.api.responses_request import ResponsesRequest
-from baton_router.api.run import ChoiceOutput, PreparedRequest, running
+from baton_router.api.run import ChoiceOutput, PreparedRequest, pay, running
 from baton_router.api.served import Served
 from baton_router.api.stored.event_log import EventLog, Start
-from baton_router.api.stored.records import Records, unpacked_size
+from baton_router.api.stored.records import Records, pack, unpack, unpacked_size
+from baton_router.api.tickets import Ticket
 from baton_router.generation import Delta, ShuttingDown
+from baton_router.records.record import CLIENT_LEFT, RequestRecord
 from baton_router.stores.store import LEASE_S, StoreUnavailable
+from baton_router.tenants.account import Account
+from baton_router.tenants.keys_file import DEFAULT
 
 log = logging.getLogger(__name__)
 
+ROUTE = "background"  # in the record of a run, which is apart from that of the request for it
 WATCH_S = 0.5
 MOST_LOSSES = 3  # of routers, past which a response may be what crashes them
 
 
 class Background:
-    def __init__(self, catalog: Catalog, records: Records, room: Room) -> None:
+    def __init__(self, catalog: Catalog, records: Records, room: Room, accounts: Accounts) -> None:
         self.logs: dict[str, EventLog] = {}  # of the responses that run here
         self._catalog = catalog
         self._records = records
         self._room = room
+        self._accounts = accounts
         self._tasks: set[asyncio.Task[None]] = set()
         self._is_stopping = False
 
     async def start(
         self,
         key: str,
-        request: bytes,
+        exchange: Exchange,
         served: Served,
         prepared: PreparedRequest,
         events: ResponseEvents,
     ) -> None:
         """Returns once the response is in the store."""
-        fields = await self._records.new_fields(request, encode(events.whole()))
+        pay(prepared, exchange)
+        fields = await self._records.new_fields(exchange.body, encode(events.whole()))
+        fields["tenant"] = pack(exchange.account.tenant.name.encode())
         if self._records.is_too_large(fields):
             problem = "the request is too large to store (--max-stored-bytes)."
             raise ApiError("background", problem, 413)
@@ -58,9 +67,12 @@ class Background:
         event_log.add(events.queued())
         if await event_log.write() != "written":
             raise overloaded("The server is overloaded: running responses fill --max-stored-bytes.")
-        self._spawn(
-            self._hold(event_log, partial(self._generate, event_log, served, prepared, events))
-        )
+        own = _detached(exchange.id, exchange.account)
+        own.ticket, exchange.ticket = exchange.ticket, None
+        for name in "model", "requested_model", "priority", "trace_headers", "trace_id":
+            setattr(own.record, name, getattr(exchange.record, name))
+        work = partial(self._generate, event_log, own, served, prepared, events)
+        self._spawn(self._hold(event_log, own, work))
 
     async def cancel(self, key: str) -> None:
         """From any router: the one that runs it stops when its next write is refused."""
@@ -105,14 +117,25 @@ class Background:
     async def _adopt(self, key: str, holder: str, losses: int) -> None:
         with contextlib.suppress(StoreUnavailable):  # its lease lapses again
             if event_log := await EventLog.load(self._records, key, holder):
-                await self._hold(event_log, partial(self._resume, event_log, losses))
+                tenant = event_log.fields.get("tenant")
+                name = unpack(tenant).decode() if tenant else DEFAULT
+                exchange = _detached(key, self._accounts.directory.named(name))
+                exchange.ticket = Ticket(exchange.account, self._accounts.peers, paid=0)
+                work = partial(self._resume, event_log, exchange, losses)
+                await self._hold(event_log, exchange, work)
 
-    async def _hold(self, event_log: EventLog, work: Callable[[], Awaitable[None]]) -> None:
+    async def _hold(
+        self, event_log: EventLog, exchange: Exchange, work: Callable[[], Awaitable[None]]
+    ) -> None:
+        record = exchange.record
+
         async def produce() -> None:
             try:
                 await work()
+                record.status = 200
             except Exception as cause:
                 error = explain(cause, event_log.key)
+                record.status, record.error = error.status, error.summary()
                 if isinstance(cause, ShuttingDown):
                     event_log.leave(error)
                 else:
@@ -124,6 +147,7 @@ class Background:
         self.logs[event_log.key] = event_log
         self._room.held += held
         producer = asyncio.create_task(produce())
+        producer.add_done_callback(lambda _: self._end(exchange))
         try:
             await event_log.keep()
         finally:
@@ -132,14 +156,20 @@ class Background:
             if self.logs.get(event_log.key) is event_log:  # or this router has adopted it anew
                 del self.logs[event_log.key]
 
-    async def _resume(self, event_log: EventLog, losses: int) -> None:
+    def _end(self, exchange: Exchange) -> None:
+        assert exchange.ticket
+        exchange.ticket.close(record := exchange.record)
+        record.status = record.status or CLIENT_LEFT
+        self._accounts.recorder.end(record)
+
+    async def _resume(self, event_log: EventLog, exchange: Exchange, losses: int) -> None:
         if losses > MOST_LOSSES:
             raise ApiError(None, f"{losses} routers were lost while they ran this response.", 500)
         response = await self._records.head(
             await self._records.unpack(event_log.fields["response"])
         )
         log.info("taking up response %s at event %d", response.id, event_log.shown[-1].end)
-        exchange = _detached(response.id)
+        exchange.id = exchange.record.id = response.id
         exchange.body = await self._records.unpack(event_log.fields["request"])
         served = self._catalog.choose(exchange)
         while not served.backend.ready:  # it was another model that made the router ready
@@ -148,7 +178,7 @@ class Background:
         sampling = prepared.generations[0].sampling
         events = ResponseEvents(body, sampling, response.id, response.created_at)
         event_log.add(events.queued())
-        await self._generate(event_log, served, prepared, events)
+        await self._generate(event_log, exchange, served, prepared, events)
 
     async def _prepare(
         self, served: Served, exchange: Exchange
@@ -164,7 +194,12 @@ class Background:
             await asyncio.sleep(WATCH_S)
 
     async def _generate(
-        self, event_log: EventLog, served: Served, prepared: PreparedRequest, events: ResponseEvents
+        self,
+        event_log: EventLog,
+        exchange: Exchange,
+        served: Served,
+        prepared: PreparedRequest,
+        events: ResponseEvents,
     ) -> None:
         generation, progress = await event_log.resumed(prepared.generations[0])
         resumed = dataclasses.replace(generation, progress=progress)
@@ -179,7 +214,7 @@ class Background:
                 newest = Delta(0, output.tokens, output.logprobs, None)
                 yield output
 
-        async with running(prepared, served, _detached(generation.request_id)) as run:
+        async with running(prepared, served, exchange) as run:
             if not progress.deltas:
                 event_log.begin(Start(generation, run.reply.fingerprint, run.cached_tokens))
             run.outputs = noting(run.outputs)
@@ -193,10 +228,11 @@ class Background:
         return task
 
 
-def _detached(request_id: str) -> Exchange:
+def _detached(request_id: str, account: Account) -> Exchange:
     """For the steps that a request with no client shares with one that has."""
 
     async def no_client(*_: Message) -> Any:
         raise AssertionError("a background response has no client")
 
-    return Exchange({"headers": [(b"x-request-id", request_id.encode())]}, no_client, no_client)
+    record = RequestRecord(request_id, "POST", ROUTE, tenant=account.tenant.name)
+    return Exchange({"headers": [], RECORD: record, ACCOUNT: account}, no_client, no_client)

@@ -77,7 +77,7 @@ class EventLog:
     @classmethod
     async def load(cls, records: Records, key: str, holder: str) -> Self | None:
         """A running record that `holder` has just taken, unless it was deleted since."""
-        fields = await records.fields(key, "request", "response", "start")
+        fields = await records.fields(key, "request", "response", "tenant", "start")
         log = cls(records, key, holder, fields)
         while entries := (await records.store.read(key, len(log._entries)))[1]:
             log._entries += map(read_entry, entries)

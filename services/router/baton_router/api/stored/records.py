@@ -3,6 +3,7 @@
 format    FORMAT, in decimal. It alone is not packed
 request   The request's JSON, with all that it referred to written into its `input`
 response  The response's JSON
+tenant    Of a background response: its tenant's name
 start     While a background response runs: see `event_log`
 """
 
@@ -27,7 +28,7 @@ _LENGTH_BYTES = 4
 
 
 def key_of(exchange: Exchange, response_id: str) -> str:
-    """Under another API key the same id names another record, so it is simply not found."""
+    """For another caller the same id names another record, so it is simply not found."""
     return hashlib.sha256(caller(exchange.scope) + response_id.encode()).hexdigest()[:32]
 
 

@@ -12,6 +12,7 @@ from typing import Annotated, TypeVar
 from msgspec import Meta, Struct
 from starlette.datastructures import QueryParams
 
+from baton_router.api.accounts import Accounts
 from baton_router.api.blocks import Event, send_events
 from baton_router.api.body import convert
 from baton_router.api.catalog import Catalog
@@ -42,13 +43,15 @@ class Retrieval(Struct, kw_only=True):
 
 
 class Responses:
-    def __init__(self, catalog: Catalog, store: Store | None, room: Room) -> None:
+    def __init__(
+        self, catalog: Catalog, store: Store | None, room: Room, accounts: Accounts
+    ) -> None:
         self._catalog = catalog
         self._lanes = catalog.models[0].body_lanes  # for records, whichever model's they are
         self._stored: tuple[Records, Background] | None = None
         if store:
             records = Records(store, self._lanes)
-            self._stored = records, Background(catalog, records, room)
+            self._stored = records, Background(catalog, records, room, accounts)
 
     @asynccontextmanager
     async def lifespan(self, app: object) -> AsyncIterator[None]:
@@ -66,7 +69,7 @@ class Responses:
         if body.background:
             records, background = self._require_store("background")
             queued = events.whole()
-            await background.start(key, exchange.body, served, prepared, events)
+            await background.start(key, exchange, served, prepared, events)
             if body.stream:
                 await stream(follow(key, records, background.logs), -1, records, exchange)
             else:

@@ -1,0 +1,1 @@
+"""One record for every request, and the log line, metrics and spans that are made from it."""

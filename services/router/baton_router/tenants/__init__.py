@@ -1,0 +1,1 @@
+"""Who calls: the keys file, and what each tenant may use."""
