@@ -22,7 +22,7 @@ def server(qwen_folder, llama_folder):
     qwen = {"model": str(qwen_folder), "name": "qwen", "prefill": 1, "local-prefill-tokens": 0}
     llama = {"model": str(llama_folder), "name": "llama", "chat-template": TEMPLATE}
     entries = json.dumps([qwen, llama | {"max-model-len": 512}])
-    with serve(f"--models={entries}", "--max-restarts", 1) as server:
+    with serve(f"--models={entries}", "--fleet-token", "known") as server:
         yield server
 
 
@@ -44,6 +44,15 @@ def test_each_model_answers_with_its_own_weights_template_and_limit(
     assert {card["id"]: card["max_model_len"] for card in cards} == {"qwen": 16384, "llama": 512}
     served = sorted(worker["served_model_name"] for worker in server.workers())
     assert served == ["llama", "qwen", "qwen"]
+
+
+@pytest.mark.thorough
+def test_doctor_and_verify_reach_every_model(server, llama_folder):
+    flags = ["--no-machine", "--tokens", 200, "--fleet-token", "known", "--url", server.url]
+    done = baton("doctor", *flags)
+    assert done.returncode == 0 and "of llama" in done.stdout and "of qwen" in done.stdout
+    done = baton("verify", llama_folder, "--served-model-name", "llama", "--url", server.url)
+    assert done.returncode == 0, done.stdout
 
 
 def change(server, *arguments):

@@ -17,6 +17,7 @@ from baton.engine.prerequisites import (
 )
 from baton.errors import SetupError
 from baton.fleet import redis
+from baton.protocol.messages import WorkerInfo
 from baton.worker.hardware import Hardware, nearest
 from baton_launcher.client import RouterClient
 from baton_launcher.options import DoctorOptions
@@ -140,7 +141,7 @@ def _version(package: str) -> str:
 
 
 def _try_router(report: Report, router: RouterClient, tokens: int) -> set[str]:
-    """Sends it one long prompt, as a client would. Returns its workers' addresses."""
+    """Sends each model one long prompt, as a client would. Returns its workers' addresses."""
     workers = router.call("/admin/workers")
     report.say("Router", f"{router.url} has {len(workers)} workers", ok=bool(workers))
     for worker in workers:
@@ -148,24 +149,30 @@ def _try_router(report: Report, router: RouterClient, tokens: int) -> set[str]:
         text = f"{worker['id']} at {worker['address']} is {worker['state']}"
         ok = worker["state"] in ("ready", "draining") and not unused
         report.say("Worker", text + (f", and unused: {unused}" if unused else ""), ok)
-    try:
-        model = router.call("/v1/models")["data"][0]
-        length = max(min(tokens, (model.get("max_model_len") or tokens + 2) - 2), 1)
-        body = {"model": model["id"], "prompt": random.choices(range(SAFE_VOCAB), k=length)}
-        body |= {"max_tokens": 2, "ignore_eos": True}  # the second token is the decode worker's
-        with router.stream("/v1/completions", body) as response:
-            response.read()
-    except SetupError as error:
-        report.say("Request", str(error), ok=False)
-    else:
-        prefill, decode = (response.headers.get(f"x-baton-{role}") for role in ROLES)
-        route = f"handed off from {prefill} to" if prefill else "prefilled and decoded on"
-        seconds = response.elapsed.total_seconds()
-        report.say("Request", f"{length} tokens in {seconds:.2f} s, {route} {decode}")
+    names = {worker.get("served_model_name") for worker in workers} - {None}
+    for name in sorted(names) or [None]:
+        try:
+            report.say("Request", _time_request(router, name, tokens))
+        except SetupError as error:
+            report.say("Request", str(error), ok=False)
     for worker in router.call("/admin/workers"):
         if rate := worker["link_bytes_per_s"]:
             report.say("Transfer", f"{worker['id']} has been sending at {rate / 1e9:.3f} GB/s")
     return {worker["address"] for worker in workers}
+
+
+def _time_request(router: RouterClient, name: str | None, tokens: int) -> str:
+    cards = router.call("/v1/models")["data"]
+    model = next((card for card in cards if card["id"] == name), cards[0])
+    length = max(min(tokens, (model.get("max_model_len") or tokens + 2) - 2), 1)
+    body = {"model": model["id"], "prompt": random.choices(range(SAFE_VOCAB), k=length)}
+    body |= {"max_tokens": 2, "ignore_eos": True}  # the second token is the decode worker's
+    with router.stream("/v1/completions", body) as response:
+        response.read()
+    prefill, decode = (response.headers.get(f"x-baton-{role}") for role in ROLES)
+    route = f"handed off from {prefill} to" if prefill else "prefilled and decoded on"
+    seconds = response.elapsed.total_seconds()
+    return f"{length} tokens in {seconds:.2f} s, {route} {decode}, of {model['id']}"
 
 
 async def _try_fleet(report: Report, options: DoctorOptions, addresses: set[str]) -> None:
@@ -189,10 +196,12 @@ async def _try_fleet(report: Report, options: DoctorOptions, addresses: set[str]
 
     pairs = choose_pairs(workers)
     for worker in workers:
-        if len(workers) > 1 and not any(worker in pair for pair in pairs):
+        if any(worker in pair for pair in pairs):
+            continue
+        if sum(_may_serve_together(worker, other) for other in workers) == 1:
+            report.say("Transfer", f"{worker.id} is its model's only worker, so none is needed")
+        else:
             report.say("Transfer", f"no peer can take a handoff with {worker.id}", ok=False)
-    if len(workers) == 1:
-        report.say("Transfer", "there is only one worker, so none is needed")
     for sender, receiver in pairs:
         route = f"{sender.id} to {receiver.id}"
         try:
@@ -204,3 +213,7 @@ async def _try_fleet(report: Report, options: DoctorOptions, addresses: set[str]
         fast = rate >= options.min_gb_per_s
         text = f"{route}: {done.size / 1e6:.1f} MB at {rate:.3f} GB/s, checksums equal"
         report.say("Transfer", text + ("" if fast else f", under {options.min_gb_per_s:g}"), fast)
+
+
+def _may_serve_together(one: WorkerInfo, other: WorkerInfo) -> bool:
+    return not (one.names and other.names) or bool(set(one.names) & set(other.names))

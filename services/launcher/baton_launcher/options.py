@@ -58,6 +58,9 @@ class VerifyOptions(Struct, frozen=True, kw_only=True):
         str | None, Meta(description="A running server to check. Default: start one for the check.")
     ] = None
     api_key: Annotated[str | None, Meta(description="The key of the server at --url.")] = None
+    served_model_name: Annotated[
+        str | None, Meta(description="Which of its models. Default: MODEL, or else the first.")
+    ] = None
     reference_device: Annotated[
         str, Meta(description="Where `transformers` runs: `cpu`, `cuda` or `cuda:N`.")
     ] = "cpu"

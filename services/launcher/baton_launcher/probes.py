@@ -1,6 +1,7 @@
 """The requests that `baton verify` sends, chosen to cross pages, chunks and checkpoints."""
 
 import asyncio
+import logging
 import secrets
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -9,6 +10,8 @@ from itertools import repeat
 
 from baton.errors import SetupError
 from baton_launcher.client import RouterClient
+
+log = logging.getLogger(__name__)
 
 REPLY_TOKENS = 24
 COLD_LENGTHS = (1, 2, 40, 65, 257, 700)
@@ -41,14 +44,18 @@ class Findings:
     dtype: str | None  # the workers', if the router tells and they all have the same
 
 
-async def ask(url: str, api_key: str | None, tokens: list[int]) -> Findings:
+async def ask(url: str, api_key: str | None, tokens: list[int], name: str) -> Findings:
+    """Of the server's model with this name, or else of its first."""
     with closing(RouterClient(url, api_key, timeout=TIMEOUT_S)) as client:
-        return await asyncio.to_thread(_probe, client, tokens)
+        return await asyncio.to_thread(_probe, client, tokens, name)
 
 
-def _probe(client: RouterClient, tokens: list[int]) -> Findings:
+def _probe(client: RouterClient, tokens: list[int], name: str) -> Findings:
     """Cold prompts in one batch, then prompts that resume from what those left in the cache."""
-    served = client.call("/v1/models")["data"][0]
+    cards = client.call("/v1/models")["data"]
+    served = next((card for card in cards if card["id"] == name), cards[0])
+    if len(cards) > 1:
+        log.info("Checking %s. --served-model-name picks another", served["id"])
 
     def complete(name: str, prompt: list[int], salt: str) -> Probe:
         body = {

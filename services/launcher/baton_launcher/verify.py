@@ -54,7 +54,8 @@ def verify(
     tokens = transformers.AutoTokenizer.from_pretrained(source.folder)(TEXT)["input_ids"]
 
     if check.url:
-        findings = asyncio.run(ask(check.url, check.api_key, tokens))
+        name = check.served_model_name or model.model
+        findings = asyncio.run(ask(check.url, check.api_key, tokens, name))
     else:
         # Wherever there is a prefill worker, the answers should pass through a handoff.
         router = RouterOptions(port=0, local_prefill_tokens=0)
@@ -82,7 +83,7 @@ async def _ask_own_server(supervisor: Supervisor, tokens: list[int]) -> Findings
     """The server is gone before the reference loads, so the two need not fit in memory together."""
     try:
         await supervisor.start()
-        return await ask(supervisor.url, None, tokens)
+        return await ask(supervisor.url, None, tokens, supervisor.settings.models[0].names[0])
     finally:
         await supervisor.stop()
 
