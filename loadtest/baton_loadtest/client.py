@@ -1,5 +1,6 @@
 """Streams one reply from an OpenAI-compatible server, and notes when its tokens come."""
 
+import re
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
@@ -18,6 +19,8 @@ KEEP_ALIVE_S = 2  # uvicorn drops an idle connection at 5 s, perhaps just as it 
 MODELS_TIMEOUT_S = 30
 MAX_ERROR_CHARACTERS = 200
 _BROKEN_OFF = ("abort", "error")
+_TIMING = b": server-timing "
+_PHASE = re.compile(rb"(\w+);dur=(\d{1,12}(?:\.\d+)?)")
 
 
 class _Delta(msgspec.Struct):
@@ -101,7 +104,7 @@ async def connect(
 ) -> AsyncIterator[Client]:
     """Without `model`, it asks the server for its first."""
     base = _base_of(url)
-    headers = {"content-type": "application/json"}
+    headers = {"content-type": "application/json", "x-baton-timing": "1"}
     if api_key:
         headers["authorization"] = f"Bearer {api_key}"
     async with aiohttp.ClientSession(
@@ -145,7 +148,11 @@ async def _follow(response: aiohttp.ClientResponse, record: Record, reply: Reply
     if response.content_type != "text/event-stream":
         raise _StreamError(f"the reply is {response.content_type}, not a stream")
     finish = usage = None
+    if "x-baton-decode" in response.headers:
+        record.handed_off = "x-baton-prefill" in response.headers
     async for line in response.content:
+        if line.startswith(_TIMING):
+            record.phases = {name.decode(): float(ms) / 1e3 for name, ms in _PHASE.findall(line)}
         if not line.startswith(b"data:") or (data := line[5:].strip()) in (b"", b"[DONE]"):
             continue
         now = perf_counter()

@@ -37,7 +37,7 @@ def outcome(run: Run) -> str:
 
 def totals(run: Run) -> dict[str, str]:
     summary = run.summary
-    return {
+    rows = {
         "Requests": f"{summary.requests:,} in {duration(summary.seconds)}",
         "Failed": f"{summary.failed:,}",
         "Offered requests/s": number(rate) if (rate := summary.offered_rate) else "closed loop",
@@ -47,24 +47,40 @@ def totals(run: Run) -> dict[str, str]:
         "Prompt tokens": f"{summary.prompt_tokens:,}",
         "Cached share": share(summary.cached_share),
     }
+    if summary.handed_off_share is not None:
+        rows["Handed off"] = share(summary.handed_off_share)
+    return rows
 
 
 def latencies(run: Run) -> dict[str, list[str]]:
     """For each latency that was measured, its STATISTICS."""
-    return {
-        name: [duration(getattr(latency, statistic)) for statistic in STATISTICS]
+    found = {
+        name: latency
         for metric, name in NAMES.items()
         if (latency := getattr(run.summary, metric)) and not (run.simulated and metric == "lag")
     }
+    found |= {_phase(name): latency for name, latency in run.summary.phases.items()}
+    return {
+        name: [duration(getattr(latency, statistic)) for statistic in STATISTICS]
+        for name, latency in found.items()
+    }
+
+
+def _phase(name: str) -> str:
+    return f"In the server: {name}"
 
 
 def side_by_side(runs: Sequence[Run]) -> dict[str, list[str]]:
     """For each figure, its value in each run."""
-    rows = {name: [totals(run)[name] for run in runs] for name in totals(runs[0])}
+    all_totals = [totals(run) for run in runs]
+    rows = {name: [each.get(name, "-") for each in all_totals] for name in max(all_totals, key=len)}
     for metric, name in LATENCIES.items():
         for statistic in ("p50", "p99"):
             found = [getattr(getattr(run.summary, metric), statistic, None) for run in runs]
             rows[f"{name}, {statistic}"] = [duration(value) for value in found]
+    for name in max((run.summary.phases for run in runs), key=len):
+        means = [getattr(run.summary.phases.get(name), "mean", None) for run in runs]
+        rows[f"{_phase(name)}, mean"] = [duration(value) for value in means]
     if any(run.slo for run in runs):
         rows["SLO"] = [("held" if run.held else "missed") if run.slo else "-" for run in runs]
     return rows

@@ -18,6 +18,9 @@ class Record:
     output_tokens: int = 0
     counted_chunks: bool = False  # the server sent no usage, so a chunk counts as a token
     error: str | None = None
+    # Only Baton says these two.
+    phases: dict[str, float] | None = None  # the seconds of each, as its router measured them
+    handed_off: bool | None = None
     # Between chunks with tokens: `repeats[i]` gaps of `gaps[i]` seconds each.
     gaps: "array[float]" = field(default_factory=lambda: array("f"))
     repeats: "array[int]" = field(default_factory=lambda: array("i"))

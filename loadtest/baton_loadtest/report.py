@@ -14,6 +14,7 @@ from baton_loadtest.record import Record
 from baton_loadtest.samples import LATENCIES, Samples
 from baton_loadtest.slo import Slo, Verdict, cached_share
 from baton_loadtest.workload import Workload
+from baton_router.records.record import PHASES
 
 VERSION = 1
 PERCENTILES = (0, 10, 20, 30, 40, 50, 60, 70, 75, 80, 85, 90, 93, 95, 97, 98, 99, 99.5, 99.9)
@@ -48,6 +49,9 @@ class Summary(Struct, kw_only=True):
     gap: Latency | None
     e2e: Latency | None
     lag: Latency | None  # how late the generator sent its requests
+    # From Baton only, and absent from older reports.
+    phases: dict[str, Latency] = {}
+    handed_off_share: float | None = None
 
 
 class Run(Struct, kw_only=True):
@@ -95,6 +99,8 @@ def summarize(
     seconds = max(max(record.ended for record in records) - start, 1e-9)
     samples = {metric: Samples(records, metric) for metric in (*LATENCIES, "lag")}
     output_tokens = sum(record.output_tokens for record in done)
+    phases = {name: _latency(Samples(records, name)) for name in PHASES}
+    handoffs = [record.handed_off for record in done if record.handed_off is not None]
     summary = Summary(
         requests=len(records),
         failed=len(records) - len(done),
@@ -108,6 +114,8 @@ def summarize(
         output_tokens=output_tokens,
         output_tokens_per_s=output_tokens / seconds,
         cached_share=cached_share(records),
+        phases={name: latency for name, latency in phases.items() if latency},
+        handed_off_share=sum(handoffs) / len(handoffs) if handoffs else None,
         **{metric: _latency(each) for metric, each in samples.items()},
     )
     return Run(

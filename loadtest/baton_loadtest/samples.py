@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from baton_loadtest.record import Record
+from baton_router.records.record import PHASES
 
 LATENCIES = {
     "ttft": "Time to first token",
@@ -14,6 +15,14 @@ LATENCIES = {
 }
 
 
+def _value(record: Record, metric: str) -> float | None:
+    """A phase that a request skipped took no time, so that the means add up."""
+    if metric in PHASES:
+        return record.phases.get(metric, 0.0) if record.phases else None
+    value: float | None = getattr(record, metric)
+    return value
+
+
 class Samples:
     def __init__(self, records: Sequence[Record], metric: str) -> None:
         done = [record for record in records if metric == "lag" or not record.error]
@@ -21,7 +30,7 @@ class Samples:
             self.values = np.frombuffer(b"".join([record.gaps for record in done]), np.float32)
             self.weights = np.frombuffer(b"".join([record.repeats for record in done]), np.int32)
         else:
-            values = [getattr(record, metric) for record in done]
+            values = [_value(record, metric) for record in done]
             self.values = np.array([value for value in values if value is not None])
             self.weights = np.ones(len(self.values), np.int32)
 

@@ -29,7 +29,7 @@ async def prompt_reply(body):
 
 
 class Scripted:
-    """`script(body)` yields events, seconds to wait, "cut" to drop the link, or an HTTP status."""
+    """`script(body)` yields events, raw bytes, seconds to wait, "cut" to hang up, or a status."""
 
     def __init__(self, script):
         self.script = script
@@ -53,6 +53,8 @@ class Scripted:
                 await response.prepare(request)
                 if isinstance(item, float):
                     await asyncio.sleep(item)
+                elif isinstance(item, bytes):
+                    await response.write(item)
                 elif item == "cut":
                     request.transport.close()
                     return response

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import signal
 import time
 
@@ -51,6 +52,25 @@ def caching_script():
         yield usage(len(reply), len(prompt), cached)
 
     return script
+
+
+def test_a_servers_own_split_is_shown_beside_a_run_that_has_none(run, tmp_path, capsys):
+    timings = iter([b"queue;dur=10, handoff;dur=8.5, decode;dur=1", b"queue;dur=30, decode;dur=3"])
+
+    async def script(body):
+        yield text(finish="length")
+        yield b": server-timing %b\n\n" % next(timings)
+
+    with scripted() as server:
+        other = run(server.url, num_prompts=2, json=str(tmp_path / "other.json"))[1].summary
+    assert (other.phases, other.handed_off_share) == ({}, None)
+    with scripted(script) as server:
+        phases = run(server.url, num_prompts=2, compare=(str(tmp_path / "other.json"),))[
+            1
+        ].summary.phases
+    means = {"preparing": 0, "queue": 0.02, "prefill": 0, "handoff": 0.00425, "decode": 0.002}
+    assert {name: each.mean for name, each in phases.items()} == pytest.approx(means)
+    assert re.search(r"In the server: queue, mean +20 ms +-", capsys.readouterr().out)
 
 
 def test_a_workload_with_nothing_shared_finds_no_cache_when_run_twice(run):

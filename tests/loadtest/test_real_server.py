@@ -26,6 +26,12 @@ def test_the_cached_share_agrees_with_the_workers_though_requests_wait(server, t
     computed = round(summary.prompt_tokens * (1 - summary.cached_share))
     assert computed == server.total("prefilled_tokens") - before
 
+    means = {name: latency.mean for name, latency in summary.phases.items()}
+    assert list(means) == ["preparing", "queue", "prefill", "handoff", "decode"]
+    assert means["queue"] > 0 and summary.e2e.mean / 2 < sum(means.values()) <= summary.e2e.mean
+    assert summary.handed_off_share == server.total("accepted_jobs", "prefill") / 18
+    assert "Handed off" in done.stdout and "In the server: queue" in done.stdout
+
 
 def test_a_measured_profile_can_be_planned_with(server, qwen_folder, tmp_path):
     driver = Driver(qwen_folder, max_model_len=700, max_num_seqs=8, max_num_batched_tokens=200)
