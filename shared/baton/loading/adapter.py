@@ -67,9 +67,9 @@ def find_adapter(path: str, revision: str | None = None) -> tuple[Path, str | No
     return folder, folder.name
 
 
-def read_adapter(folder: Path) -> StoredAdapter:
+def read_adapter(folder: Path, most_bytes: float = math.inf) -> StoredAdapter:
     config, sides = _read_config(folder), dict[str, dict[str, Tensor]]()
-    for name, tensor in sorted(_read_tensors(folder).items()):
+    for name, tensor in sorted(_read_tensors(folder, most_bytes).items()):
         if not (match := _FACTOR.fullmatch(name)):
             raise SetupError(
                 f"It has the tensor {name}, and Baton applies only lora_A and lora_B of "
@@ -117,10 +117,15 @@ def _read_config(folder: Path) -> _Config:
     return config
 
 
-def _read_tensors(folder: Path) -> dict[str, Tensor]:
+def _read_tensors(folder: Path, most_bytes: float) -> dict[str, Tensor]:
     """Into memory, since a training run may write over the file at any time."""
     path = folder / WEIGHTS
     try:
+        if (size := path.stat().st_size) > most_bytes:
+            raise SetupError(
+                f"{path} has {size / 2**30:.1f} GiB, too much for this model and --max-lora-rank: "
+                "raise that, or merge it into its model if it holds whole matrices."
+            )
         return safetensors.torch.load(path.read_bytes())
     except FileNotFoundError:
         raise SetupError(f"{folder} has no {WEIGHTS}: Baton needs safetensors weights.") from None

@@ -41,12 +41,13 @@ class AdapterPool:
             linear.adapters = LoraStack(a, b, module.to(model.device), blocks)
 
     @property
-    def places(self) -> int:
-        return len(self._weights)
-
-    @property
     def nbytes(self) -> int:
         return self._weights.nbytes
+
+    @property
+    def largest_file(self) -> int:
+        """Of an adapter that may fit, in float32, with room for a tower that is not served."""
+        return self._weights.shape[1] * self._model.rank.degree * 4 + (1 << 30)
 
     def pack(self, adapter: StoredAdapter) -> PackedAdapter:
         """Safe on any thread. Raises SetupError for an adapter that it cannot apply exactly."""
