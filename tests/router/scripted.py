@@ -102,12 +102,12 @@ class ScriptedWorker:
         for connection in self.connections:
             connection.abort()
 
-    def say(self, *items, cache=(), **load_fields):
+    def say(self, *items, cache=(), adapters=None, **load_fields):
         self.load = replace(self.load, **load_fields)
         outputs = [item for item in items if isinstance(item, Output)]
         notices = [item for item in items if not isinstance(item, Output)]
         for connection in self.connections:
-            connection.send(Update(self.load, list(cache), notices, outputs))
+            connection.send(Update(self.load, list(cache), notices, outputs, adapters))
 
     def emit(self, job, offset, tokens, finish=None):
         """Send the reply's tokens from number `offset` on."""
@@ -160,10 +160,27 @@ class ScriptedWorker:
 class Router(Dispatcher):
     """One model of a router. `models` is set once they all exist."""
 
-    def ask(self, prompt=(1, 2, 3), n=1, salt="", hints=(), claim=None, record=None, **sampling):
+    def ask(
+        self,
+        prompt=(1, 2, 3),
+        n=1,
+        salt="",
+        hints=(),
+        claim=None,
+        record=None,
+        adapter=None,
+        **sampling,
+    ):
         sampling = Sampling(**{"max_tokens": 100, **sampling})
         generation = Generation(
-            "request", pack(prompt), sampling, n, salt, hints, claim=claim or Claim()
+            "request",
+            pack(prompt),
+            sampling,
+            n,
+            salt,
+            hints,
+            claim=claim or Claim(),
+            adapter=adapter,
         )
         return asyncio.ensure_future(self.start(generation, record=record))
 

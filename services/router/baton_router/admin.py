@@ -1,16 +1,18 @@
-"""The routes for operators. The API's guard decides who may call those under /admin."""
+"""The routes for operators. The API's guard decides who may call them."""
 
+from collections.abc import Awaitable
 from typing import Annotated, Any, TypeVar
 
 import msgspec
 from fastapi import APIRouter, HTTPException, Request, Response
-from fastapi.responses import JSONResponse
+from fastapi.responses import JSONResponse, PlainTextResponse
 from msgspec import Meta, Struct
 from msgspec.structs import asdict
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from baton.protocol.messages import Role
 from baton_router.dispatch import Dispatcher
+from baton_router.generation import GenerationError
 from baton_router.metrics import state_of
 from baton_router.models import Models
 from baton_router.scaling import CannotChange, Scaler
@@ -30,6 +32,16 @@ class ScaleRequest(Struct, forbid_unknown_fields=True):
     model: str | None = None
     prefill: Annotated[int, Meta(ge=0, le=MOST_WORKERS)] | None = None
     decode: Annotated[int, Meta(ge=1, le=MOST_WORKERS)] | None = None
+
+
+class UnloadAdapterRequest(Struct, kw_only=True):
+    lora_name: Annotated[str, Meta(min_length=1, max_length=256, pattern=r"\A[^\x00-\x1f]*\Z")]
+    model: str | None = None
+
+
+class LoadAdapterRequest(UnloadAdapterRequest, kw_only=True):
+    lora_path: Annotated[str, Meta(min_length=1, max_length=4096)]
+    load_inplace: bool = False
 
 
 def routes(models: Models) -> APIRouter:
@@ -69,6 +81,23 @@ def routes(models: Models) -> APIRouter:
         own = (worker for worker in dispatcher.workers.values() if not worker.view.foreign)
         return JSONResponse([_describe(dispatcher, worker) for worker in own])
 
+    @router.post("/v1/load_lora_adapter")
+    async def load_lora_adapter(request: Request) -> Response:
+        body = await _read(request, LoadAdapterRequest)
+        name, dispatcher = body.lora_name, _owner(models, body)
+        for each in models.dispatchers:
+            if name in each.names or (each is not dispatcher and name in each.named_adapters):
+                what = "a model's name" if name in each.names else f"an adapter of {each.name}"
+                raise HTTPException(400, f"lora_name: `{name}` is {what}: choose another.")
+        await _answered(dispatcher.adapters.load(name, body.lora_path, body.load_inplace))
+        return PlainTextResponse(f"Success: LoRA adapter '{name}' added successfully.")
+
+    @router.post("/v1/unload_lora_adapter")
+    async def unload_lora_adapter(request: Request) -> Response:
+        body = await _read(request, UnloadAdapterRequest)
+        await _answered(_owner(models, body).adapters.unload(body.lora_name))
+        return PlainTextResponse(f"Success: LoRA adapter '{body.lora_name}' removed successfully.")
+
     @router.get("/metrics")
     async def metrics() -> Response:
         text = generate_latest(models.registry)
@@ -102,6 +131,24 @@ def _named(models: Models, name: str | None) -> Dispatcher:
     return found[0]
 
 
+def _owner(models: Models, body: UnloadAdapterRequest) -> Dispatcher:
+    """Only an adapter that is loaded for the first time needs its model named."""
+    if body.model is None:
+        having = (each for each in models.dispatchers if body.lora_name in each.named_adapters)
+        if owner := next(having, None):
+            return owner
+        if not isinstance(body, LoadAdapterRequest):
+            return models.dispatchers[0]  # which says that it has none
+    return _named(models, body.model)
+
+
+async def _answered(change: Awaitable[None]) -> None:
+    try:
+        await change
+    except GenerationError as refusal:
+        raise HTTPException(refusal.status, str(refusal)) from None
+
+
 def _describe(dispatcher: Dispatcher, worker: RemoteWorker) -> dict[str, Any]:
     view = worker.view
     load = asdict(view.load)
@@ -113,6 +160,7 @@ def _describe(dispatcher: Dispatcher, worker: RemoteWorker) -> dict[str, Any]:
         "model": view.info.model or None,
         "served_model_name": None if view.foreign else dispatcher.name,
         "weight_bytes": view.info.weight_bytes or None,
+        "adapters": dispatcher.adapters.on(worker),
         "state": state_of(view),
         "unused_reason": dispatcher.fleet.why_unused(view),
         **load,

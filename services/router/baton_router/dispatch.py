@@ -2,9 +2,10 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from time import monotonic
 
+from baton.protocol.adapters import Adapter
 from baton.protocol.messages import (
     Adopted,
     Cancel,
@@ -24,6 +25,7 @@ from baton.protocol.messages import (
     Update,
     WorkerInfo,
 )
+from baton_router.adapters import Adapters
 from baton_router.evacuation import RETRY_S, evacuate
 from baton_router.fleet import Fleet
 from baton_router.generation import Generation, GenerationError, Reply, ShuttingDown
@@ -50,6 +52,8 @@ class Dispatcher:
         self.workers: dict[str, RemoteWorker] = {}
         self.metrics = Metrics(self.fleet)
         self.requests = Requests(options, self.fleet, self.workers, self.metrics)
+        live = self.requests.live.values()
+        self.adapters = Adapters(self.names, lambda: (each.generation.adapter for each, _ in live))
         self.metrics.live.set_function(self.requests.live.__len__)
         self.metrics.queued.set_function(self.requests.queued.__len__)
         self.max_model_len: int | None = None
@@ -61,6 +65,10 @@ class Dispatcher:
             view.available and view.info.role == "decode" for view in self.fleet.workers.values()
         )
 
+    @property
+    def named_adapters(self) -> Mapping[str, Adapter]:
+        return self.adapters.named
+
     def check_room(self, preparing: int, claim: Claim) -> None:
         self.requests.check_room(preparing, claim)
 
@@ -68,6 +76,8 @@ class Dispatcher:
         self.metrics.ignored_fields.inc()
 
     async def start(self, *generations: Generation, record: RequestRecord | None = None) -> Reply:
+        if adapter := generations[0].adapter:
+            self.adapters.keep(adapter)
         reply = self.requests.admit(generations, record or RequestRecord())
         try:
             await reply.first_token()
@@ -108,6 +118,7 @@ class Dispatcher:
         worker.lost = True
         del self.workers[view.id]
         self.fleet.leave(view)
+        self.adapters.lose(worker, others_remain=bool(self.fleet.workers))
         self._find_max_model_len()
         if view.draining or view.foreign or self._draining:
             log.info("%s worker %s left", view.info.role, view.id)
@@ -135,6 +146,8 @@ class Dispatcher:
         if view.foreign:
             return
         self.metrics.count_load(view.info.role, before, update.load)
+        if update.adapters:
+            self.adapters.report(worker, update.adapters)
         self.fleet.apply(view, update.cache)
         for notice in update.notices:
             self._notice(worker, notice, now)
@@ -152,7 +165,7 @@ class Dispatcher:
                 self._recover(sequence, worker)
         elif view.draining:
             evacuate(worker, self.fleet, self.workers, now)
-        elif before.stalled:
+        elif before.stalled or update.adapters:
             self.requests.unpark()
         calls, worker.on_next_update = worker.on_next_update, []
         for call in calls:

@@ -14,6 +14,11 @@ from baton.protocol.thinking import Thinking
 _BUDGET = "thinking_budget"
 
 
+def holding(digest: str) -> str:
+    """A LoRA adapter counts as a feature of the workers that hold it."""
+    return f"adapter {digest}"
+
+
 def used(sampling: Sampling) -> frozenset[str]:
     return frozenset(name for name in FEATURES if getattr(sampling, name))
 

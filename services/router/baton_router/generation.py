@@ -1,9 +1,10 @@
 """Where the HTTP API meets the fleet: tokens in, tokens out. Neither side knows the other."""
 
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from baton.protocol.adapters import Adapter, namespace
 from baton.protocol.images import Image
 from baton.protocol.messages import Claim, Finish, Logprobs, Sampling
 from baton_router.records.record import RequestRecord
@@ -41,6 +42,16 @@ class Generation:
     images: tuple[Image, ...] = ()
     progress: Progress | None = None  # for one choice that was admitted earlier: it is never shed
     claim: Claim = field(default_factory=Claim)
+    adapter: Adapter | None = None
+
+    @property
+    def digest(self) -> str:
+        return self.adapter.digest if self.adapter else ""
+
+    @property
+    def namespace(self) -> str:
+        """The salt that workers and their caches know it by."""
+        return namespace(self.digest, self.salt)
 
 
 class GenerationError(Exception):
@@ -90,6 +101,10 @@ class Backend(Protocol):
     @property
     def max_model_len(self) -> int | None:
         """The longest sequence that the workers take, or None before any is known."""
+
+    @property
+    def named_adapters(self) -> Mapping[str, Adapter]:
+        """Safe on any thread."""
 
     def check_room(self, preparing: int, claim: Claim) -> None:
         """Raise GenerationError if a request would be refused, behind `preparing` others."""

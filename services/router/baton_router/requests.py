@@ -125,7 +125,7 @@ class Requests:
         """
         if worker.view.info.prefix_caching:
             cached, key = self._fleet.cached, (worker.view.id, -sequence.number)
-            cached.add(*key, sequence.generation.salt, sequence.tokens)
+            cached.add(*key, sequence.generation.namespace, sequence.tokens)
             asyncio.get_running_loop().call_later(PRESUMED_S, cached.remove, *key)
 
     def fail(self, sequence: RoutedSequence, error: GenerationError) -> None:
@@ -164,7 +164,7 @@ class Requests:
             first.tokens,
             first.generation.sampling.max_tokens - len(first.generated),
             n=len(sequences),
-            salt=first.generation.salt,
+            salt=first.generation.namespace,
             use_cache=not first.scores_prompt,
             may_hand_off=first.may_hand_off,
             fingerprint=first.fingerprint,
@@ -242,7 +242,10 @@ class Requests:
         waited_s = self._options.no_worker_timeout
         message = f"No decode worker{kind} became available within {waited_s:g} s."
         views = self._fleet.workers.values()
-        if names := {name for view in views for name in sequence.required_features - view.features}:
+        names = {name for view in views for name in sequence.required_features - view.features}
+        if (adapter := sequence.generation.adapter) and sequence.needs_adapter <= names:
+            message += f" Some do not hold the adapter {adapter.name}: /admin/workers says why."
+        if names := names - sequence.needs_adapter:
             message += f" Some workers are too old for {', '.join(sorted(names))}: upgrade them."
         self.fail(sequence, GenerationError(503, message, retry_after_s=5))
 

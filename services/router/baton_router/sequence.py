@@ -72,6 +72,7 @@ class RoutedSequence:
         self.decoding = False  # this attempt has given a token
         self.migrating = False  # the move to `target` is a Migrate, not a prefill's handoff
         self.adopted_at: int | None = None
+        self.needs_adapter = frozenset(map(features.holding, filter(None, [generation.digest])))
         self.features: frozenset[str] = frozenset()  # that this attempt's job uses
         self.ends_early = False  # its job stops at the thinking budget: see `features`
         self._early: dict[int, Output] = {}
@@ -86,7 +87,7 @@ class RoutedSequence:
 
     @property
     def required_features(self) -> frozenset[str]:
-        return features.required(self.generation.sampling, self.generated)
+        return features.required(self.generation.sampling, self.generated) | self.needs_adapter
 
     def log(self, message: str, level: int = logging.INFO) -> None:
         extra = {"request": self.generation.request_id}
@@ -104,7 +105,7 @@ class RoutedSequence:
             sampling = replace(sampling, max_tokens=max_model_len - self.prompt_len)
         known = self.owner.view.features & (self.target or self.owner).view.features
         whole, sampling = sampling, features.fitted(sampling, self.generated, known)
-        self.features = features.used(sampling)
+        self.features = features.used(sampling) | self.needs_adapter
         self.ends_early = sampling.max_tokens < whole.max_tokens
         return Job(
             request=self.id,
@@ -112,7 +113,8 @@ class RoutedSequence:
             tokens=self.tokens,
             prompt_len=self.prompt_len,
             sampling=sampling,
-            salt=generation.salt,
+            salt=generation.namespace,
+            adapter=generation.digest,
             hints=tuple(sorted(hints - {0})),
             images=generation.images,
             group=self.group,

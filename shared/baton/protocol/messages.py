@@ -8,6 +8,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from baton.protocol.adapters import AdapterReport, KeepAdapters, ReadAdapter
 from baton.protocol.images import Image
 
 VERSION = 1
@@ -70,6 +71,7 @@ class Job(Struct, frozen=True, kw_only=True, omit_defaults=True):
     prompt_len: int
     sampling: Sampling
     salt: str = ""
+    adapter: str = ""  # the digest of its LoRA adapter, which `salt` has too: see `adapters`
     hints: tuple[int, ...] = ()  # positions where later prompts are likely to branch off
     images: tuple[Image, ...] = ()  # in order; `tokens` has their own ids in their places
     # The same for all choices of a request that has several. They have the same images and rules
@@ -196,7 +198,19 @@ class Ping(Struct, tag=True, omit_defaults=True):
 HEARTBEAT_S = 0.5
 ROUTER_SILENCE_S = 30.0
 
-Command = Generate | Cancel | Migrate | Push | Checksum | Drain | Switch | PushPrefixes | Ping
+Command = (
+    Generate
+    | Cancel
+    | Migrate
+    | Push
+    | Checksum
+    | Drain
+    | Switch
+    | PushPrefixes
+    | Ping
+    | ReadAdapter
+    | KeepAdapters
+)
 
 
 # From a worker to a router.
@@ -336,13 +350,14 @@ class Load(Struct, frozen=True, kw_only=True):
 class Update(Struct, tag=True):
     """One for each step that concerns the router, and at least one every HEARTBEAT_S.
 
-    Apply `cache`, then `notices`, then `outputs`.
+    Apply `adapters` and `cache`, then `notices`, then `outputs`.
     """
 
     load: Load
     cache: list[CacheEvent] = []
     notices: list[Notice] = []
     outputs: list[Output] = []
+    adapters: AdapterReport | None = None
 
 
 Report = Welcome | Refusal | Update

@@ -5,6 +5,7 @@ A logit_bias is checked where it is built, which is once for all the choices of 
 
 import numpy as np
 
+from baton.protocol.adapters import digest_in
 from baton.protocol.messages import Job
 from baton.protocol.tokens import TOKEN_BYTES, count
 
@@ -17,6 +18,8 @@ def objection_to(job: Job, vocab: int, max_model_len: int, sees: bool) -> str | 
         return "max_tokens leaves nothing to generate"
     if job.prompt_len + sampling.max_tokens > max_model_len:
         return f"the prompt and max_tokens together are over the limit of {max_model_len} tokens"
+    if digest_in(job.salt) != job.adapter:  # an older router passes on any salt
+        return "the salt belongs to the cache of another adapter"
     if job.images and not sees:
         return "the worker has loaded no vision tower"
     text, end = np.frombuffer(job.tokens, np.uint32).copy(), 0

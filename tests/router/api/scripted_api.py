@@ -88,7 +88,7 @@ class ScriptedBackend:
         self.replies, self.waiting = [], 0
         self.tokens_per_delta, self.fail_at_end = 1, None
         self.no_room, self.pause_at = None, math.inf
-        self.ignored_fields = 0
+        self.ignored_fields, self.named_adapters = 0, {}
         self.before_start = None  # a coroutine function of the generation
         self.say("Hello")
 

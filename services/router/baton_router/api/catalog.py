@@ -26,7 +26,8 @@ class Catalog:
         return any(served.backend.ready for served in self.models)
 
     def named(self, name: str, exchange: Exchange) -> Served:
-        for served in self.models:
+        """No adapter hides another model."""
+        for served in sorted(self.models, key=lambda each: name not in each.own_names):
             if name in served.names:
                 served.check_allowed(name, exchange)
                 return served

@@ -134,6 +134,7 @@ def _prepare(
         body, served.source, served.tokenizer, body.min_tokens, bool(content), body.logprobs, scored
     )
     salt, claim = tenancy(body, exchange)
+    adapter = served.adapter(body.model, exchange)
     generations = []
     for prompt in prompts:
         tokens = _tokens(prompt, body, served)
@@ -147,7 +148,9 @@ def _prepare(
         if 0 <= (most := body.thinking_token_budget) < max_tokens:
             budget = thinking_budget(most, unpack(tokens), True, served.tokenizer)
             own = replace(own, thinking_budget=budget)
-        generations.append(Generation(exchange.id, tokens, own, body.n, salt, claim=claim))
+        generations.append(
+            Generation(exchange.id, tokens, own, body.n, salt, claim=claim, adapter=adapter)
+        )
     if body.repeats_prompt and (body.n > 1 or scored is not None):
         param = "echo" if body.echo else "return_token_ids" if scored is None else "prompt_logprobs"
         echoed = body.n * sum(count(each.prompt) for each in generations)

@@ -12,6 +12,7 @@ from baton_router.tenants.directory import Directory
 from baton_router.tenants.keys_file import DEFAULT, digest
 
 OPEN_PATHS = frozenset({"/health", "/ready", "/metrics"})
+ADMIN_PATHS = "/admin", "/v1/load_lora_adapter", "/v1/unload_lora_adapter"  # as they begin
 
 # A proxy on this machine, or a web page in its browser, calls from loopback on another's behalf.
 _RELAYED = (b"forwarded", b"x-forwarded-for", b"x-real-ip", b"origin")
@@ -34,7 +35,7 @@ class Guard:
         path = scope["path"].removeprefix(scope.get("root_path", ""))
         if path in OPEN_PATHS:
             return None
-        if path.startswith("/admin"):
+        if path.startswith(ADMIN_PATHS):
             if key := self._admin_key:
                 is_admin = any(hmac.compare_digest(shown, key) for shown in _shown(scope))
                 return None if is_admin else _unauthorized("admin key")

@@ -28,9 +28,6 @@ _LACKING = {
     "use /v1/completions or /v1/chat/completions": (
         "/v1/complete /generate /inference/v1/generate /invocations /cohere/v2/chat"
     ),
-    "it serves no LoRA adapters. Merge the adapter into the weights": (
-        "/v1/load_lora_adapter /v1/unload_lora_adapter"
-    ),
     "a worker keeps its weights until it exits. Start new workers, and drain the old ones": (
         "/sleep /wake_up /is_sleeping /pause /resume /is_paused /update_weights /collective_rpc "
         "/v1/fine_tuning"

@@ -135,9 +135,17 @@ def _prepare(
     if (budget := _budget(spec, prompt, served, exchange)) and budget.tokens < max_tokens:
         chosen = replace(chosen, thinking_budget=budget)
     salt, claim = tenancy(body, exchange)
-    tokens = pack(prompt.tokens)
+    tokens, adapter = pack(prompt.tokens), served.adapter(body.model, exchange)
     generation = Generation(
-        exchange.id, tokens, chosen, spec.n, salt, prompt.hints, prompt.images, claim=claim
+        exchange.id,
+        tokens,
+        chosen,
+        spec.n,
+        salt,
+        prompt.hints,
+        prompt.images,
+        claim=claim,
+        adapter=adapter,
     )
     plain = syntax.reasoning == "closed" and not functions
     parsed = None if plain else syntax

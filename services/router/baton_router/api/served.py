@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from baton.lanes import Lane, Lanes
 from baton.loading.source import ModelSource
+from baton.protocol.adapters import Adapter
 from baton_router.api.body import B, decode
 from baton_router.api.defaults import check_variables, choose_sampling
 from baton_router.api.errors import ApiError
@@ -43,9 +44,8 @@ class Served:
         self.source = replace(source, sampling_defaults=defaults)
         self.options = options
         self.backend = backend
-        self.names = options.served_model_name or (str(source.folder),)
-        self.name = self.names[0]
-        self._own_names = self.names
+        self.own_names = options.served_model_name or (str(source.folder),)
+        self.name = self.own_names[0]
         self.ignored = IgnoredFields(backend, options.strict_requests)
         self.created = int(time.time())
         self.tokenizer = Tokenizer(source.folder)
@@ -62,6 +62,11 @@ class Served:
         self.fetch_lane = Lane("downloads", _FETCH_THREADS, capacity)
 
     @property
+    def names(self) -> tuple[str, ...]:
+        """The model's own, and then those of its LoRA adapters."""
+        return *self.own_names, *self.backend.named_adapters
+
+    @property
     def max_model_len(self) -> int:
         own = self.source.max_model_len
         return min(own, self.backend.max_model_len or own)
@@ -76,14 +81,22 @@ class Served:
         self.check_allowed(body.model, exchange)
         return body
 
+    def adapter(self, name: str | None, exchange: Exchange) -> Adapter | None:
+        """The version that a name stands for now. A request keeps it to its end."""
+        if name is None or name in self.own_names:
+            return None
+        if adapter := self.backend.named_adapters.get(name):
+            return adapter
+        raise not_served(name, [self], exchange)
+
     def names_for(self, tenant: Tenant) -> list[str]:
         """Any of the model's own names in a tenant's list allows all that is served with it."""
-        return [name for name in self.names if tenant.may_use(name, *self._own_names)]
+        return [name for name in self.names if tenant.may_use(name, *self.own_names)]
 
     def check_allowed(self, name: str, exchange: Exchange) -> None:
         exchange.record.model, exchange.record.requested_model = self.name, name
         tenant = exchange.account.tenant
-        if not tenant.may_use(name, *self._own_names):
+        if not tenant.may_use(name, *self.own_names):
             problem = f"`{tenant.name}` may not use `{name}`. /v1/models lists what it may."
             raise ApiError("model", problem, 403, "model_not_allowed")
 

@@ -33,10 +33,11 @@ async def ready(catalog: Catalog, exchange: Exchange) -> None:
 
 
 def _card(served: Served, name: str) -> dict[str, Any]:
+    is_adapter = name not in served.own_names
     return {
         "id": name,
         "object": "model",
         "created": served.created,
         "owned_by": "baton",
         "max_model_len": served.max_model_len,
-    }
+    } | ({"parent": served.name} if is_adapter else {})
