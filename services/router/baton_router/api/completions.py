@@ -1,6 +1,5 @@
 """POST /v1/completions."""
 
-import re
 from collections import defaultdict
 from functools import partial
 from typing import Any, ClassVar, cast
@@ -34,8 +33,6 @@ from baton_router.text.detokenizer import Detokenizer
 from baton_router.text.grammar import build
 from baton_router.text.tokenizer import Tokenizer, TooManyTokens
 
-_QUICK_BYTES, _QUICK_ID_BYTES = 2**11, 2**14
-_IDS = re.compile(rb'"prompt": ?\[\d')
 _DEFAULT_MAX_TOKENS = 16  # as in OpenAI's API
 _SCORED_AT_ONCE = 512  # tokens of an echo that are objects at one time
 
@@ -60,9 +57,7 @@ class CompletionRequest(ChoicesBody, kw_only=True):
 async def complete(served: Served, exchange: Exchange) -> None:
     served.check_room(exchange)
     work = partial(_prepare, served, exchange)
-    body, prepared, grammars = (
-        work() if _is_quick(exchange.body) else await served.prepare(exchange, work)
-    )
+    body, prepared, grammars = await served.prepare(exchange, work)
     prepared = await enforce(prepared, grammars, served, exchange)
     writers: dict[int, _Writer] = defaultdict(partial(_Writer, body, served.tokenizer))
     wholes: dict[int, Joined] = defaultdict(Joined)
@@ -96,11 +91,6 @@ async def complete(served: Served, exchange: Exchange) -> None:
             await envelope.reply(
                 [wholes[index].pieces(openings.get(index // body.n)) for index in sorted(wholes)]
             )
-
-
-def _is_quick(body: bytes) -> bool:
-    """Whether it is prepared sooner than a thread would wake. Token ids need no tokenizer."""
-    return len(body) <= _QUICK_BYTES or (len(body) <= _QUICK_ID_BYTES and bool(_IDS.search(body)))
 
 
 def _prepare(
