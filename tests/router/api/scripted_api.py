@@ -153,12 +153,13 @@ def anthropic_client(url, key="none"):
 
 
 @contextlib.contextmanager
-def scripted_api(folder, extend=None, store=_OWN_STORE, redis=None, **options):
+def scripted_api(folder, extend=None, store=_OWN_STORE, redis=None, others=(), **options):
+    """`others` are further models, after the one named `m`."""
     store = MemoryStore(2**26, 600) if store is _OWN_STORE else store
     backend = ScriptedBackend(Tokenizer(folder))
     source = resolve(ModelOptions(model=str(folder)), weights=False)
     options = ApiOptions(served_model_name=("m", "org/alias"), **options)
-    catalog = Catalog([Served(source, options, backend)])
+    catalog = Catalog([Served(source, options, backend), *others])
     app = create_app(catalog, store, accounts := Accounts(catalog, redis))
     if extend:
         extend(app)

@@ -48,7 +48,7 @@ class Accounts:
                 exchange.ticket = await Ticket.take(exchange.account, self.peers, exchange.record)
             except ApiError:
                 with suppress(ApiError):
-                    self._catalog.choose(exchange)  # which puts the model in the record
+                    await self._catalog.choose(exchange)  # which puts the model in the record
                 raise
             try:
                 await handler(exchange)

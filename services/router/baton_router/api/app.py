@@ -52,7 +52,11 @@ def _of_model(
     handler: Callable[[Served, Exchange], Awaitable[None]],
 ) -> Callable[[Catalog, Exchange], Awaitable[None]]:
     """For a route whose body names a model."""
-    return lambda catalog, exchange: handler(catalog.choose(exchange), exchange)
+
+    async def of_model(catalog: Catalog, exchange: Exchange) -> None:
+        await handler(await catalog.choose(exchange), exchange)
+
+    return of_model
 
 
 _ROUTES = [

@@ -171,7 +171,7 @@ class Background:
         log.info("taking up response %s at event %d", response.id, event_log.shown[-1].end)
         exchange.id = exchange.record.id = response.id
         exchange.body = await self._records.unpack(event_log.fields["request"])
-        served = self._catalog.choose(exchange)
+        served = await self._catalog.choose(exchange)
         while not served.backend.ready:  # it was another model that made the router ready
             await asyncio.sleep(WATCH_S)
         body, prepared = await self._prepare(served, exchange)

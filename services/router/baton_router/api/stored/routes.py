@@ -59,7 +59,7 @@ class Responses:
             yield
 
     async def create(self, exchange: Exchange) -> None:
-        served = self._catalog.choose(exchange)
+        served = await self._catalog.choose(exchange)
         body, prepared = await self._prepare(served, exchange)
         body.store = body.store and self._stored is not None
         response_id = f"resp_{secrets.token_hex(16)}"
