@@ -2,9 +2,11 @@
 
 import contextlib
 import signal
+import tempfile
 import time
 
-from tests.support.servers import route, start_redis, start_worker, wait_until
+from tests.support.faulty import Faults, start_faulty
+from tests.support.servers import route, start_redis, wait_until
 
 WORKERS = (("prefill",), ("prefill",), ("decode",), ("decode", "--tensor-parallel-size", 2))
 WORKER_TIMEOUT_S = 3
@@ -17,6 +19,8 @@ class Cluster(contextlib.ExitStack):
         self.model, self._workers = model, workers
 
     def start(self):
+        # One set of switches for all the workers.
+        self.faults = Faults(self.enter_context(tempfile.TemporaryDirectory()))
         self.redis = self.enter_context(start_redis())
         self.processes = [self._start_worker(index) for index in range(len(self._workers))]
         self.client = self.enter_context(self.router())
@@ -64,7 +68,8 @@ class Cluster(contextlib.ExitStack):
 
     def _start_worker(self, index, port=None):
         role, *flags = *self._workers[index], "--redis", self.redis.url
-        return self.enter_context(start_worker(role, self.model, *flags, port=port))
+        worker = start_faulty(role, self.model, *flags, folder=self.faults.folder, port=port)
+        return self.enter_context(worker)
 
 
 def metric(client, sample):

@@ -4,8 +4,8 @@ from tests.chaos.cluster import Cluster
 
 
 @pytest.fixture(scope="package")
-def shared_cluster(qwen_folder):
-    with Cluster(qwen_folder) as cluster:
+def shared_cluster(shallow_folder):
+    with Cluster(shallow_folder) as cluster:
         cluster.start()
         yield cluster
 

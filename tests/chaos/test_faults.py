@@ -1,4 +1,7 @@
-"""One fault at a time, each with what is promised for it."""
+"""One fault at a time, each with what is promised for it.
+
+Steps are slowed until the fault has struck, so that short streams are still running then.
+"""
 
 import json
 import signal
@@ -8,14 +11,15 @@ from itertools import cycle, pairwise
 import pytest
 
 from tests.chaos.cluster import WORKER_TIMEOUT_S, metric
-from tests.chaos.streams import KINDS, Stream, begin, prompt_of, run_all
+from tests.chaos.streams import KINDS, NUMBERS, Stream, begin, prompt_of, run_all
 from tests.support.servers import wait_until
 
-REPLY_TOKENS = 400
+REPLY_TOKENS, ITEMS = 128, 32
+SHORTER = {"structured_outputs": {"json": NUMBERS | {"minItems": ITEMS, "maxItems": ITEMS}}}
 
 
 def streams_of(client, count):
-    kinds = zip(range(count), cycle(KINDS.values()))
+    kinds = zip(range(count), cycle((KINDS | {"schema": KINDS["schema"] | SHORTER}).values()))
     return [Stream(client, prompt_of(70, seed), REPLY_TOKENS, **kind) for seed, kind in kinds]
 
 
@@ -37,22 +41,24 @@ def test_a_drain_moves_16_streams_with_no_token_changed_and_none_recomputed(clus
     client = cluster.client
     migrations = 'baton_migrations_total{outcome="ok"}'
     before = metric(client, migrations)
-    streams = begin(streams_of(client, 32))
-    worker, count = busiest(streams)
-    process = cluster.process_of(worker)
-    prefilled = {w["id"]: w["prefilled_tokens"] for w in client.workers() if w["id"] != worker}
-    assert client.http.post(f"/admin/workers/{worker}/drain").status_code == 200
-    assert process.wait() == 0
+    with cluster.faults.on("slow_steps"):
+        streams = begin(streams_of(client, 32))
+        worker, count = busiest(streams)
+        process = cluster.process_of(worker)
+        prefilled = {w["id"]: w["prefilled_tokens"] for w in client.workers() if w["id"] != worker}
+        assert client.http.post(f"/admin/workers/{worker}/drain").status_code == 200
+        assert process.wait() == 0
     assert results(streams) == undisturbed
     assert metric(client, migrations) - before == count >= 16
     assert {w["id"]: w["prefilled_tokens"] for w in client.workers()} == prefilled
-    assert len(json.loads(streams[2].text)) == 100
+    assert len(json.loads(streams[2].text)) == ITEMS
 
 
 def test_streams_outlive_a_frozen_worker_which_is_clean_once_it_thaws(cluster, undisturbed):
-    streams = begin(streams_of(cluster.client, 6))
-    worker, _ = busiest(streams)
-    cluster.process_of(worker).signal(signal.SIGSTOP)
+    with cluster.faults.on("slow_steps"):
+        streams = begin(streams_of(cluster.client, 6))
+        worker, _ = busiest(streams)
+        cluster.process_of(worker).signal(signal.SIGSTOP)
     assert results(streams) == undisturbed[:6]
     pauses = [later - earlier for each in streams for earlier, later in pairwise(each.times)]
     assert max(pauses) >= WORKER_TIMEOUT_S - 1
@@ -64,10 +70,11 @@ def test_streams_outlive_redis_both_prefill_workers_and_a_decode_worker(cluster,
     client = cluster.client
     resumes = 'baton_resumes_total{cause="lost_worker"}'
     before = metric(client, resumes)
-    streams = begin(streams_of(client, 6))
-    worker, count = busiest(streams)
-    for process in (cluster.redis, *cluster.processes[:2], cluster.process_of(worker)):
-        process.kill()
+    with cluster.faults.on("slow_steps"):
+        streams = begin(streams_of(client, 6))
+        worker, count = busiest(streams)
+        for process in (cluster.redis, *cluster.processes[:2], cluster.process_of(worker)):
+            process.kill()
     assert results(streams) == undisturbed[:6]
     assert metric(client, resumes) - before == count
     assert client.complete(prompt_of(2000, 1)).prefill_id is None
@@ -92,9 +99,10 @@ def test_a_new_router_knows_the_caches_and_its_death_frees_its_sequences(cluster
 
 def test_a_router_finishes_its_streams_on_sigterm(cluster, undisturbed):
     with cluster.router() as other:
-        streams = begin(streams_of(other, 3))
-        other.process.signal(signal.SIGTERM)
-        wait_until(lambda: not other.ready())
-        assert not streams[0].finish
+        with cluster.faults.on("slow_steps"):
+            streams = begin(streams_of(other, 3))
+            other.process.signal(signal.SIGTERM)
+            wait_until(lambda: not other.ready())
+            assert not streams[0].finish
         assert results(streams) == undisturbed[:3]
         assert other.process.wait() == 0

@@ -46,16 +46,16 @@ main()
 
 
 @pytest.fixture(scope="module")
-def fleet(qwen_folder):
+def fleet(shallow_folder):
     with contextlib.ExitStack() as stack:
         redis = stack.enter_context(start_redis())
         env, ports, workers = TOKEN | {"BATON_REDIS": redis.url}, {}, {}
         for role in "prefill", "decode":
             ports[role] = free_port()
-            worker = start_worker(role, qwen_folder, "--http-port", ports[role], env=env)
+            worker = start_worker(role, shallow_folder, "--http-port", ports[role], env=env)
             workers[role] = stack.enter_context(worker)
         flags = "--local-prefill-tokens", 0
-        router = stack.enter_context(route(qwen_folder, [], *flags, env=env))
+        router = stack.enter_context(route(shallow_folder, [], *flags, env=env))
         router.process.wait_for(lambda: router.ready(2))
         ports["router"] = int(router.url.rpartition(":")[2])
         yield SimpleNamespace(router=router, workers=workers, ports=ports, env=env)
@@ -187,9 +187,9 @@ def test_doctor_fails_on_a_slow_link_or_a_refusal(fleet, flags, complaint):
     assert re.search(f"^FAIL .*{complaint}", done.stdout, re.M)
 
 
-def test_doctor_notices_bytes_that_land_in_the_wrong_place(fleet, qwen_folder):
+def test_doctor_notices_bytes_that_land_in_the_wrong_place(fleet, shallow_folder):
     command = [sys.executable, "-c", SCRAMBLER]
-    with start_worker("prefill", qwen_folder, env=TOKEN, command=command) as scrambler:
+    with start_worker("prefill", shallow_folder, env=TOKEN, command=command) as scrambler:
         scrambler.wait_for_output("is ready")
         addresses = scrambler.address, fleet.workers["decode"].address
         flags = [part for address in addresses for part in ("--workers", address)]

@@ -19,37 +19,47 @@ from tests.support.servers import is_running, route, wait_until
 
 pytest.importorskip("nixl")
 
-# Ranks of the prefill worker and of the two decode workers. Four are more than the KV heads and
-# DeltaNet's key heads. Granite has one Mamba group, whose norm then spans the ranks.
+# Ranks of the prefill worker, the decode worker, and the one that takes its streams over. Four are
+# more than the KV heads and DeltaNet's key heads. Granite has one Mamba group, whose norm then
+# spans the ranks.
 DEGREES = {
     "qwen": (2, 2, 1),
     "llama": (1, 2, 1),
     "bamba": (2, 1, 1),
     "granite": (1, 2, 1),
-    "qwen_moe": (1, 1, 4),
+    "qwen_moe": (1, 4, 1),
     "granite_moe": (2, 1, 1),
     "qwen3": (1, 2, 1),
     "qwen3_moe": (2, 1, 1),
     "qwen3_next": (4, 1, 1),
 }
 CHUNK = 48
-THOROUGH = pytest.mark.thorough
 LIKE_LLAMA = "qwen3", "qwen3_moe"  # tests/engine runs these too, in one process
 
 
-@pytest.fixture(
-    scope="module", params=[pytest.param(n, marks=[THOROUGH] * (n in LIKE_LLAMA)) for n in FAMILIES]
-)
+def in_make_test(families):
+    """The test runs on the others too, in `make test-all`."""
+    params = [pytest.param(n, marks=[pytest.mark.thorough] * (n not in families)) for n in FAMILIES]
+    return pytest.mark.parametrize("fleet", params, indirect=True, scope="module")
+
+
+EACH_SHARDING = in_make_test(set(FAMILIES) - set(LIKE_LLAMA))
+# What happens to a running sequence depends only on what its layers keep: DeltaNet's or Mamba-2's.
+EACH_KIND_OF_STATE = in_make_test({"qwen", "granite"})
+
+
+@pytest.fixture(scope="module")
 def fleet(request, tmp_path_factory):
     folder = request.getfixturevalue(f"{request.param}_folder")
     flags = ["--max-num-batched-tokens", CHUNK, "--kv-cache-tokens", 14 * 64]
     with contextlib.ExitStack() as stack:
-        workers = []
-        for role, degree in zip(
-            ("prefill", "decode", "decode"), DEGREES[request.param], strict=True
-        ):
-            own, scratch = [*flags, "--tensor-parallel-size", degree], tmp_path_factory.mktemp(role)
-            workers.append(stack.enter_context(start_faulty(role, folder, *own, folder=scratch)))
+
+        def start(role, index):
+            own = [*flags, "--tensor-parallel-size", DEGREES[request.param][index]]
+            scratch = tmp_path_factory.mktemp(role)
+            return stack.enter_context(start_faulty(role, folder, *own, folder=scratch))
+
+        workers = [start("prefill", 0), start("decode", 1)]
         server = stack.enter_context(route(folder, workers, "--local-prefill-tokens", 0))
 
         def check(replies):
@@ -57,9 +67,12 @@ def fleet(request, tmp_path_factory):
                 assert_matches(folder, reply.prompt, reply.tokens, reply.logprobs)
             server.assert_clean()
 
-        yield SimpleNamespace(server=server, workers=workers, folder=folder, check=check)
+        yield SimpleNamespace(
+            server=server, workers=workers, folder=folder, check=check, start=start
+        )
 
 
+@EACH_SHARDING
 def test_split_and_chunked(fleet):
     prompts = [random_prompt(length, "split") for length in (2, 40, CHUNK + 1, 64, 65, 257)]
     replies = fleet.server.complete_all(prompts, 12)
@@ -69,6 +82,7 @@ def test_split_and_chunked(fleet):
         assert worker["received_bytes"] and not worker["prefilled_tokens"]
 
 
+@EACH_SHARDING
 def test_cached(fleet):
     first = fleet.server.complete(random_prompt(150, "cached"))
     fleet.server.assert_clean()
@@ -77,6 +91,7 @@ def test_cached(fleet):
     assert second.cached_tokens >= 142
 
 
+@EACH_SHARDING
 def test_a_pushed_prefix_has_the_same_checksum_at_any_degree(fleet):
     async def describe(worker):
         connection, info = await dial(worker.address, Hello(VERSION, "", "test", "router"))
@@ -84,19 +99,20 @@ def test_a_pushed_prefix_has_the_same_checksum_at_any_degree(fleet):
         return info
 
     async def push_from_the_prefill_worker():
-        sender, *receivers = [await describe(worker) for worker in fleet.workers]
-        for receiver in receivers:
-            moved = await transfer(sender, receiver, "", 128)
-            assert moved.size == 2 * sender.page_bytes + sender.slot_bytes
+        sender, receiver = [await describe(worker) for worker in fleet.workers]
+        moved = await transfer(sender, receiver, "", 128)
+        assert moved.size == 2 * sender.page_bytes + sender.slot_bytes
 
     asyncio.run(push_from_the_prefill_worker())
 
 
+@EACH_KIND_OF_STATE
 def test_colocated_and_preempted(fleet):
     with route(fleet.folder, fleet.workers[1:2]) as alone:
         before = alone.total("preemptions")
-        prompts = [random_prompt(60, seed) for seed in range(6)]
-        answer = alone.http.post("/v1/completions", json=alone.body(prompts, 80)).json()
+        # All seven are admitted with two pages, which fills the pool, and each then needs a third.
+        prompts = [random_prompt(100, seed) for seed in range(7)]
+        answer = alone.http.post("/v1/completions", json=alone.body(prompts, 34)).json()
         alone.assert_clean()
         assert alone.total("preemptions") > before
     for prompt, choice in zip(prompts, answer["choices"], strict=True):
@@ -104,25 +120,27 @@ def test_colocated_and_preempted(fleet):
         assert_matches(fleet.folder, prompt, choice["token_ids"], logprobs)
 
 
+@EACH_KIND_OF_STATE
 def test_migrated_and_then_left_by_a_killed_worker(fleet):
     """It comes last, since it uses the workers up."""
-    prefill, leaving, staying = fleet.workers
+    prefill, leaving, staying = workers = [*fleet.workers, fleet.start("decode", 2)]
     prompts = [random_prompt(60, f"migrated {n}") for n in range(4)]
-    streams = [Stream(fleet.server, prompt, 90) for prompt in prompts]
 
     def view(process):
-        return next(each for each in fleet.server.workers() if each["pid"] == process.pid)
+        return next(each for each in server.workers() if each["pid"] == process.pid)
 
-    with leaving.faults.on("slow_steps"), staying.faults.on("slow_steps"):
-        begin(streams)
-        assert view(leaving)["running"]
-        before = view(staying)
-        leaving.signal(signal.SIGTERM)
-        wait_until(lambda: view(staying)["running"] == len(streams))
-    for prompt, stream in zip(prompts, streams, strict=True):
-        assert_matches(fleet.folder, prompt, stream.result())
-    assert view(staying)["prefilled_tokens"] == before["prefilled_tokens"]
-    assert view(staying)["received_bytes"] > before["received_bytes"]
+    with route(fleet.folder, workers, "--local-prefill-tokens", 0) as server:
+        streams = [Stream(server, prompt, 90) for prompt in prompts]
+        with leaving.faults.on("slow_steps"), staying.faults.on("slow_steps"):
+            begin(streams)
+            assert view(leaving)["running"]
+            before = view(staying)
+            leaving.signal(signal.SIGTERM)
+            wait_until(lambda: view(staying)["running"] == len(streams))
+        for prompt, stream in zip(prompts, streams, strict=True):
+            assert_matches(fleet.folder, prompt, stream.result())
+        assert view(staying)["prefilled_tokens"] == before["prefilled_tokens"]
+        assert view(staying)["received_bytes"] > before["received_bytes"]
     assert leaving.wait() == 0
 
     # Whichever rank of a worker dies, the others end with it.

@@ -79,6 +79,17 @@ def started(request, folder, tmp_path_factory):
         yield Fleet(folder, TRANSPORTS[request.param], tmp_path_factory.mktemp("faults"), stack)
 
 
+def in_make_test(*transports):
+    """The test runs over the others too, in `make test-all`."""
+    marks = {name: [pytest.mark.thorough] * (name not in transports) for name in TRANSPORTS}
+    params = [pytest.param(name, marks=marks[name]) for name in TRANSPORTS]
+    return pytest.mark.parametrize("started", params, indirect=True, scope="module")
+
+
+# The transport shows only in what becomes of a write that is under way.
+ANY_TRANSPORT = in_make_test("default")
+
+
 @pytest.fixture
 def fleet(started):
     """Whatever a test does to it, it must end clean and able to hand off."""
@@ -98,6 +109,7 @@ def stream(server, body):
 
 
 @pytest.mark.parametrize("count", [1, 2, 3])
+@ANY_TRANSPORT
 def test_a_reply_that_ends_around_the_handoff_has_exactly_its_tokens(fleet, count):
     prompt = fleet.prompt(70)
     tokens, _, finishes = stream(fleet.server, fleet.server.body(prompt, count))
@@ -106,6 +118,7 @@ def test_a_reply_that_ends_around_the_handoff_has_exactly_its_tokens(fleet, coun
     fleet.server.assert_clean(PROMPTLY_S)
 
 
+@ANY_TRANSPORT
 def test_one_id_can_be_followed_through_both_workers_logs(fleet):
     def events(worker):
         lines = [json.loads(line) for line in worker.output.splitlines() if line.startswith("{")]
@@ -118,12 +131,14 @@ def test_one_id_can_be_followed_through_both_workers_logs(fleet):
     assert re.search("arrived from prefill-.* finished: length", events(fleet.decode))
 
 
+@ANY_TRANSPORT
 def test_the_first_token_may_be_the_end_token(fleet):
     body = fleet.server.body(fleet.prompt(70), ignore_eos=False, logit_bias={END_OF_TURN: 100})
     assert stream(fleet.server, body) == ([END_OF_TURN], "", ["stop"])
     fleet.server.assert_clean(PROMPTLY_S)
 
 
+@ANY_TRANSPORT
 def test_the_first_token_may_be_a_stop_string(fleet):
     word = fleet.server.http.post("/detokenize", json={"tokens": [1000]}).json()["prompt"]
     body = fleet.server.body(fleet.prompt(70), 500, stop=word, logit_bias={1000: 100})
@@ -140,6 +155,7 @@ def test_the_first_token_may_be_a_stop_string(fleet):
         ("prefill", "lose_page", 1100),
     ],
 )
+@ANY_TRANSPORT
 def test_a_handoff_that_is_refused_or_loses_a_piece_is_recomputed(fleet, role, fault, length):
     before, fences = fleet.view("decode"), fleet.decode.output.count("to fence off")
     with getattr(fleet, role).faults.on(fault):
@@ -152,6 +168,7 @@ def test_a_handoff_that_is_refused_or_loses_a_piece_is_recomputed(fleet, role, f
     fleet.check(fleet.server.complete(reply.prompt + reply.tokens))
 
 
+@ANY_TRANSPORT
 def test_a_client_that_leaves_while_queued_or_in_prefill_frees_both_sides(fleet):
     server, before = fleet.server, fleet.view("prefill")["prefilled_tokens"]
     with fleet.prefill.faults.on("slow_steps"):
@@ -196,6 +213,7 @@ def test_the_late_write_of_a_sender_that_froze_hits_no_other_request(fleet):
     wait_until(lambda: server.workers("prefill"))
 
 
+@in_make_test("tcp")
 def test_a_receiver_that_freezes_past_the_links_timeout_is_clean_once_it_thaws(fleet):
     with fleet.prefill.faults.on("hold_writes"), ThreadPoolExecutor(1) as pool:
         reply = pool.submit(fleet.server.complete, fleet.prompt(500))
@@ -207,6 +225,7 @@ def test_a_receiver_that_freezes_past_the_links_timeout_is_clean_once_it_thaws(f
         fleet.check(reply.result())
 
 
+@ANY_TRANSPORT
 def test_a_full_decode_worker_holds_prefill_back_and_nothing_deadlocks(fleet):
     def backed_up():
         prefill, decode = fleet.view("prefill"), fleet.view("decode")
@@ -222,6 +241,7 @@ def test_a_full_decode_worker_holds_prefill_back_and_nothing_deadlocks(fleet):
     assert fleet.view("decode")["prefilled_tokens"] == before
 
 
+@ANY_TRANSPORT
 def test_bandwidth_is_exported_and_a_slow_link_is_warned_of(fleet):
     def exported():
         pattern = r'baton_fleet_link_bytes_per_second\{role="prefill"\} (\S+)'
@@ -237,6 +257,7 @@ def test_bandwidth_is_exported_and_a_slow_link_is_warned_of(fleet):
     assert "likely go over TCP" in fleet.prefill.output
 
 
+@in_make_test("tcp")
 def test_a_worker_killed_three_times_on_one_port_under_load_costs_no_request(fleet):
     done, replies = threading.Event(), []
 

@@ -18,7 +18,7 @@ EXIF_ORIENTATION = 0x0112
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    return build_seeing_qwen(tmp_path_factory.mktemp("seeing"))
+    return build_seeing_qwen(tmp_path_factory.mktemp("seeing"), num_hidden_layers=2)
 
 
 @pytest.fixture(scope="module")
@@ -87,7 +87,7 @@ def test_an_image_is_reused_and_another_of_the_same_size_is_not(folder, server):
 def test_preempted_streams_with_images_match(folder, server):
     images = [noise(24, 20 + 4 * seed, seed) for seed in range(5)]
     with ThreadPoolExecutor(len(images)) as pool:
-        options = {"max_tokens": 200, "repetition_penalty": 1.1, "logit_bias": {IMAGE_TOKEN: -100}}
+        options = {"max_tokens": 100, "repetition_penalty": 1.1, "logit_bias": {IMAGE_TOKEN: -100}}
         responses = list(pool.map(lambda p: ask(server, part(saved(p)), **options), images))
     assert server.total("preemptions")
     for image, response in zip(images, responses, strict=True):

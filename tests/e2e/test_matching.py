@@ -15,7 +15,7 @@ SLOTS = 40
     scope="module",
     params=[
         ("qwen", "split", 17),
-        ("qwen", "colocated", 64),
+        ("shallow", "colocated", 64),
         pytest.param(("qwen_text", "split", 100), marks=pytest.mark.thorough),
         ("llama", "split", 64),
         pytest.param(("llama", "colocated", 17), marks=pytest.mark.thorough),

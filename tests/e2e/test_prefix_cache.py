@@ -105,18 +105,18 @@ def test_choices_share_one_prefill_and_each_matches(roomy):
 
 
 @pytest.fixture(scope="module", params=SHAPES)
-def cramped(request, qwen_folder):
+def cramped(request, shallow_folder):
     flags = ["--kv-cache-tokens", 1024, "--state-slots", 8, "--max-num-batched-tokens", 100]
-    with serve(qwen_folder, *SHAPES[request.param], *flags) as server:
+    with serve(shallow_folder, *SHAPES[request.param], *flags) as server:
         yield server
 
 
-def test_warm_answers_match_while_the_cache_evicts(cramped, qwen_folder):
+def test_warm_answers_match_while_the_cache_evicts(cramped, shallow_folder):
     draw, before = random.Random(0), prefilled(cramped)
     stems = [random_prompt(130 + 17 * n, seed="stem") for n in range(8)]
     prompts = [draw.choice(stems[: draw.choice([2, 8])]) + random_prompt(20, n) for n in range(40)]
     replies = [cramped.complete(prompt, 4) for prompt in prompts]
-    check(qwen_folder, replies)
+    check(shallow_folder, replies)
     assert prefilled(cramped) - before == uncached(replies)
 
     seen, hits, evicted = set(), 0, 0
@@ -125,18 +125,18 @@ def test_warm_answers_match_while_the_cache_evicts(cramped, qwen_folder):
         evicted += reply.cached_tokens == 0 and len(reply.prompt) in seen
         seen.add(len(reply.prompt))
     assert hits and evicted
-    check(qwen_folder, cramped.complete_all(prompts[:16], 4))
+    check(shallow_folder, cramped.complete_all(prompts[:16], 4))
 
 
-def test_eight_requests_match_in_memory_for_three(cramped, qwen_folder):
+def test_eight_requests_match_in_memory_for_three(cramped, shallow_folder):
     before = prefilled(cramped)
-    replies = cramped.complete_all([random_prompt(60, seed) for seed in range(8)], 260)
-    assert [len(reply.tokens) for reply in replies] == [260] * 8
-    check(qwen_folder, replies)
+    replies = cramped.complete_all([random_prompt(110, seed) for seed in range(8)], 150)
+    assert [len(reply.tokens) for reply in replies] == [150] * 8
+    check(shallow_folder, replies)
     assert prefilled(cramped) - before > uncached(replies), "nothing was preempted"
 
 
-def test_fifty_clients_on_one_prefix_of_which_half_leave(cramped, qwen_folder):
+def test_fifty_clients_on_one_prefix_of_which_half_leave(cramped, shallow_folder):
     prefix = random_prompt(100, seed="crowd")
 
     def client(n):
@@ -150,5 +150,5 @@ def test_fifty_clients_on_one_prefix_of_which_half_leave(cramped, qwen_folder):
     with ThreadPoolExecutor(50) as pool:
         replies = [reply for reply in pool.map(client, range(50)) if reply]
     assert len(replies) == 25
-    check(qwen_folder, replies)
+    check(shallow_folder, replies)
     cramped.assert_clean()

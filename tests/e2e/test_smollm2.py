@@ -13,7 +13,7 @@ from tests.support.servers import baton, serve
 openai = pytest.importorskip("openai")
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
-POOL = ["--kv-cache-tokens", 4096]
+POOL = ["--kv-cache-tokens", 4096, "--max-num-batched-tokens", 128]
 
 
 @pytest.fixture(scope="module")
@@ -56,6 +56,7 @@ def test_verify_passes_on_the_running_server(server):
     assert re.search(r"next turn +748 +[1-9]\d\d ", run.stdout), run.stdout
 
 
+@pytest.mark.thorough
 def test_a_colocated_server_matches(smollm2_folder):
     with serve(SMOLLM2, *POOL, "--prefill", 0) as server:
         texts = ["Once upon a time", "def fibonacci(n):\n" + "    # Think first.\n" * 12]

@@ -266,6 +266,12 @@ def qwen_folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def shallow_folder(tmp_path_factory):
+    """Qwen with one layer of each kind. Its steps take half as long, for tests that need many."""
+    return build_qwen(tmp_path_factory.mktemp("shallow"), num_hidden_layers=2)
+
+
+@pytest.fixture(scope="session")
 def qwen_text_folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("qwen-text")
     return build_qwen(folder, text_only=True, sharded=True, seed=1, tie_word_embeddings=False)
