@@ -3,7 +3,6 @@
 import contextlib
 import json
 import re
-import sys
 import time
 from bisect import bisect_left
 from types import SimpleNamespace
@@ -15,6 +14,7 @@ from baton_planner.routers import Routers
 from baton_router.metrics import BUCKETS
 from dashboards.generate import files
 from tests.support.chart import render, tool
+from tests.support.faulty import start_faulty
 from tests.support.reference import random_prompt
 from tests.support.servers import (
     ROOT,
@@ -23,7 +23,6 @@ from tests.support.servers import (
     free_port,
     route,
     start_redis,
-    start_worker,
     wait_until,
 )
 
@@ -31,28 +30,16 @@ FLEET = "serving/baton"
 TOKEN = {"BATON_FLEET_TOKEN": "a-token"}
 REQUESTS = 100
 
-# A worker whose writes all land in reverse order, with no error.
-SCRAMBLER = """
-from baton.handoff.agent import Agent
-from baton_launcher.cli import main
-
-def prepare(agent, target, pages, slots, prepare=Agent.prepare):
-    own, peers = zip(*pages)
-    return prepare(agent, target, list(zip(own, peers[::-1])), slots)
-
-Agent.prepare = prepare
-main()
-"""
-
 
 @pytest.fixture(scope="module")
-def fleet(shallow_folder):
+def fleet(shallow_folder, tmp_path_factory):
     with contextlib.ExitStack() as stack:
         redis = stack.enter_context(start_redis())
         env, ports, workers = TOKEN | {"BATON_REDIS": redis.url}, {}, {}
         for role in "prefill", "decode":
             ports[role] = free_port()
-            worker = start_worker(role, shallow_folder, "--http-port", ports[role], env=env)
+            options = {"folder": tmp_path_factory.mktemp(role), "env": env}
+            worker = start_faulty(role, shallow_folder, "--http-port", ports[role], **options)
             workers[role] = stack.enter_context(worker)
         flags = "--local-prefill-tokens", 0
         router = stack.enter_context(route(shallow_folder, [], *flags, env=env))
@@ -76,14 +63,15 @@ def observed(fleet, tmp_path_factory):
     command = [tool("prometheus"), f"--config.file={folder}/config.json"]
     command += [f"--storage.tsdb.path={folder}/data", f"--web.listen-address=127.0.0.1:{port}"]
 
+    http = httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False, timeout=60)
+
     def query(text, window="1m"):
         text = text.replace("$fleet", FLEET).replace("$__rate_interval", window)
-        url = f"http://127.0.0.1:{port}/api/v1/query"
-        answer = httpx.get(url, params={"query": text}, trust_env=False, timeout=60).json()
+        answer = http.get("/api/v1/query", params={"query": text}).json()
         assert answer["status"] == "success", (text, answer)
         return [float(each["value"][1]) for each in answer["data"]["result"]]
 
-    with Process(command) as prometheus:
+    with http, Process(command) as prometheus:
         prometheus.wait_for_output("Server is ready")
         began = time.monotonic()
         wait_until(lambda: query("up") == [1, 1, 1], 60)
@@ -187,11 +175,9 @@ def test_doctor_fails_on_a_slow_link_or_a_refusal(fleet, flags, complaint):
     assert re.search(f"^FAIL .*{complaint}", done.stdout, re.M)
 
 
-def test_doctor_notices_bytes_that_land_in_the_wrong_place(fleet, shallow_folder):
-    command = [sys.executable, "-c", SCRAMBLER]
-    with start_worker("prefill", shallow_folder, env=TOKEN, command=command) as scrambler:
-        scrambler.wait_for_output("is ready")
-        addresses = scrambler.address, fleet.workers["decode"].address
+def test_doctor_notices_bytes_that_land_in_the_wrong_place(fleet):
+    with fleet.workers["prefill"].faults.on("scramble"):
+        addresses = [worker.address for worker in fleet.workers.values()]
         flags = [part for address in addresses for part in ("--workers", address)]
         done = baton("doctor", "--no-machine", "--tokens", 512, *flags, env=TOKEN)
     assert done.returncode == 1

@@ -13,7 +13,7 @@ from tests.support.servers import baton, serve
 openai = pytest.importorskip("openai")
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
-POOL = ["--kv-cache-tokens", 4096, "--max-num-batched-tokens", 128]
+POOL = ["--kv-cache-tokens", 4096]
 
 
 @pytest.fixture(scope="module")

@@ -19,7 +19,17 @@ def assert_all_match(folder, prompts, replies):
         assert_matches(folder, prompt, reply.tokens, reply.logprobs)
 
 
-@pytest.mark.parametrize("budget", [1, 17, 100])
+def variant(family, *more, always=False):
+    """The other families keep what one of these does, and have most of their variants thorough."""
+    quick = always or family in ("qwen", "llama", "bamba", "granite")
+    return pytest.param(family, *more, marks=[pytest.mark.thorough] * (not quick))
+
+
+@pytest.mark.parametrize(
+    ("folder", "budget"),
+    [variant(each, budget, always=budget == 17) for each in FAMILIES for budget in (1, 17, 100)],
+    indirect=["folder"],
+)
 def test_chunked_prompts_match_on_memory_full_of_nan(folder, budget):
     driver = Driver(folder, max_num_batched_tokens=budget)
     driver.poison()
@@ -44,6 +54,7 @@ def test_streams_that_stop_with_a_step_in_flight_get_only_their_own_tokens(qwen_
     assert {reply.finish for reply in replies} == {"stop"}
 
 
+@pytest.mark.parametrize("folder", [variant(each) for each in FAMILIES], indirect=True)
 def test_preempted_streams_match(folder):
     driver = Driver(folder, kv_cache_tokens=9 * 64)
     prompts = [random_prompt(60, seed) for seed in range(8)]

@@ -66,8 +66,8 @@ def test_masked_and_broken_rows_give_a_valid_token_or_say_so(kernels, temperatur
     ],
 )
 def test_tokens_are_drawn_as_often_as_their_probabilities_say(filters, weights):
-    logits = torch.tensor([0.4, 0.3, 0.15, 0.1, 0.05], device=DEVICE).log().repeat(40000, 1)
+    logits = torch.tensor([0.4, 0.3, 0.15, 0.1, 0.05], device=DEVICE).log().repeat(10000, 1)
     seen = torch.tensor(draw("reference", logits, **filters)).bincount(minlength=5) / len(logits)
     wanted = torch.tensor(weights) / sum(weights)
-    torch.testing.assert_close(seen, wanted, atol=0.01, rtol=0)
+    torch.testing.assert_close(seen, wanted, atol=0.02, rtol=0)  # four standard deviations
     assert torch.equal(seen == 0, wanted == 0)

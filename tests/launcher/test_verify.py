@@ -16,16 +16,16 @@ def check(folder, url):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_a_hybrid_model_passes_until_its_slot_is_zeroed(qwen_folder, tmp_path, capsys, dtype):
+def test_a_hybrid_model_passes_until_its_slot_is_zeroed(shallow_folder, tmp_path, capsys, dtype):
     with (
-        start_faulty("decode", qwen_folder, "--dtype", dtype, folder=tmp_path) as worker,
-        route(qwen_folder, [worker]) as server,
+        start_faulty("decode", shallow_folder, "--dtype", dtype, folder=tmp_path) as worker,
+        route(shallow_folder, [worker]) as server,
     ):
-        assert check(qwen_folder, server.url)
+        assert check(shallow_folder, server.url)
         report = capsys.readouterr().out
         assert f"The rule for {dtype}" in report and "only cold answers" not in report
         with worker.faults.on("zero_slots"):
-            run = baton("verify", qwen_folder, "--url", server.url)
+            run = baton("verify", shallow_folder, "--url", server.url)
     assert run.returncode == 1, run.stderr
     assert "MISMATCH" in run.stdout and "DOES NOT match" in run.stdout
 
@@ -37,16 +37,18 @@ def test_without_a_url_it_starts_and_stops_a_server(qwen_text_folder):
     assert "only cold answers were checked" in run.stdout
 
 
-def test_a_quantized_server_is_judged_by_its_own_weights_and_the_cost_is_told(qwen_folder, capsys):
-    model = ModelOptions(model=str(qwen_folder), quantization="int4", kv_cache_dtype="fp8")
-    with serve(qwen_folder, "--prefill", 0, "-q", "int4", "--kv-cache-dtype", "fp8") as server:
+def test_a_quantized_server_is_judged_by_its_own_weights_and_the_cost_is_told(
+    shallow_folder, capsys
+):
+    model = ModelOptions(model=str(shallow_folder), quantization="int4", kv_cache_dtype="fp8")
+    with serve(shallow_folder, "--prefill", 0, "-q", "int4", "--kv-cache-dtype", "fp8") as server:
         options = VerifyOptions(url=server.url), FleetOptions(), EngineOptions(), LogOptions()
         assert verify(model, *options)
         cost = re.search(
             r"int4 moves the model by a KL divergence of (\S+),", capsys.readouterr().out
         )
         assert 0.01 < float(cost[1]) < 2
-        assert not check(qwen_folder, server.url)
+        assert not check(shallow_folder, server.url)
 
 
 def test_a_server_that_is_not_there_gets_one_line(llama_folder):

@@ -89,7 +89,10 @@ def _install(faults):
 
     @_wrap(Agent, "prepare")
     def _(prepare, agent, target, pages, slots):
-        """Leave one piece out. All the others land, and then the write reports an error."""
+        if pages and faults.strikes("scramble"):  # they land in reverse order, with no error
+            own, peers = zip(*pages, strict=True)
+            return prepare(agent, target, list(zip(own, peers[::-1], strict=True)), slots)
+        # Leave one piece out. All the others land, and then the write reports an error.
         if pages and slots and faults.strikes("lose_slot", once=True):
             handle = prepare(agent, target, pages, [])
         elif len(pages) > 2 and faults.strikes("lose_page", once=True):
