@@ -11,7 +11,7 @@ ARG EXTRAS=""
 FROM ${BASE:-python:3.12-slim-bookworm} AS cpu
 ARG EXTRAS
 COPY pyproject.toml constraints.txt deploy/image/install-dependencies /src/
-RUN /src/install-dependencies cpu kubernetes $EXTRAS
+RUN /src/install-dependencies cpu kubernetes otel $EXTRAS
 COPY . /src
 RUN /opt/baton/bin/pip install --no-cache-dir --no-deps /src \
  && install -d -o 10001 -g 10001 /cache /weights \
@@ -30,7 +30,7 @@ RUN apt-get update \
       ca-certificates g++ ibverbs-providers ibverbs-utils python3-dev python3-venv \
  && rm -rf /var/lib/apt/lists/*
 COPY pyproject.toml constraints.txt deploy/image/install-dependencies /src/
-RUN /src/install-dependencies cuda kubernetes $EXTRAS
+RUN /src/install-dependencies cuda kubernetes otel $EXTRAS
 COPY . /src
 RUN /opt/baton/bin/pip install --no-cache-dir --no-deps /src \
  && install -d -o 10001 -g 10001 /cache /weights \

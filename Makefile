@@ -34,7 +34,7 @@ test-ray: install
 	$(BIN)/pytest -ra tests/launcher/test_ray.py $(ARGS)
 
 dashboards: .venv/.dev
-	$(BIN)/python dashboards/generate.py
+	$(BIN)/python -m dashboards.generate
 
 chaos: install
 	CHAOS_SCALE=10 $(BIN)/pytest -s --timeout 3600 tests/chaos

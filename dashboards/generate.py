@@ -1,57 +1,40 @@
-"""Writes the Grafana dashboards, here and into the chart: `make dashboards`.
-
-Every router reports the whole fleet, so `baton_fleet_*` series are combined with max. The others
-count one router's requests, and are summed.
-"""
+"""Writes the Grafana dashboards, here and into the chart: `make dashboards`."""
 
 import json
 from pathlib import Path
 
 from grafana_foundation_sdk.builders import common, dashboard, prometheus, stat, timeseries
 from grafana_foundation_sdk.cog.encoder import JSONEncoder
-from grafana_foundation_sdk.models.common import LegendDisplayMode, LegendPlacement
+from grafana_foundation_sdk.models.common import LegendDisplayMode, LegendPlacement, StackingMode
 from grafana_foundation_sdk.models.dashboard import (
     DashboardCursorSync,
     DashboardLinkType,
     DataSourceRef,
+    VariableOption,
     VariableRefresh,
+)
+
+from dashboards.queries import (
+    FLEET,
+    fleet,
+    fleet_rate,
+    mean,
+    of_each_model,
+    quantile,
+    quantiles,
+    rate,
+    rates,
+    series,
+    share_in_use,
+    total,
 )
 
 HERE = Path(__file__).parent
 FOLDERS = HERE, HERE.parent / "deploy/helm/baton/dashboards"
 SOURCE = DataSourceRef(type_val="prometheus", uid="${datasource}")
+PHASES = "preparing", "queue", "prefill", "handoff", "decode"
 
 Panel = stat.Panel | timeseries.Panel
-
-
-def series(name: str, where: str = "") -> str:
-    return f'baton_{name}{{fleet="$fleet"{where and ", " + where}}}'
-
-
-def rate(name: str, where: str = "", by: str = "", combine: str = "sum") -> str:
-    return f"{combine}{by and f' by ({by}) '}(rate({series(name, where)}[$__rate_interval]))"
-
-
-def fleet(name: str, by: str, where: str = "") -> str:
-    return f"max by ({by}) ({series(f'fleet_{name}', where)})"
-
-
-def quantile(name: str, q: float) -> str:
-    return f"histogram_quantile({q}, {rate(f'{name}_seconds_bucket', by='le')})"
-
-
-def quantiles(name: str) -> dict[str, str]:
-    return {f"p{percent}": quantile(name, percent / 100) for percent in (50, 90, 99)}
-
-
-def mean(name: str) -> str:
-    return f"{rate(f'{name}_seconds_sum')} / {rate(f'{name}_seconds_count')}"
-
-
-def share_in_use(memory: str) -> str:
-    by_state = fleet(memory, "role, state")
-    used = fleet(memory, "role", 'state="used"')
-    return f"{used} / sum by (role) ({by_state})"
 
 
 def fill(panel: Panel, title: str, unit: str, queries: dict[str, str], about: str) -> Panel:
@@ -69,14 +52,22 @@ def number(title: str, unit: str, query: str, about: str = "") -> Panel:
     return fill(panel, title, unit, {title: query}, about)
 
 
-def graph(title: str, unit: str, queries: dict[str, str], about: str = "") -> Panel:
+def graph(title: str, unit: str, queries: dict[str, str], about: str = "") -> timeseries.Panel:
     legend = common.VizLegendOptions().show_legend(True)
     legend.display_mode(LegendDisplayMode.LIST).placement(LegendPlacement.BOTTOM)
     panel = timeseries.Panel().span(8).height(8).fill_opacity(8).legend(legend)
-    return fill(panel, title, unit, queries, about)
+    fill(panel, title, unit, queries, about)
+    return panel
+
+
+def stacked(panel: timeseries.Panel) -> Panel:
+    return panel.stacking(common.StackingConfig().mode(StackingMode.NORMAL)).fill_opacity(60)
 
 
 def slo() -> list[Panel]:
+    # Not each phase's own mean: a request that is not handed off spends no time on that.
+    admitted = rate("preparing_seconds_count")
+    split = {phase: f"{rate(f'{phase}_seconds_sum')} / {admitted}" for phase in PHASES}
     lost = rate("requests_total", 'outcome=~"failed|unavailable|shed"')
     ready = fleet("workers", "role", 'state="ready"')
     return [
@@ -92,11 +83,19 @@ def slo() -> list[Panel]:
         graph(
             "Where the wait goes",
             "s",
-            {part: mean(part) for part in ("queue", "prefill", "handoff")},
+            {phase: mean(phase) for phase in PHASES[:-1]},
             "Means. Queue and prefill add up to TTFT. The handoff delays the second token.",
         ),
+        stacked(graph("A request's time", "s", split, "Seconds in each phase, for each request.")),
+        graph("Whole requests", "s", quantiles("e2e"), "From arrival to the end of the reply."),
         graph(
             "Requests by outcome", "reqps", {"{{outcome}}": rate("requests_total", by="outcome")}
+        ),
+        graph(
+            "Requests by status",
+            "reqps",
+            {"{{status}}": rate("http_requests_total", by="status")},
+            "Refused ones too. 499 means that the client left.",
         ),
         graph(
             "Tokens a second",
@@ -108,7 +107,9 @@ def slo() -> list[Panel]:
 
 def pools() -> list[Panel]:
     both = "{{role}} {{state}}"
-    prefilled = rate("fleet_prefilled_tokens_total", by="role", combine="max")
+    prefilled = of_each_model(rates("fleet_prefilled_tokens_total"), "role")
+    speed = of_each_model(series("fleet_prefill_tokens_per_second"), "role")
+    links = of_each_model(series("fleet_link_bytes_per_second"), "role")
     return [
         graph("Workers", "short", {both: fleet("workers", "role, state")}),
         graph("Sequences", "short", {both: fleet("sequences", "role, state")}),
@@ -122,7 +123,7 @@ def pools() -> list[Panel]:
         graph(
             "Workers busy with prefill",
             "short",
-            {"{{role}}": f"{prefilled} / {fleet('prefill_tokens_per_second', 'role')}"},
+            {"{{role}}": total(f"{prefilled} / ({speed} > 0)", "role")},
             "Much of this on decode workers means that the prefill pool is short.",
         ),
         graph(
@@ -135,8 +136,8 @@ def pools() -> list[Panel]:
             "Handoff traffic",
             "Bps",
             {
-                "to {{role}}": rate("fleet_received_bytes_total", by="role", combine="max"),
-                "slowest {{role}} link": fleet("link_bytes_per_second", "role"),
+                "to {{role}}": fleet_rate("received_bytes"),
+                "slowest {{role}} link": f"min by (role) ({links} > 0)",
             },
         ),
         graph(
@@ -156,7 +157,7 @@ def pools() -> list[Panel]:
         graph(
             "Preemptions",
             "ops",
-            {"{{role}}": rate("fleet_preemptions_total", by="role", combine="max")},
+            {"{{role}}": fleet_rate("preemptions")},
         ),
         graph(
             "Fleet health",
@@ -187,12 +188,10 @@ def cache() -> list[Panel]:
             "short",
             {
                 "received": prompt,
-                "computed by {{role}}": rate(
-                    "fleet_prefilled_tokens_total", by="role", combine="max"
-                ),
+                "computed by {{role}}": fleet_rate("prefilled_tokens"),
             },
         ),
-        graph("Checkpoints", "short", {"checkpoints": f"max({series('fleet_checkpoints')})"}),
+        graph("Checkpoints", "short", {"checkpoints": fleet("checkpoints")}),
         graph("Pages", "short", {"{{role}} {{state}}": fleet("pages", "role, state")}),
         graph("Slots", "short", {"{{role}} {{state}}": fleet("slots", "role, state")}),
         graph(
@@ -224,10 +223,65 @@ def cache() -> list[Panel]:
     ]
 
 
+def tenants() -> list[Panel]:
+    def each(query: str) -> dict[str, str]:
+        return {"{{tenant}}": query}
+
+    def tokens(kind: str) -> str:
+        return rate(f"tenant_{kind}_tokens_total", by="tenant")
+
+    ended = "Counted when a request ends."
+    return [
+        graph("Requests", "reqps", each(rate("http_requests_total", 'tenant!=""', "tenant"))),
+        graph(
+            "TTFT p99 from arrival",
+            "s",
+            each(quantile("tenant_ttft", 0.99, "tenant, le")),
+            "A light tenant's should stay low while a heavy one's rises.",
+        ),
+        graph(
+            "Running requests",
+            "short",
+            each(total(series("tenant_running_requests"), "tenant")),
+            "On all models.",
+        ),
+        stacked(graph("Prompt tokens a second", "short", each(tokens("prompt")), ended)),
+        stacked(graph("Generated tokens a second", "short", each(tokens("generated")), ended)),
+        graph("Cached share", "percentunit", each(f"{tokens('cached')} / {tokens('prompt')}")),
+        graph(
+            "Refused by a limit",
+            "reqps",
+            {"{{tenant}} {{limit}}": rate("tenant_limited_total", by="tenant, limit")},
+            "On all models. These 429s count against no SLO.",
+        ),
+        graph(
+            "Errors",
+            "reqps",
+            {
+                "{{tenant}} {{status}}": rate(
+                    "http_requests_total", 'status=~"[45].."', "tenant, status"
+                )
+            },
+            "A 401 has no tenant.",
+        ),
+        graph(
+            "Tokens a second by model",
+            "short",
+            {"{{tenant}} {{model}}": rate("tenant_generated_tokens_total", by="tenant, model")},
+            "Generated tokens.",
+        ),
+    ]
+
+
 def build(name: str, title: str, panels: list[Panel]) -> str:
     fleets = dashboard.QueryVariable("fleet").label("Fleet").datasource(SOURCE)
     fleets.query("label_values(baton_sequences, fleet)")
     fleets.refresh(VariableRefresh.ON_TIME_RANGE_CHANGED)
+    models = dashboard.QueryVariable("model").label("Model").datasource(SOURCE)
+    models.query(f"label_values(baton_sequences{{{FLEET}}}, model)")
+    models.refresh(VariableRefresh.ON_TIME_RANGE_CHANGED)
+    models.multi(True).include_all(True).all_value(".*")
+    models.current(VariableOption(text="All", value="$__all"))
     others = dashboard.DashboardLink("Baton").type(DashboardLinkType.DASHBOARDS).tags(["baton"])
     board = (
         dashboard.Dashboard(f"Baton: {title}")
@@ -239,6 +293,7 @@ def build(name: str, title: str, panels: list[Panel]) -> str:
         .link(others.include_vars(True).keep_time(True))
         .with_variable(dashboard.DatasourceVariable("datasource").type("prometheus"))
         .with_variable(fleets)
+        .with_variable(models)
     )
     for panel_id, panel in enumerate(panels, 1):
         board.with_panel(panel.id(panel_id))
@@ -251,6 +306,7 @@ def files() -> dict[Path, str]:
         "slo": build("slo", "SLO overview", slo()),
         "pools": build("pools", "pools and handoff", pools()),
         "cache": build("cache", "cache and routing", cache()),
+        "tenants": build("tenants", "tenants", tenants()),
     }
     return {each / f"baton-{name}.json": texts[name] for each in FOLDERS for name in texts}
 

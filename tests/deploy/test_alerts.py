@@ -52,6 +52,7 @@ HEALTHY = {
     PREFILLED % "prefill": counter(30_000),
     PREFILLED % "decode": counter(3000),
     "redis_up{}": gauge(1, 1),
+    "keys_file_ok{}": gauge(1, 1),
     "sequences{}": gauge(3, 3),
 }
 
@@ -137,11 +138,16 @@ CASES = {
     "no router": ({"sequences{}": gauge(3, "_")}, 15, ['"BatonNoRouter",severity="critical"']),
     "a restart of Redis": ({"redis_up{}": gauge(1, 0, 1)}, 1, []),
     "no Redis": ({"redis_up{}": gauge(1, 0)}, 3, ['"BatonRedisDown",severity="warning"']),
+    "a bad keys file": (
+        {"keys_file_ok{}": gauge(1, 0)},
+        3,
+        ['"BatonKeysFileBad",severity="warning"'],
+    ),
 }
 
 
-def rules(**slo):
-    manifests = render({"monitoring": {"alerts": True}, "slo": slo})
+def rules(**values):
+    manifests = render({"monitoring": {"alerts": True}, "secrets": {"keysFile": "keys"}} | values)
     return manifests["PrometheusRule", "baton-alerts"]["spec"]
 
 
@@ -150,12 +156,13 @@ def alerts():
     return [rule for group in rules()["groups"] for rule in group["rules"] if "alert" in rule]
 
 
-def test_each_alert_fires_on_its_own_fault_and_no_other(tmp_path):
+def assert_fire(groups, cases, folder):
+    """Each case is all the series, minutes after the onset, and the alerts that then fire."""
     tests = []
-    for name, (changes, minutes, expected) in CASES.items():
+    for name, (every, minutes, expected) in cases.items():
         inputs = [
             {"series": "baton_" + series.replace("{", f'{{fleet="{FLEET}",'), "values": values}
-            for series, values in (HEALTHY | changes).items()
+            for series, values in every.items()
         ]
         firing = {
             "expr": 'sum without (alertstate) (ALERTS{alertstate="firing"})',
@@ -168,11 +175,32 @@ def test_each_alert_fires_on_its_own_fault_and_no_other(tmp_path):
         tests.append(
             {"name": name, "interval": "1m", "input_series": inputs, "promql_expr_test": [firing]}
         )
-    (tmp_path / "rules.json").write_text(json.dumps(rules()))
-    (tmp_path / "test.json").write_text(json.dumps({"rule_files": ["rules.json"], "tests": tests}))
+    (folder / "rules.json").write_text(json.dumps(groups))
+    (folder / "test.json").write_text(json.dumps({"rule_files": ["rules.json"], "tests": tests}))
     command = [tool("promtool"), "test", "rules", "test.json"]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_each_alert_fires_on_its_own_fault_and_no_other(tmp_path):
+    cases = {name: (HEALTHY | changes, *rest) for name, (changes, *rest) in CASES.items()}
+    assert_fire(rules(), cases, tmp_path)
+
+
+def test_of_two_models_an_alert_names_the_one_at_fault_by_its_own_target(tmp_path):
+    def of(model, every):
+        return {name.replace("{", f'{{model="{model}",'): each for name, each in every.items()}
+
+    def at_half_a_second(every):
+        return {name.replace('le="2.0"', 'le="0.5"'): each for name, each in every.items()}
+
+    cases = {}
+    for name, (changes, minutes, expected) in CASES.items():
+        if not re.search(r"redis_up|keys_file|sequences|foreign", " ".join(changes)):
+            every = of("someone/model", HEALTHY) | of("small", at_half_a_second(HEALTHY | changes))
+            cases[name] = every, minutes, [f'{labels},model="small"' for labels in expected]
+    small = {"name": "small", "model": "someone/small", "slo": {"ttftSeconds": 0.5}}
+    assert_fire(rules(models=[small]), cases, tmp_path)
 
 
 def test_every_alert_has_a_case_and_a_section_of_the_runbook(alerts):
@@ -186,5 +214,5 @@ def test_every_alert_has_a_case_and_a_section_of_the_runbook(alerts):
 def test_a_target_counts_as_the_next_bound_of_the_routers_histogram():
     listed = re.search(r"\$bounds := list ([^}]+)", (CHART / "templates/alerts.yaml").read_text())
     assert list(map(float, listed[1].split())) == BUCKETS
-    text = json.dumps(rules(ttftSeconds=4, tpotSeconds=0.025))
+    text = json.dumps(rules(slo={"ttftSeconds": 4, "tpotSeconds": 0.025}))
     assert set(re.findall(r'le=~\\"([^\\]+)', text)) == {"5([.]0)?", "0[.]03([.]0)?"}

@@ -100,8 +100,8 @@ def test_all_processes_get_the_same_model(everything):
     model = [
         "someone/model",
         "--load-format=auto",
-        f"--revision={COMMIT}",
         "--max-model-len=2000000",
+        f"--revision={COMMIT}",
     ]
     for component in "router", "prefill", "decode", "download":
         assert container(everything, component)["args"][1:5] == model

@@ -29,6 +29,7 @@ from tests.support.servers import (
 FLEET = "serving/baton"
 TOKEN = {"BATON_FLEET_TOKEN": "a-token"}
 REQUESTS = 100
+KEY = "a-tenants-key"
 
 
 @pytest.fixture(scope="module")
@@ -41,8 +42,12 @@ def fleet(shallow_folder, tmp_path_factory):
             options = {"folder": tmp_path_factory.mktemp(role), "env": env}
             worker = start_faulty(role, shallow_folder, "--http-port", ports[role], **options)
             workers[role] = stack.enter_context(worker)
-        flags = "--local-prefill-tokens", 0
-        router = stack.enter_context(route(shallow_folder, [], *flags, env=env))
+        keys = tmp_path_factory.mktemp("keys") / "keys.yaml"
+        tenant = {"name": "team", "keys": [KEY], "max_concurrent_requests": 1000}
+        keys.write_text(json.dumps({"version": 1, "tenants": [tenant]}))
+        flags = "--local-prefill-tokens", 0, "--keys-file", keys, "--admin-key", KEY
+        router = stack.enter_context(route(shallow_folder, [], *flags, env=env, wait=False))
+        router.http.headers["Authorization"] = f"Bearer {KEY}"
         router.process.wait_for(lambda: router.ready(2))
         ports["router"] = int(router.url.rpartition(":")[2])
         yield SimpleNamespace(router=router, workers=workers, ports=ports, env=env)
@@ -66,7 +71,11 @@ def observed(fleet, tmp_path_factory):
     http = httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False, timeout=60)
 
     def query(text, window="1m"):
-        text = text.replace("$fleet", FLEET).replace("$__rate_interval", window)
+        text = (
+            text.replace("$fleet", FLEET)
+            .replace("$model", ".*")
+            .replace("$__rate_interval", window)
+        )
         answer = http.get("/api/v1/query", params={"query": text}).json()
         assert answer["status"] == "success", (text, answer)
         return [float(each["value"][1]) for each in answer["data"]["result"]]
@@ -75,10 +84,11 @@ def observed(fleet, tmp_path_factory):
         prometheus.wait_for_output("Server is ready")
         began = time.monotonic()
         wait_until(lambda: query("up") == [1, 1, 1], 60)
+        assert fleet.router.http.post("/v1/completions", json={}).status_code == 400
         done = baton(
             *("loadtest", fleet.router.url, "--num-prompts", REQUESTS, "--concurrency", 4),
             *("--input-tokens", "100..600", "--output-tokens", 24, "--vocab", 2048),
-            *("--json", folder / "report.json"),
+            *("--json", folder / "report.json", "--api-key", KEY),
         )
         assert done.returncode == 0, done.stdout + done.stderr
         counted = 'baton_requests_total{outcome="completed"}'
@@ -116,8 +126,16 @@ def test_the_dashboards_quantiles_are_within_a_bucket_of_the_load_tests(observed
         assert abs(bisect_left(BUCKETS, shown) - bisect_left(BUCKETS, measured)) <= 1
 
 
+def test_the_phases_of_a_request_add_up_to_its_time(observed):
+    (panel,) = (panel for panel in panels() if panel["title"] == "A request's time")
+    phases = [observed.query(target["expr"])[0] for target in panel["targets"]]
+    (whole,) = observed.query("sum(baton_e2e_seconds_sum) / sum(baton_e2e_seconds_count)")
+    assert sum(phases) == pytest.approx(whole, rel=0.2)
+
+
 def test_every_series_that_an_alert_reads_exists(observed):
-    rules = render({"monitoring": {"alerts": True}})["PrometheusRule", "baton-alerts"]["spec"]
+    values = {"monitoring": {"alerts": True}, "secrets": {"keysFile": "keys"}}
+    rules = render(values)["PrometheusRule", "baton-alerts"]["spec"]
     expressions = " ".join(rule["expr"] for group in rules["groups"] for rule in group["rules"])
     selectors = set(re.findall(r"baton_\w+\{[^}]*\}", expressions))
     assert len(selectors) > 10
@@ -145,7 +163,8 @@ def test_the_planner_reads_what_happened_since_it_last_asked(fleet):
 
 def test_status_shows_each_worker(fleet):
     fleet.router.assert_clean()
-    rows = [line.split() for line in baton("status", "--url", fleet.router.url).stdout.splitlines()]
+    done = baton("status", "--url", fleet.router.url, env={"BATON_ADMIN_KEY": KEY})
+    rows = [line.split() for line in done.stdout.splitlines()]
     for worker in fleet.router.workers():
         revision = worker["fingerprint"]["revision"][:8]
         expected = [worker["id"], worker["address"], "ready", worker["model"], revision, *"000"]

@@ -201,7 +201,7 @@ class Client:
         """A completion whose client reads nothing, and hangs up at the end of the block."""
         connection = http.client.HTTPConnection(self.url.removeprefix("http://"))
         with contextlib.closing(connection):
-            headers = {"Content-Type": "application/json"}
+            headers = {"Content-Type": "application/json", **self.http.headers}
             connection.request("POST", "/v1/completions", json.dumps(body), headers)
             yield
 

@@ -1,4 +1,4 @@
-# docs/kubernetes.md is the guide. examples/ has values for a CPU, one GPU node, S3, InfiniBand and EFA.
+# docs/kubernetes.md is the guide. examples/ has values for common setups.
 
 # The model. Routers and both pools get these same settings, and no pool can override them.
 model: ""  # A Hub id, or a folder under /weights.
@@ -14,6 +14,22 @@ servedModelNames: []
 generationConfig: auto
 overrideGenerationConfig: {}
 defaultChatTemplateKwargs: {}
+routerFlags: {}  # More of the routers' flags, for this model alone: {tool-call-parser: hermes}
+speculation: true  # false never drafts.
+speculativeConfig: {}  # Such as {method: ngram, num_speculative_tokens: 4}. Default: the workers' choice.
+lora:
+  enabled: false  # Keep room for adapters that are loaded while serving. `modules` implies it.
+  modules: {}  # NAME: a folder that every worker has, or a Hub id.
+  maxLoras: 0  # In one batch. Here and below, 0 is the flag's default.
+  maxRank: 0
+
+# More models behind the same routers, beside `model` or in its place. Each entry has pools of its
+# own. It takes all the values above, and inherits none of them. Its `worker`, `prefill`, `decode`,
+# `slo.ttftSeconds` and `slo.tpotSeconds` override those below.
+models: []
+# - name: small  # Ends its Deployments' names. Clients ask for it, unless it has servedModelNames.
+#   model: Qwen/Qwen3-0.6B
+#   decode: {replicas: 1}
 
 image:
   repository: ""
@@ -30,7 +46,10 @@ slo:
 
 # Each is the name of a Secret that you make.
 secrets:
-  apiKeys: ""  # Key `api-keys`, separated by spaces. Without it, clients need no key.
+  apiKeys: ""  # Key `api-keys`, separated by spaces. Without it or the next, clients need no key.
+  # Key `keys.yaml`: the tenants, as in docs/tenants.md. Without `apiKeys`, `helm test` also needs
+  # the key `test-key`, which is one of theirs.
+  keysFile: ""
   hubToken: ""  # Key `token`.
   # Keys `fleet-token`, `admin-key` and `redis-password`. By default the chart makes them once and
   # keeps them. Name your own where manifests are rendered without the cluster, as by Argo CD.
@@ -54,6 +73,7 @@ drainSeconds: 600
 logs:
   level: info
   format: json
+otlpTracesEndpoint: ""  # http://COLLECTOR:4318/v1/traces or grpc://COLLECTOR:4317
 serviceAccountName: ""  # For routers and workers, if a volume needs one. No token is mounted.
 podSecurityContext:
   runAsNonRoot: true

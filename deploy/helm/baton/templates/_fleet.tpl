@@ -1,25 +1,4 @@
-{{/* What routers and workers have in common: the model, and the way to find each other. */}}
-
-{{- define "baton.modelArgs" -}}
-- {{ .Values.model | quote }}
-- --load-format={{ .Values.loadFormat }}
-{{- with .Values.revision }}
-- {{ printf "--revision=%s" . | quote }}
-{{- end }}
-{{- with .Values.maxModelLen }}
-- --max-model-len={{ int64 . }}
-{{- end }}
-{{- with .Values.quantization }}
-- --quantization={{ . }}
-{{- end }}
-{{- if ne (.Values.kvCacheDtype | default "auto") "auto" }}
-- --kv-cache-dtype={{ .Values.kvCacheDtype }}
-{{- end }}
-{{- with .Values.hfOverrides }}
-- {{ printf "--hf-overrides=%s" (toJson .) | quote }}
-{{- end }}
-{{ include "baton.logArgs" . }}
-{{- end -}}
+{{/* What routers and workers have in common: the weights, and the way to find each other. */}}
 
 {{- define "baton.logArgs" -}}
 - --log-level={{ .Values.logs.level }}
@@ -90,18 +69,6 @@
 {{/* Takes (list NAME SOURCE). */}}
 {{- define "baton.volume" -}}
 - {{ merge (dict "name" (first .)) (last . | default (dict "emptyDir" dict)) | toJson }}
-{{- end -}}
-
-{{/* Takes a pool's values, from the most common to its own, and gives JSON. Later ones override. */}}
-{{- define "baton.pool" -}}
-{{- $pool := dict }}
-{{- range $level := . }}
-{{- /* A variable is replaced whole: two sources under one `valueFrom` would be invalid. */}}
-{{- $_ := set $pool "env" ($pool.env | default dict) }}
-{{- range $name, $_ := $level.env }}{{ $_ = unset $pool.env $name }}{{ end }}
-{{- $pool = mergeOverwrite $pool (deepCopy $level) }}
-{{- end }}
-{{- toJson $pool }}
 {{- end -}}
 
 {{- define "baton.identity" -}}

@@ -128,6 +128,5 @@ image: {{ printf "%s@%s" $image.repository $image.digest | quote }}
 image: {{ printf "%s:%s" $image.repository (kindIs "string" $tag | ternary $tag (toJson $tag)) | quote }}
 {{- end }}
 imagePullPolicy: {{ $image.pullPolicy }}
-command: [baton]
 terminationMessagePolicy: FallbackToLogsOnError
 {{- end -}}

@@ -4,6 +4,7 @@
 {{- $budget := divf (subf 100 .Values.slo.percentile) 100 }}
 {{- /* The bounds of the routers' histograms. A target between two counts as the higher one. */}}
 {{- $bounds := list 0.001 0.0015 0.002 0.003 0.005 0.0075 0.01 0.015 0.02 0.03 0.05 0.075 0.1 0.15 0.2 0.3 0.5 0.75 1.0 1.5 2.0 3.0 5.0 7.5 10.0 15.0 20.0 30.0 50.0 75.0 }}
+{{- $of := "{{ with $labels.model }} for {{ . }}{{ end }}" }}
 {{- $windows := list "5m" "30m" "1h" "6h" }}
 apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule
@@ -13,23 +14,27 @@ spec:
   groups:
     - name: baton-slo
       rules:
-        {{- range $slo, $target := dict "ttft" .Values.slo.ttftSeconds "tpot" .Values.slo.tpotSeconds }}
+        {{- range include "baton.models" . | fromJsonArray }}
+        {{- /* With one model, routers leave the label out. */}}
+        {{- $fleet := .several | ternary (printf "%s, model=%q" $fleet .name) $fleet }}
+        {{- range $slo, $target := dict "ttft" .slo.ttftSeconds "tpot" .slo.tpotSeconds }}
         {{- $le := 0.0 }}
         {{- range reverse $bounds }}{{ if ge . (float64 $target) }}{{ $le = . }}{{ end }}{{ end }}
         {{- range $windows }}
         - record: baton:slo_misses:ratio_rate{{ . }}
           labels: {slo: {{ $slo }}}
           expr: >-
-            1 - sum by (fleet) (rate(baton_{{ $slo }}_seconds_bucket{ {{- $fleet }}, le=~"{{ toString $le | replace "." "[.]" }}([.]0)?"}[{{ . }}]))
-            / sum by (fleet) (rate(baton_{{ $slo }}_seconds_count{ {{- $fleet }}}[{{ . }}]))
+            1 - sum by (fleet, model) (rate(baton_{{ $slo }}_seconds_bucket{ {{- $fleet }}, le=~"{{ toString $le | replace "." "[.]" }}([.]0)?"}[{{ . }}]))
+            / sum by (fleet, model) (rate(baton_{{ $slo }}_seconds_count{ {{- $fleet }}}[{{ . }}]))
+        {{- end }}
         {{- end }}
         {{- end }}
         {{- range $windows }}
         - record: baton:slo_misses:ratio_rate{{ . }}
           labels: {slo: errors}
           expr: >-
-            sum by (fleet) (rate(baton_requests_total{ {{- $fleet }}, outcome=~"failed|unavailable"}[{{ . }}]))
-            / sum by (fleet) (rate(baton_requests_total{ {{- $fleet }}}[{{ . }}]))
+            sum by (fleet, model) (rate(baton_requests_total{ {{- $fleet }}, outcome=~"failed|unavailable"}[{{ . }}]))
+            / sum by (fleet, model) (rate(baton_requests_total{ {{- $fleet }}}[{{ . }}]))
         {{- end }}
         {{- /* The long window shows that it matters, and the short one that it still goes on. */}}
         {{- range list (list "Fast" "1h" "5m" 14.4 "critical") (list "Slow" "6h" "30m" 6 "warning") }}
@@ -41,23 +46,23 @@ spec:
           for: 2m
           labels: {severity: {{ index . 4 }}}
           annotations:
-            summary: Too many requests miss the {{ "{{ $labels.slo }}" }} objective.
+            summary: Too many requests{{ $of }} miss the {{ "{{ $labels.slo }}" }} objective.
             runbook_url: {{ $runbook }}#batonsloburn{{ index . 0 | lower }}
         {{- end }}
     - name: baton-fleet
       rules:
         - record: baton:prefill_share:ratio_rate5m
           expr: >-
-            max by (fleet, role) (rate(baton_fleet_prefilled_tokens_total{ {{- $fleet }}}[5m]))
-            / max by (fleet, role) (baton_fleet_prefill_tokens_per_second{ {{- $fleet }}})
-            / (max by (fleet, role) (baton_fleet_workers{ {{- $fleet }}, state="ready"}) > 0)
+            max by (fleet, model, role) (rate(baton_fleet_prefilled_tokens_total{ {{- $fleet }}}[5m]))
+            / max by (fleet, model, role) (baton_fleet_prefill_tokens_per_second{ {{- $fleet }}})
+            / (max by (fleet, model, role) (baton_fleet_workers{ {{- $fleet }}, state="ready"}) > 0)
         - alert: BatonNoDecodeWorker
           expr: >-
-            max by (fleet) (baton_fleet_workers{ {{- $fleet }}, role="decode", state="ready"}) == 0
+            max by (fleet, model) (baton_fleet_workers{ {{- $fleet }}, role="decode", state="ready"}) == 0
           for: 2m
           labels: {severity: critical}
           annotations:
-            summary: No decode worker is ready, so nothing can be served.
+            summary: No decode worker is ready{{ $of }}, so requests fail.
             runbook_url: {{ $runbook }}#batonnodecodeworker
         - alert: BatonNoRouter
           expr: absent(baton_sequences{ {{- $fleet }}})
@@ -69,7 +74,7 @@ spec:
         - alert: BatonEngineStalled
           # It looks back, because the liveness probe soon replaces the worker.
           expr: >-
-            max by (fleet, role) (max_over_time(baton_fleet_workers{ {{- $fleet }}, state="stalled"}[10m])) > 0
+            max by (fleet, model, role) (max_over_time(baton_fleet_workers{ {{- $fleet }}, state="stalled"}[10m])) > 0
           labels: {severity: warning}
           annotations:
             summary: The engine of a {{ "{{ $labels.role }}" }} worker stalled.
@@ -78,13 +83,14 @@ spec:
           # Each side is the share of its time that a worker of the pool spends on prompts.
           expr: >-
             baton:prefill_share:ratio_rate5m{ {{- $fleet }}, role="decode"} > 0.2
-            and on (fleet) baton:prefill_share:ratio_rate5m{ {{- $fleet }}, role="prefill"} < 0.02
+            and on (fleet, model) baton:prefill_share:ratio_rate5m{ {{- $fleet }}, role="prefill"} < 0.02
           for: 10m
           labels: {severity: warning}
           annotations:
             summary: The prefill pool is idle while prompts stall the decode workers' streams.
             runbook_url: {{ $runbook }}#batonprefillpoolidle
         - alert: BatonForeignWorker
+          # Not by model: routers list such a worker with the first.
           expr: max by (fleet, role) (baton_fleet_workers{ {{- $fleet }}, state="foreign"}) > 0
           # A rollout to another model has such workers for a while.
           for: 30m
@@ -94,7 +100,7 @@ spec:
             runbook_url: {{ $runbook }}#batonforeignworker
         - alert: BatonHandoffsSlow
           expr: >-
-            histogram_quantile(0.9, sum by (fleet, le) (rate(baton_handoff_seconds_bucket{ {{- $fleet }}}[5m])))
+            histogram_quantile(0.9, sum by (fleet, model, le) (rate(baton_handoff_seconds_bucket{ {{- $fleet }}}[5m])))
             > {{ .Values.monitoring.slowHandoffSeconds }}
           for: 10m
           labels: {severity: warning}
@@ -103,8 +109,8 @@ spec:
             runbook_url: {{ $runbook }}#batonhandoffsslow
         - alert: BatonHandoffsFailing
           expr: >-
-            sum by (fleet) (rate(baton_handoffs_total{ {{- $fleet }}, outcome="failed"}[5m]))
-            / sum by (fleet) (rate(baton_handoffs_total{ {{- $fleet }}}[5m])) > 0.05
+            sum by (fleet, model) (rate(baton_handoffs_total{ {{- $fleet }}, outcome="failed"}[5m]))
+            / sum by (fleet, model) (rate(baton_handoffs_total{ {{- $fleet }}}[5m])) > 0.05
           for: 10m
           labels: {severity: warning}
           annotations:
@@ -112,7 +118,7 @@ spec:
             runbook_url: {{ $runbook }}#batonhandoffsfailing
         - alert: BatonStreamsResumed
           expr: >-
-            sum by (fleet) (increase(baton_resumes_total{ {{- $fleet }}, cause="lost_worker"}[10m])) > 0
+            sum by (fleet, model) (increase(baton_resumes_total{ {{- $fleet }}, cause="lost_worker"}[10m])) > 0
           # Longer than the window, so that one lost worker is not enough.
           for: 15m
           labels: {severity: warning}
@@ -121,12 +127,12 @@ spec:
             runbook_url: {{ $runbook }}#batonstreamsresumed
         - alert: BatonShedding
           expr: >-
-            sum by (fleet) (rate(baton_requests_total{ {{- $fleet }}, outcome="shed"}[5m]))
-            / sum by (fleet) (rate(baton_requests_total{ {{- $fleet }}}[5m])) > 0.01
+            sum by (fleet, model) (rate(baton_requests_total{ {{- $fleet }}, outcome="shed"}[5m]))
+            / sum by (fleet, model) (rate(baton_requests_total{ {{- $fleet }}}[5m])) > 0.01
           for: 5m
           labels: {severity: warning}
           annotations:
-            summary: Over 1% of requests are refused with 429.
+            summary: Over 1% of requests{{ $of }} are refused with 429.
             runbook_url: {{ $runbook }}#batonshedding
         - alert: BatonRedisDown
           expr: min by (fleet) (baton_redis_up{ {{- $fleet }}}) == 0
@@ -135,4 +141,13 @@ spec:
           annotations:
             summary: A router cannot reach Redis, so it finds no new workers.
             runbook_url: {{ $runbook }}#batonredisdown
+        {{- if .Values.secrets.keysFile }}
+        - alert: BatonKeysFileBad
+          expr: min by (fleet) (baton_keys_file_ok{ {{- $fleet }}}) == 0
+          for: 2m
+          labels: {severity: warning}
+          annotations:
+            summary: The keys file was changed to one that cannot be read, so no router can start.
+            runbook_url: {{ $runbook }}#batonkeysfilebad
+        {{- end }}
 {{- end }}

@@ -1,20 +1,34 @@
 {{- define "baton.downloadPod" -}}
+{{- /* One container for each thing on the Hub: its name, and then its command line. */}}
+{{- $commands := dict }}
+{{- range $model := include "baton.models" . | fromJsonArray }}
+{{- if not (hasPrefix "/" .model) }}
+{{- $args := printf "%s\n%s" (include "baton.modelArgs" .) (include "baton.logArgs" $) | fromYamlArray }}
+{{- $_ := set $commands (print "download" .suffix) (concat (list "baton" "download") $args) }}
+{{- end }}
+{{- range .adapters }}
+{{- if not (hasPrefix "/" .) }}
+{{- $_ := set $commands (print "fetch-adapter-" (sha256sum . | trunc 8)) (list "hf" "download" .) }}
+{{- end }}
+{{- end }}
+{{- end }}
 {{ include "baton.identity" . }}
 restartPolicy: Never
 containers:
-  - name: download
-    {{- include "baton.image" . | nindent 4 }}
+  {{- range $name, $command := $commands }}
+  - name: {{ $name }}
+    {{- include "baton.image" $ | nindent 4 }}
     {{- include "baton.confined" list | nindent 4 }}
-    args:
-      - download
-      {{- include "baton.modelArgs" . | nindent 6 }}
+    command: [{{ first $command }}]
+    args: {{ rest $command | toJson }}
     env:
-      {{- include "baton.hubEnv" . | nindent 6 }}
-    resources: {{ toJson .Values.router.resources }}
+      {{- include "baton.hubEnv" $ | nindent 6 }}
+    resources: {{ toJson $.Values.router.resources }}
     volumeMounts:
       - {name: tmp, mountPath: /tmp}
       - {name: tmp, mountPath: /cache}
-      {{- include "baton.weightsMount" (pick .Values.weights "subPath") | nindent 6 }}
+      {{- include "baton.weightsMount" (pick $.Values.weights "subPath") | nindent 6 }}
+  {{- end }}
 volumes:
   - {name: tmp, emptyDir: {}}
   {{- include "baton.volume" (list "weights" .Values.weights.volume) | nindent 2 }}

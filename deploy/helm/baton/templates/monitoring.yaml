@@ -9,7 +9,9 @@ spec:
     matchLabels:
       {{- include "baton.release" . | nindent 6 }}
     matchExpressions:
-      - {key: app.kubernetes.io/component, operator: In, values: [router, prefill, decode]}
+      - key: app.kubernetes.io/component
+        operator: In
+        values: {{ prepend (include "baton.workerComponents" . | fromJsonArray) "router" | toJson }}
   podMetricsEndpoints:
     - port: http
       interval: {{ $monitoring.scrapeSeconds }}s
@@ -18,6 +20,9 @@ spec:
         - action: replace
           targetLabel: component
           sourceLabels: [__meta_kubernetes_pod_label_app_kubernetes_io_component]
+        - action: replace
+          targetLabel: model
+          sourceLabels: [__meta_kubernetes_pod_annotation_baton_model]
 {{- end }}
 {{- if $monitoring.dashboards }}
 ---

@@ -16,7 +16,7 @@ spec:
             matchLabels:
               {{- include "baton.release" . | nindent 14 }}
 {{- $policy := .Values.networkPolicy }}
-{{- range $component, $peers := dict "router" $policy.clients "prefill" $policy.scrapers "decode" $policy.scrapers }}
+{{- range $component := prepend (include "baton.workerComponents" . | fromJsonArray) "router" }}
 ---
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
@@ -29,7 +29,7 @@ spec:
   policyTypes: [Ingress]
   ingress:
     - ports: [{port: 8000}]
-      {{- with $peers }}
+      {{- with eq $component "router" | ternary $policy.clients $policy.scrapers }}
       from: {{ toJson . }}
       {{- end }}
 {{- end }}

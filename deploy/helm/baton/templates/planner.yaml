@@ -5,17 +5,24 @@ containers:
   - name: planner
     {{- include "baton.image" . | nindent 4 }}
     {{- include "baton.confined" list | nindent 4 }}
+    command: [baton]
     args:
       - planner
       - --routers={{ $name }}-routers:8000
       - --namespace={{ .Release.Namespace }}
-      {{- range $role := list "prefill" "decode" }}
-      - --{{ $role }}-deployment={{ $name }}-{{ $role }}
-      - --min-{{ $role }}={{ (get $.Values $role).replicas }}
-      - --max-{{ $role }}={{ (get $.Values $role).maxReplicas }}
+      {{- range include "baton.models" . | fromJsonArray }}
+      {{- $flags := dict "ttft" (float64 .slo.ttftSeconds) "tpot" (float64 .slo.tpotSeconds) }}
+      {{- range .pools }}
+      {{- $_ := set $flags (print .role "-deployment") (print $name "-" .component) }}
+      {{- $_ = set $flags (print "min-" .role) .replicas }}
+      {{- $_ = set $flags (print "max-" .role) .maxReplicas }}
       {{- end }}
-      - --ttft={{ .Values.slo.ttftSeconds }}
-      - --tpot={{ .Values.slo.tpotSeconds }}
+      {{- if .several }}
+      - {{ set $flags "model" .name | toJson | printf "--models=%s" | quote }}
+      {{- else }}
+      {{- include "baton.flags" $flags | indent 6 }}
+      {{- end }}
+      {{- end }}
       - --percentile={{ .Values.slo.percentile }}
       - --interval={{ int64 .Values.planner.intervalSeconds }}
       - --window={{ int64 .Values.planner.windowSeconds }}
@@ -66,7 +73,10 @@ metadata:
 rules:
   - apiGroups: [apps]
     resources: [deployments/scale]
-    resourceNames: [{{ $name }}-prefill, {{ $name }}-decode]
+    resourceNames:
+      {{- range include "baton.workerComponents" . | fromJsonArray }}
+      - {{ $name }}-{{ . }}
+      {{- end }}
     verbs: [get, patch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1

@@ -7,23 +7,26 @@ containers:
   - name: router
     {{- include "baton.image" . | nindent 4 }}
     {{- include "baton.confined" list | nindent 4 }}
+    command: [baton]
     args:
       - router
+      {{- range include "baton.models" . | fromJsonArray }}
+      {{- if .several }}
+      - {{ merge (dict "model" .model) .routerFlags .flags | toJson | printf "--models=%s" | quote }}
+      {{- else }}
       {{- include "baton.modelArgs" . | nindent 6 }}
+      {{- include "baton.flags" .routerFlags | indent 6 }}
+      {{- end }}
+      {{- end }}
+      {{- include "baton.logArgs" . | nindent 6 }}
       - --host=0.0.0.0
       - --port=8000
       - --drain-timeout={{ int64 .Values.drainSeconds }}
-      {{- range .Values.servedModelNames }}
-      - {{ printf "--served-model-name=%s" . | quote }}
+      {{- if .Values.secrets.keysFile }}
+      - --keys-file=/etc/baton-keys/keys.yaml
       {{- end }}
-      {{- if ne (.Values.generationConfig | default "auto") "auto" }}
-      - {{ printf "--generation-config=%s" .Values.generationConfig | quote }}
-      {{- end }}
-      {{- with .Values.overrideGenerationConfig }}
-      - {{ printf "--override-generation-config=%s" (toJson .) | quote }}
-      {{- end }}
-      {{- with .Values.defaultChatTemplateKwargs }}
-      - {{ printf "--default-chat-template-kwargs=%s" (toJson .) | quote }}
+      {{- with .Values.otlpTracesEndpoint }}
+      - {{ printf "--otlp-traces-endpoint=%s" . | quote }}
       {{- end }}
       {{- with .Values.responses }}
       - --{{ if not .store }}no-{{ end }}store-responses
@@ -65,10 +68,20 @@ containers:
     volumeMounts:
       {{- include "baton.fleetMounts" . | nindent 6 }}
       {{- include "baton.weightsMount" $weights | nindent 6 }}
+      {{- if .Values.secrets.keysFile }}
+      {{- /* No subPath: the kubelet would not bring the Secret's changes. */}}
+      - {name: keys-file, mountPath: /etc/baton-keys, readOnly: true}
+      {{- end }}
 volumes:
   {{- include "baton.fleetVolumes" . | nindent 2 }}
   {{- include "baton.volume" (list "weights" $weights.volume) | nindent 2 }}
   - {name: cache, emptyDir: {}}
+  {{- with .Values.secrets.keysFile }}
+  - name: keys-file
+    secret:
+      secretName: {{ quote . }}
+      items: [{key: keys.yaml, path: keys.yaml}]
+  {{- end }}
 {{- end }}
 
 {{- $this := list . "router" }}

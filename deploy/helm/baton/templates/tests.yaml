@@ -1,16 +1,16 @@
+{{- /* Takes (list $ MODEL) to load that model, or (list $ nil) to try the transfers of all. */}}
 {{- define "baton.testPod" -}}
-{{- $name := last . }}
+{{- $model := last . }}
 {{- $ := first . }}
 {{- $test := $.Values.test }}
-{{- $slo := $.Values.slo }}
-{{- $objective := printf "ttft_p%v<%vs,tpot_p%v<%vs" $slo.percentile $slo.ttftSeconds $slo.percentile $slo.tpotSeconds }}
 automountServiceAccountToken: false
 restartPolicy: Never
 containers:
   - name: test
     {{- include "baton.image" $ | nindent 4 }}
     {{- include "baton.confined" list | nindent 4 }}
-    {{- if eq $name "transfer" }}
+    command: [baton]
+    {{- if not $model }}
     args:
       - doctor
       - --no-machine
@@ -27,10 +27,20 @@ containers:
       - --input-tokens={{ int64 $test.promptTokens }}
       - --output-tokens={{ int64 $test.replyTokens }}
       - --vocab=1000
-      - --slo={{ $objective }}
-    {{- with $.Values.secrets.apiKeys }}
+      {{- with $model.slo }}
+      - --slo={{ printf "ttft_p%v<%vs,tpot_p%v<%vs" .percentile .ttftSeconds .percentile .tpotSeconds }}
+      {{- end }}
+      {{- if $model.several }}
+      - {{ printf "--model=%s" $model.name | quote }}
+      {{- end }}
+    {{- with $.Values.secrets }}
+    {{- if .apiKeys }}
     env:
-      {{- include "baton.fromSecret" (list "BATON_API_KEY" . "api-keys") | nindent 6 }}
+      {{- include "baton.fromSecret" (list "BATON_API_KEY" .apiKeys "api-keys") | nindent 6 }}
+    {{- else if .keysFile }}
+    env:
+      {{- include "baton.fromSecret" (list "BATON_API_KEY" .keysFile "test-key") | nindent 6 }}
+    {{- end }}
     {{- end }}
     {{- end }}
     resources: {{ toJson $.Values.router.resources }}
@@ -42,9 +52,10 @@ volumes:
 {{- end }}
 
 {{- $own := include "baton.besideRouters" (list . .Values.test) | fromJson }}
-{{- range $weight, $name := list "transfer" "slo" }}
-{{- $component := printf "test-%s" $name }}
-{{- $pod := include "baton.pod" (dict "root" $ "component" $component "own" $own "spec" (include "baton.testPod" (list $ $name))) | fromYaml }}
+{{- range $weight, $model := prepend (include "baton.models" . | fromJsonArray) nil }}
+{{- $component := "test-transfer" }}
+{{- with $model }}{{ $component = print "test-slo" .suffix }}{{ end }}
+{{- $pod := include "baton.pod" (dict "root" $ "component" $component "own" $own "spec" (include "baton.testPod" (list $ $model))) | fromYaml }}
 {{- $hook := dict "helm.sh/hook" "test" "helm.sh/hook-weight" (toString $weight) }}
 ---
 apiVersion: v1

@@ -1,6 +1,7 @@
 {{- define "baton.workerPod" -}}
-{{- $role := index . 1 }}
+{{- $model := index . 1 }}
 {{- $pool := index . 2 }}
+{{- $role := $pool.role }}
 {{- $ := first . }}
 {{- $resources := deepCopy ($pool.resources | default dict) }}
 {{- $degree := int $pool.tensorParallelSize }}
@@ -11,7 +12,7 @@
 {{- range $kind := list "requests" "limits" }}
 {{- $asked := dig $kind $pool.gpuResource $degree $resources }}
 {{- if ne (int $asked) $degree }}
-{{- fail (printf "The %s pool's resources.%s has %v of %s, but its tensorParallelSize is %d. Leave the GPUs out of resources." $role $kind $asked $pool.gpuResource $degree) }}
+{{- fail (printf "The %s pool's resources.%s has %v of %s, but its tensorParallelSize is %d. Leave the GPUs out of resources." $pool.component $kind $asked $pool.gpuResource $degree) }}
 {{- end }}
 {{- end }}
 {{- $resources = merge $resources (dict "limits" (dict $pool.gpuResource $degree)) }}
@@ -25,10 +26,12 @@ containers:
   - name: worker
     {{- include "baton.image" $ | nindent 4 }}
     {{- include "baton.confined" $pool.capabilities | nindent 4 }}
+    command: [baton]
     args:
       - {{ $role }}
-      {{- include "baton.modelArgs" $ | nindent 6 }}
-      - --dtype={{ $.Values.dtype }}
+      {{- include "baton.modelArgs" $model | nindent 6 }}
+      {{- include "baton.flags" $model.workerFlags | indent 6 }}
+      {{- include "baton.logArgs" $ | nindent 6 }}
       - --device={{ $pool.gpu | ternary "cuda" "cpu" }}
       - --tensor-parallel-size={{ $degree }}
       - --host=0.0.0.0
@@ -87,9 +90,13 @@ volumes:
   - {name: shm, emptyDir: {medium: Memory, sizeLimit: {{ $pool.sharedMemory }}}}
 {{- end }}
 
-{{- range $role := list "prefill" "decode" }}
-{{- $this := list $ $role }}
-{{- $pool := include "baton.pool" (list $.Values.worker (get $.Values $role)) | fromJson }}
+{{- range $model := include "baton.models" . | fromJsonArray }}
+{{- range $pool := .pools }}
+{{- $this := list $ .component }}
+{{- if $model.several }}
+{{- /* The PodMonitor makes it the `model` label. A pod's label could not hold a slash. */}}
+{{- $_ := set $pool "podAnnotations" (merge (dict "baton/model" $model.name) (.podAnnotations | default dict)) }}
+{{- end }}
 ---
 apiVersion: apps/v1
 kind: Deployment
@@ -97,7 +104,7 @@ metadata:
   {{- $sizer := dict "baton/sized-by" ($.Values.planner.enabled | ternary "planner" "helm") }}
   {{- include "baton.metadata" (append $this (dict "annotations" $sizer)) | nindent 2 }}
 spec:
-  {{- $live := lookup "apps/v1" "Deployment" $.Release.Namespace (printf "%s-%s" (include "baton.name" $) $role) }}
+  {{- $live := lookup "apps/v1" "Deployment" $.Release.Namespace (printf "%s-%s" (include "baton.name" $) .component) }}
   {{- if not $.Values.planner.enabled }}
   replicas: {{ int $pool.replicas }}
   {{- else if eq (dig "metadata" "annotations" "baton/sized-by" "" $live) "helm" }}
@@ -115,7 +122,8 @@ spec:
     matchLabels:
       {{- include "baton.selector" $this | nindent 6 }}
   template:
-    {{- include "baton.pod" (dict "root" $ "component" $role "own" $pool "spec" (include "baton.workerPod" (list $ $role $pool)) "spread" true) | nindent 4 }}
+    {{- include "baton.pod" (dict "root" $ "component" .component "own" $pool "spec" (include "baton.workerPod" (list $ $model $pool)) "spread" true) | nindent 4 }}
 ---
 {{ include "baton.budget" $this }}
+{{- end }}
 {{- end }}
