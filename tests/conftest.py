@@ -21,7 +21,12 @@ if not Path("/dev/nvidiactl").exists():
     if sys.platform == "linux":
         forking.install()
 
-pytest_plugins = ["tests.support.checkpoints", "tests.support.quantized", "tests.support.servers"]
+pytest_plugins = [
+    "tests.support.checkpoints",
+    "tests.support.draft_heads",
+    "tests.support.quantized",
+    "tests.support.servers",
+]
 pytest.register_assert_rewrite("tests.support.reference")
 
 GPU_TESTS = Path(__file__).parent / "gpu"

@@ -76,6 +76,15 @@ class EngineOptions(Struct, frozen=True, kw_only=True):
     enable_prefix_caching: Annotated[
         bool, Meta(description="Keep prefixes for later requests to resume from.")
     ] = True
+    speculative_config: Annotated[
+        dict[str, Any],
+        Meta(
+            description='How to draft: {"method": "mtp" or "ngram", "num_speculative_tokens": 3}.'
+        ),
+    ] = field(default_factory=dict)
+    speculation: Annotated[
+        bool, Meta(description="On a GPU, draft with the checkpoint's MTP head, if it has one.")
+    ] = True
     enforce_eager: Annotated[bool, Meta(description="Capture no CUDA graphs.")] = False
 
 

@@ -68,7 +68,7 @@ def test_the_default_batch_leaves_room_for_long_prompts(fit, shape, name, worker
         ("qwen3.5-4b", 1, 15253, 553),
         ("qwen3.5-4b", 2, 5409, 219),
         ("qwen3.5-27b", 1, 1888, 50),
-        ("bamba-9b", 2, 9865, 52),
+        ("bamba-9b", 2, 8676, 52),
     ],
 )
 def test_an_h100_keeps_the_full_batch_and_its_pools(fit, shape, workers, pages, slots):

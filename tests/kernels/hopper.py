@@ -9,6 +9,7 @@ from triton.compiler import ASTSource
 from triton.runtime.jit import mangle_type
 
 from baton.engine.packer import Packer, shape_for
+from baton.kernels.interface import RecurrentMemory
 from tests.kernels.harness import DEVICE
 from tests.kernels.test_mamba2 import make_spec
 
@@ -28,4 +29,4 @@ if __name__ == "__main__":
     spec = make_spec(128, 1, 64, 128)
     x = torch.empty((64, spec.inner + spec.channels + spec.heads), dtype=torch.bfloat16)
     batch = Packer(64, 64, 1, 1, DEVICE).batch(shape_for(64, 0, 1, 1))
-    module.mamba2(x, spec, torch.empty((2, 4096)), None, batch)
+    module.mamba2(x, spec, RecurrentMemory(torch.empty((2, 4096)), *[None] * 5), batch)

@@ -96,15 +96,17 @@ def warm_up(folder, **options):
     from baton.engine.sizing import GPU_BATCHES, Sizes
     from baton.kernels import cuda
     from baton.loading.source import resolve
+    from baton.loading.speculation import SpeculativeConfig, has_head
     from baton.models.load import load_model
     from baton.options import ModelOptions
     from baton.parallel.rank import Rank
 
     options |= {"load_format": "dummy", "language_model_only": True}
     source = resolve(ModelOptions(model=str(folder), **options), weights=False)
-    model = load_model(source, torch.device("meta"), torch.bfloat16, Rank())
+    drafts = SpeculativeConfig(method="mtp" if has_head(source) else "ngram")
+    model = load_model(source, torch.device("meta"), torch.bfloat16, Rank(), speculation=drafts)
     seats, tokens = GPU_BATCHES[0]
-    sizes = Sizes(pages=512, slots=512, seats=seats, prefill_tokens=tokens, max_model_len=16384)
+    sizes = Sizes(512, 512, seats, tokens, max_model_len=16384, row_tokens=model.row_tokens)
     with torch.inference_mode():
         Runner(model, cuda, sizes, None, None).rehearse()
 

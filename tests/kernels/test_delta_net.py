@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from baton.kernels import reference
-from baton.kernels.interface import DeltaNetMemory, DeltaNetSpec
+from baton.kernels.interface import DeltaNetSpec
 from baton.kernels.reference.delta_net import scan
 from baton.layers.delta_net import DeltaNetConfig
 from baton.parallel.rank import Part
@@ -11,10 +11,13 @@ from tests.kernels.harness import (
     DEVICE,
     DTYPE_NAME,
     ON_GPU,
+    ROWS,
     Traffic,
     assert_close,
     padded_input,
     randn,
+    recurrent_memory,
+    settle,
 )
 
 # (key_heads, value_heads, dim). Only 128 goes through FlashInfer.
@@ -31,34 +34,29 @@ def make_spec(key_heads, heads, dim):
     return DeltaNetSpec(key_heads, heads, dim, dim, *weights, 1e-6)
 
 
-def memory(pools, layer):
-    views = (view for name, view in pools.views.items() if name != "unused")
-    return DeltaNetMemory(*(view[:, layer] for view in views))
-
-
-@pytest.mark.parametrize("padded", [pytest.param(False, marks=pytest.mark.thorough), True])
+@pytest.mark.parametrize(("padded", "width"), ROWS)
 @pytest.mark.parametrize(("key_heads", "heads", "dim"), SHAPES)
-def test_outputs_and_checkpoints_match_the_reference(key_heads, heads, dim, padded):
+def test_outputs_and_checkpoints_match_the_reference(key_heads, heads, dim, padded, width):
     from baton.kernels import cuda
 
     torch.manual_seed(0)
     spec = make_spec(key_heads, heads, dim)
-    layout = DeltaNetConfig(0, Part(key_heads, dim), Part(heads, dim), 4, 0).layout(DTYPE_NAME)
-    traffic = Traffic(layout, budget=1000 if ON_GPU else 90)
+    config = DeltaNetConfig(0, Part(key_heads, dim), Part(heads, dim), 4, 0)
+    traffic = Traffic(config.layout(DTYPE_NAME, width), 1000 if ON_GPU else 90, width=width)
     sides = (cuda, traffic.ours), (reference, traffic.theirs)
-    # The replies end with 2, 1, all and 5 steps in their journals.
+    # Without drafts, the replies end with 2, 1, all and 5 steps in their journals.
     traffic.add([1], JOURNAL_STEPS + 3)
     traffic.add([2] * 2, 2)
     traffic.add([3] * (1500 if ON_GPU else 100), JOURNAL_STEPS + 1, hints=(9, 20, 88))
     traffic.add([3] * 20 + [4], 6)
 
     for step, batch, tokens in traffic.steps(padded):
-        for ops, pools in sides if (due := step.journals_due()) else ():
-            journals = torch.tensor(due, dtype=torch.int32, device=DEVICE)
-            ops.settle_delta_net(memory(pools, slice(None)), journals)
+        settle(traffic, step, sides)
         if tokens:
             x = padded_input(batch, tokens, spec.channels + heads * (dim + 2))
-            ours, theirs = (ops.delta_net(x, spec, memory(pools, 1), batch) for ops, pools in sides)
+            ours, theirs = (
+                ops.delta_net(x, spec, recurrent_memory(pools, 1), batch) for ops, pools in sides
+            )
             assert_close(ours[:tokens], theirs[:tokens], narrow=dim == 16)
 
     slots = [each.slot for each in traffic.scheduler.memory.tree.checkpoints.values()]

@@ -14,10 +14,13 @@ from tests.kernels.harness import (
     DEVICE,
     DTYPE_NAME,
     ON_GPU,
+    ROWS,
     Traffic,
     assert_close,
     padded_input,
     randn,
+    recurrent_memory,
+    settle,
 )
 from tests.support.servers import ROOT
 
@@ -37,38 +40,40 @@ def make_spec(heads, groups, dim, state):
     return Mamba2Spec(heads, groups, dim, state, *weights, 1 + small(heads * dim), 1e-5)
 
 
-@pytest.mark.parametrize("padded", [False, True] if ON_GPU else [True])
+@pytest.mark.parametrize(("padded", "width"), ROWS)
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
-def test_outputs_and_checkpoints_match_the_reference(shape, padded):
+def test_outputs_and_checkpoints_match_the_reference(shape, padded, width):
     from baton.kernels import cuda
 
     torch.manual_seed(0)
     spec = make_spec(*shape)
     parts = Part(spec.heads, spec.head_dim), Part(spec.groups, spec.state_dim)
-    traffic = Traffic(Mamba2Config(0, *parts, 4, 0).layout(DTYPE_NAME), 1000 if ON_GPU else 95)
-    sides = (cuda, traffic.ours.views), (reference, traffic.theirs.views)
-    traffic.add([1], 6 if ON_GPU else 3)
+    layout = Mamba2Config(0, *parts, 4, 0).layout(DTYPE_NAME, width)
+    traffic = Traffic(layout, 1000 if ON_GPU else 95, width=width)
+    sides = (cuda, traffic.ours), (reference, traffic.theirs)
+    traffic.add([1], 40 if ON_GPU else 19)
     traffic.add([2] * 2, 2)
     traffic.add([3] * (1500 if ON_GPU else 100), 2, hints=(9, 20, 88))
     traffic.add([3] * 20 + [4], 2)
 
-    for _, batch, tokens in traffic.steps(padded):
+    for step, batch, tokens in traffic.steps(padded):
+        settle(traffic, step, sides)
         if tokens:
             x = padded_input(batch, tokens, spec.inner + spec.channels + spec.heads)
             ours, theirs = (
                 ops.gated_norm(
-                    ops.mamba2(x, spec, views["state"][:, 1], views["window"][:, 1], batch),
+                    ops.mamba2(x, spec, recurrent_memory(pools, 1), batch),
                     x[:, : spec.inner],
                     spec,
                 )
-                for ops, views in sides
+                for ops, pools in sides
             )
             assert_close(ours[:tokens], theirs[:tokens], narrow=spec.state_dim == 16)
 
     slots = [each.slot for each in traffic.scheduler.memory.tree.checkpoints.values()]
     assert len(slots) >= 7
     for name in ("state", "window"):
-        assert_close(*(views[name][slots, 1] for _, views in sides))
+        assert_close(*(pools.views[name][slots, 1] for _, pools in sides))
     assert traffic.ours.views["state"][1:, 0].isnan().all(), "another layer's state was written"
 
 

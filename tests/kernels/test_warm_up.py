@@ -24,7 +24,7 @@ def test_no_step_of_any_size_needs_a_kernel_that_the_warm_up_left_out(shape):
     assert done.returncode == 0, done.stderr[-6000:]
 
 
-def check(folder, overrides=None, **options):
+def check(folder, overrides=None, drafts=0, **options):
     import torch
     import triton
 
@@ -33,6 +33,7 @@ def check(folder, overrides=None, **options):
     from baton.engine.sizing import Sizes
     from baton.kernels import cuda
     from baton.loading.source import resolve
+    from baton.loading.speculation import SpeculativeConfig
     from baton.models.load import load_model
     from baton.options import ModelOptions
     from baton.parallel.rank import Rank
@@ -41,8 +42,11 @@ def check(folder, overrides=None, **options):
     model = ModelOptions(
         model=str(folder), load_format="dummy", language_model_only=True, **options
     )
-    model = load_model(resolve(model, weights=False), torch.device("meta"), torch.bfloat16, Rank())
-    runner, met = Runner(model, cuda, Sizes(512, 512, 256, 8192, 16384), None, None), set()
+    head = SpeculativeConfig(method="mtp", num_speculative_tokens=drafts) if drafts else None
+    source, meta = resolve(model, weights=False), torch.device("meta")
+    model = load_model(source, meta, torch.bfloat16, Rank(), speculation=head)
+    sizes = Sizes(512, 512, 256, 8192, 16384, 1 + drafts)
+    runner, met = Runner(model, cuda, sizes, None, None), set()
     # A hook that returns True is called in place of the compiler.
     triton.knobs.runtime.jit_cache_hook = lambda *, repr, key, **_: (
         met.add((repr, str(key))) or True
@@ -52,8 +56,9 @@ def check(folder, overrides=None, **options):
         warmed = met.copy()
         # Steps outside the graphs have their exact sizes.
         for tokens in *range(1, 300, 7), *range(300, 2500, 97), *range(2500, 8448, 701):
-            runner._forward(shape_for(tokens, min(tokens // 2, 256), 5, 1))
-            runner._head(min(tokens, 256))
+            for width in {1, 1 + drafts}:
+                runner._forward(shape_for(tokens, min(tokens // 2, 256), 5, 1, width))
+            runner._head(min(tokens, sizes.decode_tokens))
             assert met == warmed, f"{options}, {tokens} tokens: {met - warmed}"
 
 
@@ -65,5 +70,5 @@ if __name__ == "__main__":
         write_shape(sys.argv[1], Path(scratch))
         check(scratch)
         check(scratch, BLOCKS)
-        check(scratch, quantization="fp8", kv_cache_dtype="fp8")
+        check(scratch, drafts=3, quantization="fp8", kv_cache_dtype="fp8")
         check(scratch, quantization="int4")

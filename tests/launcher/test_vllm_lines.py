@@ -96,13 +96,13 @@ def test_the_older_rope_flags_join_the_overrides():
 
 def test_one_message_covers_every_flag():
     lines = refusal(
-        """M --enable-lora --lora-modules a=./a b=./b --speculative-config '{"method": "mtp"}' """
+        """M --enable-lora --lora-modules a=./a b=./b --speculative-model small """
         "-pp 2 --dtype int4 --max-num-seqs 0 --frobnicate 3 --trust-remote-code -dp 2 --port 1 "
         """--mm-processor-kwargs '{"max_pixels": 1}' --logprobs-mode processed_logprobs"""
     ).splitlines()
     split = lines.index("These can stay:")
     assert {line.split()[0].rstrip(":") for line in lines[1:split]} == {
-        *("--enable-lora", "--lora-modules", "--speculative-config", "-pp", "--dtype"),
+        *("--enable-lora", "--lora-modules", "--speculative-model", "-pp", "--dtype"),
         *("--max-num-seqs", "--frobnicate", "--mm-processor-kwargs", "--logprobs-mode"),
     }
     assert [line.split()[0] for line in lines[split + 1 :]] == ["--trust-remote-code", "-dp"]

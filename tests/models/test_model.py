@@ -52,8 +52,8 @@ def test_a_degree_that_does_not_suit_the_heads_is_refused(bamba_folder):
 
 
 def test_kinds_of_layer_with_different_pages_and_state_mix_in_one_layout():
-    delta = DeltaNetConfig(8, Part(1, 4), Part(2, 4), 4, 0).layout("float32")
-    mamba = Mamba2Config(8, Part(3, 4), Part(1, 5), 4, 0).layout("float32")
+    delta = DeltaNetConfig(8, Part(1, 4), Part(2, 4), 4, 0).layout("float32", 1)
+    mamba = Mamba2Config(8, Part(3, 4), Part(1, 5), 4, 0).layout("float32", 1)
     wide, narrow = attention_layout(2, 8, "float32"), attention_layout(1, 8, "float32")
     layout, names = union([delta, wide, mamba, delta, narrow])
     shapes = {placed.tensor.name: placed.shape for placed in layout.in_page + layout.in_slot}

@@ -10,6 +10,7 @@ from baton.cache.layout import CacheLayout, CacheTensor
 from baton.scheduler.step import JOURNAL_STEPS, MAX_SEGMENTS, Sampled
 
 VOCAB = 40
+REJECTED = "a rejected draft's"
 
 KEYS = CacheTensor("keys", "bfloat16", 8, (4, 256))
 LAYOUTS = {
@@ -68,6 +69,7 @@ class Device:
         self.slots = {}
         self.journals = {}
         self.newest = {}
+        self.rejected = {}
         self.queue = []
         self.overwritable = set()  # pages that were copied, perhaps with a stranger's later entries
         self._watch(memory.pages, "pages", self._wipe_page)
@@ -96,14 +98,14 @@ class Device:
         for decode in step.decodes:
             sequence, position = decode.sequence, decode.position
             known = list(sequence.tokens[position : position + 1])
-            rows.append((sequence, *self._place(sequence), position, known, decode.journaled, None))
+            rows.append((sequence, *self._place(sequence), position, known, decode, None))
         for chunk in step.chunks:
             tokens = list(chunk.sequence.tokens[chunk.start : chunk.end])
             assert sum(segment.length for segment in chunk.segments) == len(tokens) > 0
             assert all(segment.length > 0 for segment in chunk.segments)
             assert len(chunk.segments) <= MAX_SEGMENTS
             place = self._place(chunk.sequence)
-            rows.append((chunk.sequence, *place, chunk.start, tokens, 0, list(chunk.segments)))
+            rows.append((chunk.sequence, *place, chunk.start, tokens, None, list(chunk.segments)))
         assert len({row[1] for row in rows}) == len(rows), "two rows have one seat"
 
         pages = {page for row in rows for page in row[3]}.union(*step.page_copies)
@@ -114,8 +116,8 @@ class Device:
                 writes.setdefault(write, set()).add(seat)
         for slot in writes.keys() - {0}:
             assert len(writes[slot] | reads.get(slot, set())) == 1, "rows race for a slot"
-        folds = step.journals_due()
-        slots = {*reads, *writes, *(slot for _, slot, _ in folds)}
+        folds = list(step.settles)
+        slots = {*reads, *writes, *(fold.slot for fold in folds)}
         self.queue.append(
             {"step": step, "folds": folds, "rows": rows, "pages": pages, "slots": slots}
         )
@@ -127,24 +129,28 @@ class Device:
         """Run the oldest step. The sequences in `spoiled` compute NaN."""
         launch = self.queue.pop(0)
         step = launch["step"]
-        for seat, slot, steps in launch["folds"]:
-            self._fold(seat, slot, steps)
+        for seat, slot, steps, unsure in launch["folds"]:
+            self._fold(seat, slot, steps - (self.rejected[seat] if unsure else 0))
         for source, target in step.page_copies:
             self.pages[target] = {r: list(entries) for r, entries in self.pages[source].items()}
             self.overwritable.add(target)
         return step, [self._run(*row, nan=row[0] in spoiled) for row in launch["rows"]]
 
-    def _run(self, sequence, seat, slot, pages, start, tokens, journaled, segments, nan):
+    def _run(self, sequence, seat, slot, pages, start, tokens, decode, segments, nan):
         # The step before is confirmed by now, so the host knows the token that it sampled.
         tokens = tokens or [self.newest[seat]]
+        lag = self.rejected[seat] if decode and decode.unsure else 0
+        start -= lag
         prefix = (*sequence.tokens[:start], *tokens)
-        truth = states(sequence.job.salt, prefix)
+        assert nan or prefix == tuple(sequence.tokens[: len(prefix)])
+        accepted = self._accepted(sequence, prefix, decode.drafts) if decode and not nan else []
+        tokens, rejected = tokens + accepted, decode.drafts.length - len(accepted) if decode else 0
+        truth = states(sequence.job.salt, (*prefix, *accepted))
         if nan:
             truth = truth[: start + 1] + ["NaN"] * len(tokens)
         else:
-            assert prefix == tuple(sequence.tokens[: len(prefix)])
             self.check_pages(pages, truth[: start + 1])
-        self.write_pages(pages, truth, start)
+        self.write_pages(pages, truth + [REJECTED] * rejected, start)
 
         if self.layout.slot and segments:
             position = start
@@ -154,16 +160,31 @@ class Device:
                 position += length
                 self.slots[write] = truth[position]
         elif self.layout.slot:
-            steps = journaled if self.layout.journal else 0
+            steps = max(decode.journaled - lag, 0) if self.layout.journal else 0
             journal = self.journals[seat] = self.journals.get(seat, [])[:steps] + tokens
-            assert len(journal) == steps + 1 <= JOURNAL_STEPS, "a step lies outside its journal"
+            assert len(journal) == steps + len(tokens), "a step lies outside its journal"
+            assert len(journal) + rejected <= JOURNAL_STEPS, "drafts overflow the journal"
             if not nan:
                 found = list(accumulate(journal, advance, initial=self.slots.get(slot, 0)))[-1]
                 assert found == truth[-1], "a decode read the wrong state"
             if nan or not self.layout.journal:
                 self.slots[slot] = truth[-1]
         self.newest[seat] = 0 if nan else next_token(truth[-1])
-        return Sampled([self.newest[seat]], error="NaN" if nan else None)
+        if decode and decode.drafts.length:
+            self.rejected[seat] = rejected
+        return Sampled([*accepted, self.newest[seat]], error="NaN" if nan else None)
+
+    def _accepted(self, sequence, prefix, drafts):
+        """Its own draft head is right three times in four."""
+        state, accepted = states(sequence.job.salt, prefix)[-1], []
+        for nth in range(drafts.length):
+            token = next_token(state)
+            right = drafts.tokens[nth] == token if drafts.tokens else state // VOCAB % 4
+            if not right or token in sequence.job.sampling.stop_tokens:
+                break
+            accepted.append(token)
+            state = advance(state, token)
+        return accepted
 
     def _fold(self, seat, slot, steps):
         if self.layout.journal:
@@ -176,7 +197,7 @@ class Device:
             for end in range(start // ratio * ratio + ratio, len(truth), ratio):
                 page, entry = pages[(end - 1) // size], (end - 1) % size // ratio
                 entries = self.pages[page][ratio]
-                assert entries[entry] is None or page in self.overwritable, "written twice"
+                assert entries[entry] in (None, REJECTED) or page in self.overwritable, "rewritten"
                 entries[entry] = truth[end]
 
     def check_pages(self, pages, truth):

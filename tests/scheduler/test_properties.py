@@ -13,6 +13,8 @@ from msgspec.structs import replace
 from baton.cache.memory import Memory
 from baton.protocol.messages import Cached, Failed, Job, Output, Sampling, Started
 from baton.protocol.tokens import pack, unpack
+from baton.scheduler.drafters import HeadDrafter, Lookup
+from baton.scheduler.drafting import Drafting
 from baton.scheduler.scheduler import Scheduler
 from baton.scheduler.sequence import Phase, Sequence
 from baton_router.index import PrefixIndex
@@ -37,10 +39,10 @@ def reference(job):
 class World:
     """A worker without sockets. Each public method is one thing that can happen to it."""
 
-    def __init__(self, layout, pages, slots, seats, budget, caching, seen):
+    def __init__(self, layout, pages, slots, seats, budget, caching, seen, drafting=None):
         self.memory = Memory(layout, pages, slots, caching)
         self.tree = self.memory.tree
-        self.scheduler = Scheduler(self.memory, seats, budget)
+        self.scheduler = Scheduler(self.memory, seats, budget, drafting)
         self.device = Device(self.memory)
         self.seen = seen
         self.room = pages * layout.page_tokens
@@ -363,10 +365,14 @@ def test_nothing_leaks_and_every_state_is_exact_whatever_happens(name):
         seats=st.sampled_from([4, 8, 6, 1, 2]),
         budget=st.sampled_from([512, 64, 5, 17, 100]),
         caching=st.sampled_from([True] * 7 + [False]),
+        drafts=st.sampled_from([3, 0, 0, 1, 15]),
+        drafter=st.sampled_from([HeadDrafter(), HeadDrafter(), Lookup(1, 3)]),
         events=EVENTS,
     )
-    def check(pages, slots, seats, budget, caching, events):
-        world = World(layout, pages, slots, seats, budget, caching, seen)
+    def check(pages, slots, seats, budget, caching, drafts, drafter, events):
+        can_reject = layout.journal or not layout.slot
+        drafting = Drafting(drafter, drafts, 3 * drafts) if drafts and can_reject else None
+        world = World(layout, pages, slots, seats, budget, caching, seen, drafting)
         for position, number in enumerate(events):
             rng = random.Random(number * 1000 + position)
             (event,) = rng.choices(list(WEIGHTS), list(WEIGHTS.values()))

@@ -33,9 +33,9 @@ def sequence_of(prompt, max_tokens=2, **fields):
 
 
 class Bench:
-    def __init__(self, layout="hybrid", pages=200, slots=64, seats=16, budget=512):
+    def __init__(self, layout="hybrid", pages=200, slots=64, seats=16, budget=512, drafting=None):
         self.memory = Memory(LAYOUTS[layout], pages, slots)
-        self.scheduler = Scheduler(self.memory, seats, budget)
+        self.scheduler = Scheduler(self.memory, seats, budget, drafting)
         self.device = Device(self.memory)
 
     def add(self, prompt, max_tokens=2, **fields):

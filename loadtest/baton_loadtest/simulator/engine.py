@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from baton.engine.rates import fit_steps
 from baton.protocol.tokens import pack
 from baton.scheduler.scheduler import Scheduler
-from baton.scheduler.step import Decode, Sampled, Step
+from baton.scheduler.step import Sampled, Step
 from baton_loadtest.simulator.events import Clock
 from baton_loadtest.simulator.profile import Work
 from baton_loadtest.simulator.timing import Timing, chunk_work
@@ -82,7 +82,7 @@ class SimulatedEngine:
             if was_idle and not launches:
                 start += self._timing.launch_s(work)
             launch = Launch(step, work, start, self._timing.step_s(work))
-            if not launches and work.rows and not work.chunks and not step.settles:
+            if not launches and work.rows and not work.chunks and not step.pins:
                 self._stretch(launch)
             launches.append(launch)
             self._clock.at(launch.end, self._finish, launch)
@@ -91,10 +91,12 @@ class SimulatedEngine:
     def _stretch(self, launch: Launch) -> None:
         """Make a decode step stand for all until a reply ends or memory runs out."""
         decodes, memory = launch.step.decodes, self._scheduler.memory
-        last = [s.job.prompt_len + s.job.sampling.max_tokens - at for s, at, _ in decodes]
+        last = [s.job.prompt_len + s.job.sampling.max_tokens - at for s, at, *_ in decodes]
         steps = min(min(last) - 1, MAX_RUN)
         size = memory.layout.page_tokens
-        rooms = [(len(s.holding.pages) * size - at, s.holding) for s, at, _ in decodes if s.holding]
+        rooms = [
+            (len(s.holding.pages) * size - at, s.holding) for s, at, *_ in decodes if s.holding
+        ]
         short = [holding for room, holding in rooms if room < steps]
         if len(short) > memory.pages.available:
             steps = min(room for room, _ in rooms)
@@ -111,11 +113,11 @@ class SimulatedEngine:
         step, work = launch.step, launch.work
         if skipped := launch.steps - 1:
             tokens = _PACKED * skipped
-            for sequence, _, _ in step.decodes:
+            for sequence in step.sequences():
                 sequence.tokens.frombytes(tokens)
                 sequence.launched += skipped
-                sequence.unsettled += skipped
-            step.decodes = [Decode(s, at + skipped, 0) for s, at, _ in step.decodes]
+                sequence.computed += skipped
+                sequence.settled += skipped
         self.rates.add(work.tokens, work.rows, launch.step_s)
         if work.chunks:
             self.prefill_s += launch.step_s

@@ -97,7 +97,7 @@ def choose_pairs(workers: list[WorkerInfo]) -> list[tuple[WorkerInfo, WorkerInfo
     """As few as have each worker in one: from prefill to decode, or else among decode workers."""
     groups: dict[frozenset[tuple[str, str]], list[WorkerInfo]] = {}
     for worker in workers:
-        groups.setdefault(frozenset(worker.fingerprint.items()), []).append(worker)
+        groups.setdefault(frozenset(worker.pairing.items()), []).append(worker)
     pairs: list[tuple[WorkerInfo, WorkerInfo]] = []
     for group in groups.values():
         senders = [worker for worker in group if worker.role == "prefill"]

@@ -167,5 +167,5 @@ def _describe(dispatcher: Dispatcher, worker: RemoteWorker) -> dict[str, Any]:
         "draining": view.draining,
         "pages": asdict(load["pages"]),
         "slots": asdict(load["slots"]),
-        "fingerprint": view.info.fingerprint,
+        "fingerprint": view.info.pairing,
     }

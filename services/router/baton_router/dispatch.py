@@ -187,7 +187,7 @@ class Dispatcher:
         sequence.last_token_at = now
         if not sequence.decoding:
             sequence.decoding, sequence.moving_since = True, now
-            sequence.fingerprint = owner.view.fingerprint
+            sequence.fingerprint = owner.view.weights
             sequence.scores_prompt = False
             self.fleet.promised.remove(owner.view.id, sequence.number)
             if not sequence.target:

@@ -20,7 +20,9 @@ class WorkerView:
         self.foreign = foreign  # how its model differs from the router's
         self.id = info.id
         self.peer = Peer(info.id, info.address)
-        self.fingerprint: Fingerprint = frozenset(info.fingerprint.items())
+        self.fingerprint: Fingerprint = frozenset(info.pairing.items())
+        # A reply may go on, though from its tokens alone, with a draft head more or less.
+        self.weights: Fingerprint = frozenset(info.fingerprint.items())
         self.features = frozenset(info.features)
         self.load = load
         self.draining = False
@@ -149,7 +151,7 @@ class Fleet:
         lines = []
         for fingerprint, group in self.groups.items():
             if fingerprint != view.fingerprint:
-                ours, theirs = view.info.fingerprint, dict(fingerprint)
+                ours, theirs = view.info.pairing, dict(fingerprint)
                 fields = ", ".join(
                     f"{name} ({ours.get(name)} against {theirs.get(name)})"
                     for name in sorted(ours | theirs)

@@ -60,6 +60,8 @@ class Metrics:
         self._prefilled = self._count("fleet_prefilled_tokens", "Tokens prefilled.", role=ROLES)
         self._received = self._count("fleet_received_bytes", "Bytes handed off to.", role=ROLES)
         self._preempted = self._count("fleet_preemptions", "Sequences preempted.", role=ROLES)
+        self._drafted = self._count("fleet_drafted_tokens", "Drafts checked.", role=ROLES)
+        self._accepted = self._count("fleet_accepted_tokens", "Drafts accepted.", role=ROLES)
 
         self.live = Gauge("baton_sequences", "This router's sequences.", registry=self.registry)
         self.queued = Gauge(
@@ -100,6 +102,9 @@ class Metrics:
             self._received.labels(role).inc(after.received_bytes - before.received_bytes)
         if after.preemptions > before.preemptions:
             self._preempted.labels(role).inc(after.preemptions - before.preemptions)
+        if after.drafted_tokens > before.drafted_tokens:
+            self._drafted.labels(role).inc(after.drafted_tokens - before.drafted_tokens)
+            self._accepted.labels(role).inc(after.accepted_tokens - before.accepted_tokens)
 
     def collect(self) -> Iterator[Metric]:
         yield CounterMetricFamily("baton_generated_tokens", "Tokens of replies.", self._tokens)

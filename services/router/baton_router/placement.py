@@ -36,9 +36,13 @@ class Placer:
         self._speeds.begin(self._fleet.workers.values(), length, length - cached.known)
         estimates = [
             Estimate(demand, group, cached, promised, self._policy, self._speeds)
-            for fingerprint, group in self._fleet.groups.items()
-            if demand.fingerprint in (None, fingerprint)
-            and any(w.available and demand.features <= w.features for w in group.decode.values())
+            for group in self._fleet.groups.values()
+            if any(
+                w.available
+                and demand.features <= w.features
+                and demand.fingerprint in (None, w.weights)
+                for w in group.decode.values()
+            )
         ]
         if not estimates:
             return None

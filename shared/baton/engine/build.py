@@ -18,9 +18,12 @@ from baton.engine.runner import Runner
 from baton.engine.sizing import Sizes
 from baton.errors import SetupError
 from baton.loading.source import ModelSource
+from baton.loading.speculation import read_speculation
 from baton.models.load import load_model
 from baton.options import EngineOptions
 from baton.parallel.rank import Rank
+from baton.scheduler.drafters import HeadDrafter, Lookup
+from baton.scheduler.drafting import Drafting
 from baton.scheduler.scheduler import Scheduler
 
 log = logging.getLogger(__name__)
@@ -33,6 +36,7 @@ class Builder:
         self._source = source
         self._options = options
         self._rank = rank
+        self._speculation = read_speculation(source, options)
         self.device = choose_device(options.device)
         self._ops = choose_kernels(self.device)
 
@@ -45,7 +49,9 @@ class Builder:
         log.info("Loading %s onto %s", source.architecture, self.device)
         dtype = choose_dtype(source, options.dtype, self.device)
         with self._explaining_memory():
-            self._model = load_model(source, self.device, dtype, self._rank)
+            self._model = load_model(
+                source, self.device, dtype, self._rank, speculation=self._speculation
+            )
         log.info("Loaded in %.1f s", time.monotonic() - start)
         loaded = footprint(self._model, source)
         memory = measure_memory(self.device, degree, loaded.weights)
@@ -63,9 +69,17 @@ class Builder:
         if sizes.max_model_len < self._source.max_model_len:
             log.info("Sequences are limited to the %d tokens of the page pool", sizes.max_model_len)
         memory = Memory(layout, sizes.pages, sizes.slots, self._options.enable_prefix_caching)
-        scheduler = Scheduler(memory, sizes.seats, sizes.prefill_tokens)
+        scheduler = Scheduler(memory, sizes.seats, sizes.prefill_tokens, self._drafting(sizes))
         # A CPU computes a step while it launches it, so there is nothing to overlap with.
         return Engine(scheduler, runner, overlap=self.device.type == "cuda")
+
+    def _drafting(self, sizes: Sizes) -> Drafting | None:
+        if not (config := self._speculation):
+            return None
+        log.info("Speculating by %s, with up to %d drafts", config.method, config.drafts)
+        drafter = HeadDrafter() if config.by_head else Lookup(*config.lookup_lengths)
+        budget = sizes.decode_tokens - sizes.seats
+        return Drafting(drafter, config.drafts, budget, config.synthetic_chance)
 
     def allocate_follower(self, sizes: Sizes) -> RankRunner:
         with self._explaining_memory():

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import logging
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
@@ -14,10 +15,13 @@ from baton.engine.images import image_memory
 from baton.engine.sizing import GIB, DeviceMemory, Footprint, Plan, Sizes, plan_memory
 from baton.errors import SetupError
 from baton.loading.source import ModelSource
+from baton.loading.speculation import SpeculativeConfig, has_head, read_speculation
 from baton.models.load import load_model
 from baton.models.model import Model
 from baton.options import EngineOptions, ModelOptions
 from baton.parallel.rank import Rank
+
+log = logging.getLogger(__name__)
 
 HIGH_UTILIZATION = 0.95
 SHORT_MODEL_LEN = 4096
@@ -41,6 +45,7 @@ def footprint(model: Model, source: ModelSource) -> Footprint:
         page_tokens=layout.page_tokens,
         max_model_len=source.max_model_len,
         needs_full_length=source.options.max_model_len is not None,
+        row_tokens=model.row_tokens,
     )
 
 
@@ -74,7 +79,9 @@ class Fit:
         self._options = options
         self._memory = memory
         self._workers = workers
-        self._footprints: dict[tuple[ModelOptions, str, int], Footprint] = {}
+        self._footprints: dict[
+            tuple[ModelOptions, str, int, SpeculativeConfig | None], Footprint
+        ] = {}
 
     def plan(self, **change: Any) -> Plan:
         """For the first rank, which holds the most."""
@@ -82,8 +89,20 @@ class Fit:
         workers, memory = change.get("workers", self._workers), self._memory
         share = options.gpu_memory_utilization / workers
         memory = dataclasses.replace(memory, free=change.get("free", memory.free) // workers)
-        needs = self._footprint(model, options.dtype, options.tensor_parallel_size)
+        needs = self._footprint(model, options)
         return plan_memory(needs, memory, replace(options, gpu_memory_utilization=share))
+
+    def with_defaults(self) -> EngineOptions:
+        """On a GPU a checkpoint's draft head is used, unless the pools would be cramped for it."""
+        options, source = self._options, self._source
+        left_open = options.speculation and not options.speculative_config
+        if not (left_open and self._memory.on_gpu and not source.dummy and has_head(source)):
+            return options
+        change = {"speculative_config": {"method": "mtp"}}
+        if (plan := self.plan(**change)).fits and plan.roomy:
+            return _changed(options, change)
+        log.info("Serving without speculation: the draft head would leave too little memory")
+        return options
 
     def require(self, loaded: Footprint | None = None) -> Sizes:
         """Or raise a SetupError that names the flags which would help, and no others."""
@@ -140,6 +159,8 @@ class Fit:
         if memory.on_gpu and options.gpu_memory_utilization < HIGH_UTILIZATION:
             flag = f"--gpu-memory-utilization {HIGH_UTILIZATION}"
             yield flag, {"gpu_memory_utilization": HIGH_UTILIZATION}
+        if options.speculative_config:
+            yield "no --speculative-config", {"speculative_config": {}}
         if source.images:
             yield "--language-model-only", {"language_model_only": True}
         if not memory.on_gpu and options.dtype in ("auto", "float32"):
@@ -156,11 +177,11 @@ class Fit:
         return plan.needed <= plan.allowed
 
     def _own_footprint(self) -> Footprint:
-        options = self._options
-        return self._footprint(self._source.options, options.dtype, options.tensor_parallel_size)
+        return self._footprint(self._source.options, self._options)
 
-    def _footprint(self, model: ModelOptions, dtype_name: str, degree: int) -> Footprint:
-        key = model, dtype_name, degree
+    def _footprint(self, model: ModelOptions, options: EngineOptions) -> Footprint:
+        degree, speculation = options.tensor_parallel_size, read_speculation(self._source, options)
+        key = model, options.dtype, degree, speculation
         if key not in self._footprints:
             source = dataclasses.replace(
                 self._source,
@@ -169,7 +190,8 @@ class Fit:
                 images=None if model.language_model_only else self._source.images,
             )
             device = torch.device("cuda" if self._memory.on_gpu else "cpu")
-            dtype = choose_dtype(source, dtype_name, device)
-            built = load_model(source, torch.device("meta"), dtype, Rank(0, degree))
+            dtype = choose_dtype(source, options.dtype, device)
+            meta, rank = torch.device("meta"), Rank(0, degree)
+            built = load_model(source, meta, dtype, rank, speculation=speculation)
             self._footprints[key] = footprint(built, source)
         return self._footprints[key]

@@ -6,7 +6,11 @@ from functools import cached_property
 
 import numpy as np
 from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer
-from llguidance.numpy import allocate_token_bitmask, fill_next_token_bitmask_par
+from llguidance.numpy import (
+    allocate_token_bitmask,
+    fill_next_token_bitmask_par,
+    fill_next_token_bitmask_par_with_draft_tokens,
+)
 from numpy.typing import NDArray
 
 from baton.loading.source import ModelSource
@@ -38,11 +42,26 @@ class Grammars:
                 del self._kept[next(iter(self._kept))]
         return compiled
 
-    def masks(self, matchers: list[LLMatcher]) -> NDArray[np.int32]:
-        """One bit for each token that a matcher allows next."""
-        masks = allocate_token_bitmask(len(matchers), self.vocab_size)
-        numbered = [(matcher, row) for row, matcher in enumerate(matchers)]
-        fill_next_token_bitmask_par(self._executor, numbered, masks)
+    def masks(self, walks: list[tuple["Constraint", Sequence[int]]]) -> NDArray[np.int32]:
+        """One bit for each token that is allowed next, and again after each of the drafts.
+
+        The masks that follow a draft which is not allowed mean nothing.
+        """
+        assert isinstance(self._tokenizer, LLTokenizer)
+        ends, row = set(self._tokenizer.eos_tokens), 0
+        plain, drafted = [], []
+        for constraint, drafts in walks:
+            # The library would leave the tokens after a reply's end without a mask.
+            if drafts and ends.isdisjoint(drafts) and constraint.rewinds:
+                drafted.append((constraint.matcher, row, list(drafts)))
+            else:
+                plain += [(constraint.after(drafts[:n]), row + n) for n in range(len(drafts) + 1)]
+            row += 1 + len(drafts)
+        masks = allocate_token_bitmask(row, self.vocab_size)
+        if plain:
+            fill_next_token_bitmask_par(self._executor, plain, masks)
+        if drafted:
+            fill_next_token_bitmask_par_with_draft_tokens(self._executor, drafted, masks)
         return masks
 
     @cached_property
@@ -84,6 +103,26 @@ class Constraint:
     @property
     def active(self) -> bool:
         return self._after is None
+
+    @cached_property
+    def rewinds(self) -> bool:
+        """Whether its matcher can take a token back. One with `stop` or `max_tokens` cannot."""
+        trial = self.matcher.deep_copy()
+        allowed = np.frombuffer(trial.compute_logit_bias(), np.uint8)
+        return trial.consume_token(int(allowed.argmax())) and trial.rollback(1)
+
+    def free_tokens(self, drafts: Sequence[int]) -> int | None:
+        """How many of the drafts come before the grammar begins, unless it still has not."""
+        if self._after is None:
+            return 0
+        return drafts.index(self._after) + 1 if self._after in drafts else None
+
+    def after(self, drafts: Sequence[int]) -> LLMatcher:
+        if not drafts:
+            return self.matcher
+        ahead = self.matcher.deep_copy()
+        ahead.consume_tokens(list(drafts))
+        return ahead
 
     def advance(self, tokens: Sequence[int]) -> None:
         for token in tokens:

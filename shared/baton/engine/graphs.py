@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable
 import torch
 
 from baton.engine.packer import shape_for
+from baton.engine.sizing import Sizes
 from baton.kernels.batch import Shape
 from baton.scheduler.step import MAX_SEGMENTS
 
@@ -12,6 +13,7 @@ from baton.scheduler.step import MAX_SEGMENTS
 MAX_GRAPH_TOKENS = 2304
 MAX_GRAPH_CHUNKS = 4
 FEW_ROWS = 32
+ROW_TOKENS = 2, 3, 4, 6, 8, 12  # on average, that graphs with drafts have room for
 
 
 class Graphs:
@@ -49,19 +51,26 @@ def row_buckets(seats: int) -> list[int]:
     return [size for size in sizes if size < seats] + [seats]
 
 
-def graph_shapes(seats: int, max_tokens: int, rounds: bool) -> list[Shape]:
-    """Decode steps, then steps with chunks, each from the smallest up."""
-    most = min(max_tokens, MAX_GRAPH_TOKENS)
+def graph_shapes(room: Sizes, rounds: bool) -> list[Shape]:
+    """Decode steps, then those with drafts, then steps with chunks, each from the smallest up."""
+    seats, width, most = room.seats, room.row_tokens, min(room.step_tokens, MAX_GRAPH_TOKENS)
+    drafted = {
+        shape_for(min(rows * each, room.decode_tokens), rows, 0, 0, width)
+        for rows in row_buckets(seats)
+        for each in (*ROW_TOKENS, width)
+        if 1 < each <= width
+    }
     # From 256 to 1,024 rows, cuBLAS is often slower at an odd multiple of 64 than at 64 rows more.
     sizes = [16, *range(32, 256, 32), *range(256, 1024, 128)]
     sizes += [*range(1024, 1280, 64), *range(1280, most, 128)]
     chunks = min(seats, MAX_GRAPH_CHUNKS)
     mixed = (
-        shape_for(tokens, min(rows, tokens, seats), chunks, MAX_SEGMENTS if rounds else 1)
+        shape_for(tokens, min(rows, tokens, seats), chunks, MAX_SEGMENTS if rounds else 1, width)
         for tokens in [*(size for size in sizes if size < most), most]
         for rows in (0, FEW_ROWS, seats)  # room for rows takes time even when it is not used
     )
-    return [*(shape_for(rows, rows, 0, 0) for rows in row_buckets(seats)), *dict.fromkeys(mixed)]
+    plain = (shape_for(rows, rows, 0, 0) for rows in row_buckets(seats))
+    return [*plain, *sorted(drafted), *dict.fromkeys(mixed)]
 
 
 def fit(exact: Shape, shapes: list[Shape]) -> Shape:
@@ -71,6 +80,7 @@ def fit(exact: Shape, shapes: list[Shape]) -> Shape:
             exact.tokens <= shape.tokens
             and exact.rows <= shape.rows
             and exact.chunks <= shape.chunks
+            and exact.width <= shape.width
         ):
             return shape
     return exact

@@ -70,7 +70,7 @@ class Images:
     def write(self, step: Step, embedding: Tensor, rotation: Tensor) -> None:
         """Fill in both tables' row for each token of an image, by its index in the step."""
         assert self._tower
-        first = len(step.decodes)
+        first = step.decode_tokens
         for chunk in step.chunks:
             for image in images_in(chunk):
                 whole = self._kept[image.digest] = self._kept.pop(image.digest)

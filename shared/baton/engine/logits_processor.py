@@ -1,6 +1,8 @@
 """Changes that requests ask for in their logits: biases, penalties, barred tokens and grammars."""
 
+import copy
 from array import array
+from collections import abc
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain
@@ -54,9 +56,16 @@ class ReplyPenalties:
                 self._shifts.append(-self._sampling.presence_penalty)
             self._shifts[self._index[token]] -= self._sampling.frequency_penalty
 
-    def columns(self) -> tuple[NDArray[Any], ...]:
-        scales = np.full(len(self._tokens), self._sampling.repetition_penalty, np.float32)
-        return np.array(self._tokens), scales, np.array(self._shifts)
+    def columns(self, drafts: abc.Sequence[int]) -> tuple[NDArray[Any], ...]:
+        """Tokens, scales and shifts, as if the reply had gone on with `drafts`."""
+        new = [token for token in dict.fromkeys(drafts) if token not in self._index]
+        tokens = self._tokens + array("q", new)
+        shifts = self._shifts + array("f", [-self._sampling.presence_penalty] * len(new))
+        for token in drafts:
+            at = len(self._tokens) + new.index(token) if token in new else self._index[token]
+            shifts[at] -= self._sampling.frequency_penalty
+        scales = np.full(len(tokens), self._sampling.repetition_penalty, np.float32)
+        return np.array(tokens), scales, np.array(shifts)
 
 
 class BadWords:
@@ -69,8 +78,10 @@ class BadWords:
         self._barred = {start: _each(tokens, -np.inf) for start, tokens in lasts.items()}
         self._lengths = sorted(set(map(len, lasts)))
 
-    def barred(self, tokens: "array[int]", generated: int) -> list[Entries]:
-        ends = (tuple(tokens[len(tokens) - n :]) for n in self._lengths if n <= generated)
+    def barred(self, sequence: Sequence, drafts: abc.Sequence[int]) -> list[Entries]:
+        tokens = (*sequence.tokens[-self._lengths[-1] - 1 :], *drafts)
+        generated = sequence.generated + len(drafts)
+        ends = (tokens[len(tokens) - n :] for n in self._lengths if n <= generated)
         return [self._barred[end] for end in ends if end in self._barred]
 
 
@@ -139,6 +150,13 @@ class LogitsProcessor:
         if self.thinking:
             self.thinking.advance(new)
 
+    def closer(self, drafts: abc.Sequence[int]) -> Entries | None:
+        """The token that ends the reasoning, if that is due after `drafts`."""
+        if not (thinking := copy.copy(self.thinking)):
+            return None
+        thinking.advance(drafts)
+        return _each([thinking.budget.closer], _FORCING_LOGIT) if thinking.must_close else None
+
 
 def changes_logits(sampling: Sampling) -> bool:
     shifts = sampling.presence_penalty or sampling.frequency_penalty or sampling.logit_bias
@@ -147,36 +165,39 @@ def changes_logits(sampling: Sampling) -> bool:
     return bool(shifts or bars or words or sampling.repetition_penalty != 1)
 
 
-def process_logits(logits: Tensor, rows: dict[int, Sequence], grammars: Grammars) -> None:
-    """Change the rows of `logits` in place. Their sequences' tokens must all be confirmed."""
+def process_logits(
+    logits: Tensor, rows: dict[int, tuple[Sequence, abc.Sequence[int]]], grammars: Grammars
+) -> None:
+    """Change `logits` in place: each sequence's row, and the one that follows for each draft.
+
+    The sequences' own tokens must all be confirmed.
+    """
     vocab, flat = logits.shape[1], logits.view(-1)
-    replied, constrained = [], {}
+    replied = []
     scaled: list[tuple[int, Entries]] = []
     biased: list[tuple[int, Entries]] = []
     forced: list[tuple[int, Entries]] = []
     barred: list[tuple[int, Entries]] = []
     limited: list[tuple[int, Entries]] = []
-    for row, sequence in rows.items():
+    for sequence, _ in rows.values():
+        sequence.processor.catch_up(sequence.tokens)
+    for row, sequence, drafts in _each_row(rows):
         processor: LogitsProcessor = sequence.processor
-        processor.catch_up(sequence.tokens)
         if processor.penalties:
-            tokens, scales, shifts = processor.penalties.columns()
+            tokens, scales, shifts = processor.penalties.columns(drafts)
             replied.append((tokens + row * vocab, scales, shifts))
         if processor.prompt_penalty:
             scaled.append((row, processor.prompt_penalty))
         if processor.bias:
             biased.append((row, processor.bias))
-        if processor.stops and sequence.generated < sequence.job.sampling.min_tokens:
+        if processor.stops and sequence.generated + len(drafts) < sequence.job.sampling.min_tokens:
             barred.append((row, processor.stops))
         if processor.bad_words:
-            words = processor.bad_words.barred(sequence.tokens, sequence.generated)
-            barred += [(row, entries) for entries in words]
+            barred += [(row, entries) for entries in processor.bad_words.barred(sequence, drafts)]
         if processor.allowed:
             limited.append((row, processor.allowed))
-        if processor.thinking and processor.thinking.must_close:
-            forced.append((row, _each([processor.thinking.budget.closer], _FORCING_LOGIT)))
-        if processor.constraint and processor.constraint.active:
-            constrained[row] = processor.constraint.matcher
+        if closer := processor.closer(drafts):
+            forced.append((row, closer))
 
     if replied:
         columns = zip(*replied, strict=True)
@@ -195,15 +216,38 @@ def process_logits(logits: Tensor, rows: dict[int, Sequence], grammars: Grammars
         logits.index_fill_(0, upload(np.array([row for row, _ in limited]), flat.device), -np.inf)
         for at, values in kept:
             flat[at] = values
-    if constrained:
-        masks = upload(grammars.masks(list(constrained.values())).view(np.uint8), flat.device)
-        bits = torch.arange(8, dtype=torch.uint8, device=flat.device)
-        allowed = (masks[:, :, None] >> bits & 1).view(torch.bool).flatten(1)[:, :vocab]
-        at = upload(np.array(list(constrained)), flat.device)
-        logits[at] = torch.where(allowed, logits[at], -torch.inf)
-        for row, matcher in constrained.items():
-            if matcher.is_error():
-                rows[row].processor.error = f"the grammar failed: {matcher.get_error()}"
+    _apply_grammars(logits, rows, grammars)
+
+
+def _each_row(
+    rows: dict[int, tuple[Sequence, abc.Sequence[int]]],
+) -> Iterator[tuple[int, Sequence, abc.Sequence[int]]]:
+    """With the drafts that come before it."""
+    for first, (sequence, drafts) in rows.items():
+        for nth in range(1 + len(drafts)):
+            yield first + nth, sequence, drafts[:nth]
+
+
+def _apply_grammars(
+    logits: Tensor, rows: dict[int, tuple[Sequence, abc.Sequence[int]]], grammars: Grammars
+) -> None:
+    masked: list[int] = []
+    walks = []
+    for first, (sequence, drafts) in rows.items():
+        constraint = sequence.processor.constraint
+        if constraint and (free := constraint.free_tokens(drafts)) is not None:
+            masked += range(first + free, first + len(drafts) + 1)
+            walks.append((constraint, drafts[free:]))
+    if not masked:
+        return
+    masks = upload(grammars.masks(walks).view(np.uint8), logits.device)
+    bits = torch.arange(8, dtype=torch.uint8, device=logits.device)
+    allowed = (masks[:, :, None] >> bits & 1).view(torch.bool).flatten(1)[:, : logits.shape[1]]
+    at = upload(np.array(masked), logits.device)
+    logits[at] = torch.where(allowed, logits[at], -torch.inf)
+    for sequence, _ in rows.values():
+        if (constraint := sequence.processor.constraint) and constraint.matcher.is_error():
+            sequence.processor.error = f"the grammar failed: {constraint.matcher.get_error()}"
 
 
 def _scaled(logits: Tensor, penalty: Tensor) -> Tensor:

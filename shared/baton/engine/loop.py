@@ -56,6 +56,9 @@ class Engine:
                 time.sleep(0)
         step, now = launch.step, time.monotonic()
         seconds, self.busy_since = now - (self.busy_since or now), now
+        results = launch.draw.read() if launch.draw else []
+        if step.decodes and not step.chunks:  # placement wants the time for one token of each row
+            seconds *= len(results) / sum([len(result.tokens) for result in results])
         self.rates.add(step.prefill_tokens, len(step.decodes), seconds)
 
         for chunk, scores in launch.prompt_scores:
@@ -65,4 +68,4 @@ class Engine:
             if chunk.end == len(sequence.tokens) and sequence.phase is not Phase.ENDED:
                 scored = PromptScored(*sequence.key, logprobs)
                 self.scheduler.outbox.append((sequence.router, scored))
-        self.scheduler.confirm(step, launch.draw.read() if launch.draw else [])
+        self.scheduler.confirm(step, results)

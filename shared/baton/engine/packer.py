@@ -1,5 +1,12 @@
-"""Writes a step into the flat buffer that kernels read as a Batch."""
+"""Writes a step into the flat buffer that kernels read as a Batch.
 
+What concerns decode rows comes first, in places that suit every shape. So the graphs that draft
+and accept need not know the shape of the step between them.
+"""
+
+import dataclasses
+import math
+from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any
 
@@ -8,9 +15,9 @@ import torch
 from numpy.typing import NDArray
 
 from baton.engine.staging import Staging
-from baton.kernels.batch import SCAN_BLOCK_TOKENS, TILE_TOKENS, Batch, LongChunk, Shape
+from baton.kernels.batch import SCAN_BLOCK_TOKENS, TILE_TOKENS, Batch, LongChunk, RowPlan, Shape
 from baton.protocol.images import rotary_lag
-from baton.scheduler.step import MAX_SEGMENTS, Chunk, Decode, Step
+from baton.scheduler.step import MAX_SEGMENTS, MAX_STOP_TOKENS, Chunk, Decode, Step
 
 # Decode rows' pages are cut into about this many spans, so a step has at most that plus its rows.
 SPANS_WANTED = 128
@@ -18,23 +25,33 @@ LONG_CHUNK_PAIRS = 1 << 23  # of a query and a key
 
 Fields = dict[str, NDArray[np.int32]]
 
-_PER_TOKEN = ("token", "carried_from", "position", "rotary", "entry", "scan_index")
-_PER_ROW = ("row_seat", "row_slot", "row_journaled")
-_PER_SPAN = ("span_row", "span_pages", "span_length")
+Places = dict[str, tuple[int, tuple[int, ...], int]]  # offset, room, and the length in use
+
+_PLACED = ("token", "position", "rotary", "entry")  # for decode rows, by `place_rows`
+_PER_ROW = ("row_seat", "row_slot", "row_pages", "row_position", "row_journaled")
+_PER_SPAN = ("span_row", "span_pages", "span_position", "span_length")
 _PER_CHUNK = ("chunk_start", "chunk_length", "chunk_position", "chunk_pages")
+_PLAN = tuple(field.name for field in dataclasses.fields(RowPlan))
+_DRAFTING = (*_PLACED, "row_start")  # a pass of the draft head has its own, with a token to a row
+_COLUMNS = (
+    *("plan.length", "plan.carried_from", "plan.behind", "plan.position", "plan.journaled"),
+    *("plan.forced", "row_seat", "row_slot"),
+)
 
 
-def shape_for(tokens: int, rows: int, chunks: int, rounds: int) -> Shape:
+def shape_for(tokens: int, rows: int, chunks: int, rounds: int, width: int = 1) -> Shape:
     """The shape that holds any step with at most these."""
     spans = rows + SPANS_WANTED if rows else 0
     tiles = tokens // TILE_TOKENS + chunks if chunks else 0
-    return Shape(tokens, rows, spans, chunks, tiles, rounds)
+    return Shape(tokens, rows, spans, chunks, tiles, rounds, width if rows else 1)
 
 
-def measure(step: Step) -> Shape:
-    rows = len(step.decodes)
+def measure(step: Step, width: int) -> Shape:
+    """If any row has drafts, all have room for `width` tokens."""
+    rows, drafts = len(step.decodes), step.drafts
     rounds = max((len(chunk.segments) for chunk in step.chunks), default=0)
-    return shape_for(rows + step.prefill_tokens, rows, len(step.chunks), rounds)
+    tokens = rows + drafts + step.prefill_tokens
+    return shape_for(tokens, rows, len(step.chunks), rounds, width if drafts else 1)
 
 
 class Packer:
@@ -46,33 +63,43 @@ class Packer:
         max_pages: int,
         device: torch.device,
         first_spares: tuple[int, int] = (0, 0),
+        width: int = 1,
     ) -> None:
         self._first_spares = first_spares  # where the embedding's and the rotary table's begin
         self._page_tokens = page_tokens
-        self._front = _aligned(seats)
-        _, size = _plan(shape_for(max_tokens, seats, seats, MAX_SEGMENTS), self._front)
+        self._rooms = seats, width
+        _, size = _plan(shape_for(max_tokens, seats, seats, MAX_SEGMENTS), seats, width)
         self._staging = Staging(size + seats * max_pages, device)
-        # The tokens whose logits are wanted. They come first, so their place suits every shape.
-        self.result_tokens = self._staging.on_device[:seats]
+        self.result_tokens = self._staging.on_device[: seats * width]  # whose logits are wanted
 
-    def batch(self, shape: Shape, long_chunk: LongChunk | None = None) -> Batch:
-        """The device's view of whichever step was packed last, if that was in this shape."""
-        (places, size), buffer = _plan(shape, self._front), self._staging.on_device
-        return Batch(shape, **_view(buffer, places), pages=buffer[size:], long_chunk=long_chunk)
+    def batch(
+        self, shape: Shape, long_chunk: LongChunk | None = None, drafting: bool = False
+    ) -> Batch:
+        """The device's view of whichever step was packed last, if that was in this shape.
+
+        With `drafting`, that step may have had any shape, and the view is the draft head's.
+        """
+        buffer = self._staging.on_device
+        views = _view(buffer, _plan(shape, *self._rooms)[0])
+        plan = RowPlan(*(views.pop(f"plan.{name}") for name in _PLAN))
+        own = {name: views.pop(f"draft.{name}") for name in _DRAFTING}
+        views |= own if drafting else {}
+        return Batch(shape, plan, **views, pages=buffer, long_chunk=long_chunk)
 
     def pack(self, step: Step, shape: Shape) -> LongChunk | None:
-        places, size = _plan(shape, self._front)
+        places, size = _plan(shape, *self._rooms)
         host = self._staging.begin()
         host[:size] = 0
         fields = _view(host, places)
         pages: list[bytes] = []
-        used = self._pack_decodes(step.decodes, fields, pages) if step.decodes else 0
-        host[: len(step.decodes)] = np.arange(len(step.decodes))
+        used = self._pack_decodes(step.decodes, fields, pages, size) if step.decodes else size
+        decoded = int(fields["row_start"][-1])
+        host[:decoded] = np.arange(decoded)
         if shape.chunks:
             self._pack_chunks(step, fields, pages, used)
             lasts = fields["chunk_start"] + fields["chunk_length"] - 1
-            host[len(step.decodes) :][: len(step.chunks)] = lasts[: len(step.chunks)]
-        _pack_images(step, fields, *self._first_spares)
+            host[decoded:][: len(step.chunks)] = lasts[: len(step.chunks)]
+            _pack_images(step, fields, *self._first_spares)
         joined = np.frombuffer(b"".join(pages), np.int32)
         host[size : size + len(joined)] = joined
         self._staging.send(size + len(joined))
@@ -87,29 +114,39 @@ class Packer:
         self._staging.begin()[: len(words)] = words
         self._staging.send(len(words))
 
-    def _pack_decodes(self, decodes: list[Decode], fields: Fields, pages: list[bytes]) -> int:
+    def _pack_decodes(
+        self, decodes: list[Decode], fields: Fields, pages: list[bytes], used: int
+    ) -> int:
         size, rows = self._page_tokens, len(decodes)
         table: list[int] = []
-        for decode in decodes:
-            sequence, position, _ = decode
-            holding = sequence.holding
+        stops = []
+        for row, (sequence, position, journaled, unsure, drafts) in enumerate(decodes):
+            holding, seat, job = sequence.holding, sequence.seat, sequence.job
             assert holding
             known = position < len(sequence.tokens)
-            token = sequence.tokens[position] if known else 0
-            page = holding.pages[position // size]
-            table += (token, known, position, page, sequence.seat, holding.slot, decode.journaled)
-            pages.append(holding.pages[: position // size + 1].tobytes())
+            table += (1 + drafts.length, 0 if known else seat, seat if unsure else 0, position)
+            table += (journaled, drafts.forced, seat, holding.slot)
+            pages.append(holding.pages[: (position + drafts.length) // size + 1].tobytes())
+            stops.append(_stop_row(job.sampling.stop_tokens if drafts.length else ()))
+            if known:
+                fields["plan.tokens"][row, 0] = sequence.tokens[position]
+            if drafts.tokens:
+                fields["plan.tokens"][row, 1 : 1 + drafts.length] = drafts.tokens
+            if job.images:
+                fields["plan.rotary_lag"][row] = rotary_lag(job.images, position)
         columns = np.array(table, np.int32).reshape(rows, -1).T
-        tokens, knowns, positions, last_pages, seats, slots, journaled = columns
-        fields["token"][:rows] = tokens
-        fields["carried_from"][:rows] = np.where(knowns, 0, seats)
-        fields["position"][:rows] = positions
-        fields["entry"][:rows] = last_pages * size + positions % size
-        fields["row_seat"][:rows] = seats
-        fields["row_slot"][:rows] = slots
-        fields["row_journaled"][:rows] = journaled
+        for name, column in zip(_COLUMNS, columns, strict=True):
+            fields[name][:rows] = column
+        fields["plan.stops"][:rows] = np.frombuffer(b"".join(stops), np.int32).reshape(rows, -1)
+        fields["plan.length"].cumsum(out=fields["row_start"][1:])
+        fields["plan.length"].astype(bool).cumsum(out=fields["draft.row_start"][1:])
+        ends = fields["plan.position"][:rows] + fields["plan.length"][:rows]
+        return self._pack_spans(ends, fields, used)
 
-        page_counts = positions // size + 1
+    def _pack_spans(self, ends: NDArray[np.int32], fields: Fields, used: int) -> int:
+        """For rows that attend to at most so many tokens."""
+        size, rows = self._page_tokens, len(ends)
+        page_counts = (ends - 1) // size + 1
         page_ends = page_counts.cumsum()
         widest = -(-int(page_ends[-1]) // SPANS_WANTED)
         span_counts = -(-page_counts // widest)
@@ -119,15 +156,16 @@ class Packer:
         # A row's spans are of about equal width, so that none ends long before the others.
         nth = np.arange(spans) - (span_ends - span_counts)[row]
         first, end = (page_counts[row] * k // span_counts[row] for k in (nth, nth + 1))
-        fields["row_count"][0] = rows
+        fields["row_pages"][:rows] = used + page_ends - page_counts
         fields["row_spans"][1 : rows + 1] = span_ends
         fields["span_row"][:spans] = row
-        fields["span_pages"][:spans] = (page_ends - page_counts)[row] + first
-        fields["span_length"][:spans] = np.minimum(end * size, positions[row] + 1) - first * size
-        return int(page_ends[-1])
+        fields["span_pages"][:spans] = fields["row_pages"][row] + first
+        fields["span_position"][:spans] = first * size
+        fields["span_length"][:spans] = np.minimum(end * size, ends[row]) - first * size
+        return used + int(page_ends[-1])
 
     def _pack_chunks(self, step: Step, fields: Fields, pages: list[bytes], used: int) -> None:
-        size, index, tile = self._page_tokens, len(step.decodes), 0
+        size, index, tile = self._page_tokens, int(fields["row_start"][-1]), 0
         fields["tile_offset"][:] = len(fields["token"])
         for number, chunk in enumerate(step.chunks):
             assert chunk.sequence.holding
@@ -148,12 +186,14 @@ class Packer:
         _pack_segments(step.chunks, fields)
 
 
+@lru_cache(maxsize=1024)
+def _stop_row(tokens: tuple[int, ...]) -> bytes:
+    return np.array([*tokens, *[-1] * (MAX_STOP_TOKENS - len(tokens))], np.int32).tobytes()
+
+
 def _pack_images(step: Step, fields: Fields, spare_token: int, spare_rotary: int) -> None:
     rotary = fields["rotary"]
     rotary[:] = fields["position"]
-    for row, (sequence, position, _) in enumerate(step.decodes):
-        if sequence.job.images:
-            rotary[row] -= rotary_lag(sequence.job.images, position)
     for chunk, start in zip(step.chunks, fields["chunk_start"].tolist(), strict=False):
         own = slice(start, start + chunk.end - chunk.start)
         for image in chunk.sequence.job.images:
@@ -195,30 +235,45 @@ def _aligned(size: int) -> int:
     return -(-size // 4) * 4
 
 
-@lru_cache(maxsize=256)
-def _plan(shape: Shape, offset: int) -> tuple[dict[str, tuple[int, int | None, int]], int]:
-    """Each field's (offset, rows or None, length), and where the list of pages begins."""
-    lengths = {"row_count": 1, "row_spans": shape.rows + 1}
-    lengths |= dict.fromkeys(_PER_TOKEN, shape.tokens) | dict.fromkeys(_PER_ROW, shape.rows)
-    lengths |= dict.fromkeys(_PER_SPAN, shape.spans) | dict.fromkeys(_PER_CHUNK, shape.chunks)
-    lengths |= {"tile_chunk": shape.tiles, "tile_offset": shape.tiles}
-    per_round = {"segment_bounds": shape.chunks + 1}
-    per_round |= dict.fromkeys(("segment_length", "segment_read", "segment_write"), shape.chunks)
-    places = {}
-    for name, length in (lengths | per_round).items():
-        rows = shape.rounds if name in per_round else None
-        places[name] = offset, rows, length
-        offset += _aligned(length) * (1 if rows is None else rows)
+@lru_cache(maxsize=512)
+def _plan(shape: Shape, seats: int, width: int) -> tuple[Places, int]:
+    """Each field's place, and where the list of pages begins."""
+    places: Places = {}
+    offset = _aligned(seats * width)
+
+    def add(names: Iterable[str], used: int, *room: int) -> None:
+        nonlocal offset
+        for name in names:
+            places[name] = offset, room or (used,), used
+            offset += _aligned(math.prod(room or (used,)))
+
+    tables = {"tokens": (width,), "stops": (MAX_STOP_TOKENS,)}
+    for name in _PLAN:
+        add([f"plan.{name}"], shape.rows, seats, *tables.get(name, ()))
+    add([*_PER_ROW, *(f"draft.{name}" for name in _PLACED)], shape.rows, seats)
+    add(["row_start", "draft.row_start", "row_spans"], shape.rows + 1, seats + 1)
+    add(_PER_SPAN, shape.spans, seats + SPANS_WANTED)
+
+    add([*_PLACED, "scan_index"], shape.tokens)
+    add(_PER_CHUNK, shape.chunks)
+    add(["tile_chunk", "tile_offset"], shape.tiles)
+    for name, length in _by_round(shape).items():
+        add([name], length, shape.rounds, _aligned(length))
     return places, offset
 
 
-def _view(buffer: Any, places: dict[str, tuple[int, int | None, int]]) -> dict[str, Any]:
+def _by_round(shape: Shape) -> dict[str, int]:
+    lengths = dict.fromkeys(("segment_length", "segment_read", "segment_write"), shape.chunks)
+    return lengths | {"segment_bounds": shape.chunks + 1}
+
+
+def _view(buffer: Any, places: Places) -> dict[str, Any]:
     """Works on a numpy array and on a tensor alike."""
     views = {}
-    for name, (offset, rows, length) in places.items():
-        if rows is None:
-            views[name] = buffer[offset : offset + length]
+    for name, (offset, room, used) in places.items():
+        if len(room) == 1:
+            views[name] = buffer[offset : offset + used]
         else:
-            stride = _aligned(length)
-            views[name] = buffer[offset : offset + rows * stride].reshape(rows, stride)[:, :length]
+            table = buffer[offset : offset + room[0] * room[1]].reshape(room)
+            views[name] = table[:, :used] if name.startswith("segment") else table[:used]
     return views

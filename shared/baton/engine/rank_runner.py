@@ -7,23 +7,24 @@ import torch
 from msgspec import Struct
 from torch import Tensor
 
-from baton.engine.graphs import Graphs, graph_shapes
+from baton.engine.graphs import Graphs, graph_shapes, row_buckets
 from baton.engine.packer import Packer, shape_for
 from baton.engine.pools import Pools
 from baton.engine.sizing import Sizes
 from baton.engine.staging import upload
-from baton.kernels.batch import Batch, LongChunk, Shape
+from baton.kernels.batch import Batch, LongChunk, Progress, Shape
 from baton.kernels.interface import Kernels
 from baton.models.model import Model
 from baton.parallel.collectives import all_reduce, broadcast
-from baton.scheduler.step import Step
+from baton.scheduler.step import Settle, Step
 
 
 class RunStep(Struct, tag=True):
     """One step, as every rank needs it. Its parts run in the order of its fields."""
 
-    settles: list[tuple[int, int, int]]
+    settles: list[Settle]
     page_copies: list[tuple[int, int]]
+    drafting: tuple[int, int] | None = None  # the draft head's rows and passes
     shape: Shape | None = None  # None if it has no tokens
     long_chunk: LongChunk | None = None
     has_images: bool = False
@@ -44,7 +45,11 @@ class RankRunner:
         self.graphs = Graphs()
         self._shapes: list[Shape] = []
         tokens, pages = sizes.step_tokens, layout.pages_for(sizes.max_model_len)
-        self._packer = Packer(layout.page_tokens, tokens, sizes.seats, pages, device, first_spares)
+        self._packer = Packer(
+            layout.page_tokens, tokens, sizes.seats, pages, device, first_spares, sizes.row_tokens
+        )
+        counts = (torch.zeros(sizes.seats + 1, dtype=torch.int32, device=device) for _ in range(2))
+        self._progress = Progress(*counts)
         self._residual = torch.zeros((tokens, model.hidden), dtype=model.dtype, device=device)
 
     def run(self, step: RunStep) -> None:
@@ -52,6 +57,8 @@ class RankRunner:
 
         Handoffs rely on that. It holds because the last thing queued is a sum over the ranks.
         """
+        if self.sizes.row_tokens > 1:
+            broadcast(self._progress.rejected, self.model.rank)
         if step.settles:
             self._settle(step.settles)
         for source, target in step.page_copies:
@@ -61,6 +68,9 @@ class RankRunner:
         if step.shape is None:
             all_reduce(self._residual[:1], self.model.rank)
             return
+        if step.drafting:
+            self.graphs.run(("draft", *step.drafting), partial(self._draft, *step.drafting))
+            self._drafted()
         if step.has_images:
             broadcast(self._spare_rotation[: step.shape.tokens], self.model.rank)
         self.graphs.run(step.shape, partial(self._forward, step.shape, step.long_chunk))
@@ -68,11 +78,16 @@ class RankRunner:
     def rehearse(self) -> None:
         """Run, on no sequence, every kernel that a step can need."""
         if self.model.layout.journal:
-            self._settle([(0, 0, 1)])
+            self._settle([Settle(0, 0, 1, True)])
+        self._packer.pack(Step(), shape_for(self.sizes.seats, self.sizes.seats, 0, 0))
+        for rows, passes in self._draftings():
+            if passes <= 2:
+                self._draft(rows, passes)
         # It comes last, so that Triton compiles the rest while FlashInfer compiles for this one.
         largest = shape_for(self.sizes.step_tokens, 1, 1, 1)
         shapes = [*self._graph_shapes(), largest]
-        for shape in {(shape.tokens, bool(shape.chunks)): shape for shape in shapes}.values():
+        # Steps with chunks add no kernels for rows to those of decode steps.
+        for shape in {shape.tokens if shape.chunks else shape: shape for shape in shapes}.values():
             torch.cuda.synchronize()
             self._packer.pack(Step(), shape)
             self._forward(shape, LongChunk(0, 0, 1, 0, 0) if shape is largest else None)
@@ -82,19 +97,41 @@ class RankRunner:
         self._shapes = self._graph_shapes()
         for shape in reversed(self._shapes):  # the largest first: the rest reuse its memory
             self.graphs.capture(shape, partial(self._forward, shape))
+        for drafting in reversed(self._draftings()):
+            self.graphs.capture(("draft", *drafting), partial(self._draft, *drafting))
 
     def _graph_shapes(self) -> list[Shape]:
-        return graph_shapes(self.sizes.seats, self.sizes.step_tokens, bool(self.model.layout.slot))
+        return graph_shapes(self.sizes, bool(self.model.layout.slot))
 
-    def _settle(self, journals: list[tuple[int, int, int]]) -> None:
-        table = upload(np.array(journals, np.int32), self.device)
+    def _draftings(self) -> list[tuple[int, int]]:
+        passes = range(1, self.sizes.row_tokens if self.model.draft_head else 0)
+        return [(rows, each) for rows in row_buckets(self.sizes.seats) for each in passes]
+
+    def _settle(self, settles: list[Settle]) -> None:
+        table = upload(np.array([each[:3] for each in settles], np.int32), self.device)
+        if any(each.unsure for each in settles):
+            behind = upload(np.array([each.seat * each.unsure for each in settles]), self.device)
+            table[:, 2] -= self._progress.rejected[behind]
         self.model.settle(table, self.ops)
 
-    def _forward(self, shape: Shape, long_chunk: LongChunk | None = None) -> None:
-        batch, residual = self._packer.batch(shape, long_chunk), self._residual[: shape.tokens]
-        self._embed(batch, residual)
-        broadcast(residual, self.model.rank)
-        self.model.forward(batch, residual, self.ops)
+    def _draft(self, rows: int, passes: int) -> None:
+        batch, earlier = self._packer.batch(shape_for(rows, rows, 0, 0), drafting=True), None
+        for done in range(passes):
+            embeddings, out = self._embed(batch, done), batch.plan.tokens[:, done + 1]
+            earlier = self.model.draft(batch, embeddings, earlier, out, self.ops)
 
-    def _embed(self, batch: Batch, residual: Tensor) -> None:
-        """Only the first rank does."""
+    def _drafted(self) -> None:
+        """The draft head's work is queued, and the model's is not yet."""
+
+    def _forward(self, shape: Shape, long_chunk: LongChunk | None = None) -> None:
+        batch = self._packer.batch(shape, long_chunk)
+        self.model.forward(batch, self._embed(batch), self.ops)
+
+    def _embed(self, batch: Batch, skipped: int = 0) -> Tensor:
+        residual = self._residual[: batch.shape.tokens]
+        if batch.shape.rows:
+            self.ops.place_rows(batch, self._progress, self.model.layout.page_tokens, skipped)
+        if self.model.rank.leads:
+            self.model.embed(batch.token, residual, self.ops)
+        broadcast(residual, self.model.rank)
+        return residual

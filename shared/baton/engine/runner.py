@@ -12,13 +12,13 @@ from torch import Tensor
 from baton.engine.grammar import Grammars
 from baton.engine.graphs import fit, row_buckets
 from baton.engine.images import Images, images_in
+from baton.engine.logits_processor import changes_logits
 from baton.engine.logprobs import Scores
-from baton.engine.packer import measure
+from baton.engine.packer import measure, shape_for
 from baton.engine.rank_runner import RankRunner, RunStep
-from baton.engine.sampler import Draw, Sampler
+from baton.engine.sampler import Draw, Row, Sampler
 from baton.engine.sizing import Sizes
-from baton.engine.staging import upload
-from baton.kernels.batch import Batch
+from baton.engine.staging import download, upload
 from baton.kernels.interface import Kernels
 from baton.models.model import Model
 from baton.scheduler.step import Chunk, Step
@@ -33,6 +33,7 @@ class Launch:
     step: Step
     rows: int = 0  # of logits, with padding
     prompt_scores: list[tuple[Chunk, list[Scores]]] = field(default_factory=list)
+    head_drafts: tuple[Tensor, torch.cuda.Event | None] | None = None  # on their way to the host
     draw: Draw | None = None
     ended: torch.cuda.Event | None = None
 
@@ -56,29 +57,33 @@ class Runner(RankRunner):
         self._tell = tell  # the other ranks
         self.images = Images(model.vision, self.device)
         self._row_buckets: list[int] = []
-        self._logits = torch.zeros((sizes.seats, model.vocab), device=self.device)
-        self._newest = torch.zeros(sizes.seats + 1, dtype=torch.int32, device=self.device)
-        self._sampler = Sampler(self._logits, self._newest, ops, self.graphs, grammars)
+        self._logit_buckets: list[int] = []
+        self._launch = Launch(Step())  # the last one
+        self._logits = torch.zeros((sizes.decode_tokens, model.vocab), device=self.device)
+        self._every_row = self._packer.batch(shape_for(0, sizes.seats, 0, 0, sizes.row_tokens))
+        self._sampler = Sampler(
+            self._logits, self._every_row, self._progress, ops, self.graphs, grammars
+        )
 
     def forward(self, step: Step) -> Launch:
         """Everything up to the logits. The step before may still be unconfirmed."""
-        command = RunStep(
-            step.journals_due() if self.model.layout.journal else [], step.page_copies
-        )
-        if rows := len(step.decodes) + len(step.chunks):
+        launch = self._launch = Launch(step)
+        command = RunStep(step.settles, step.page_copies)
+        if rows := step.decode_tokens + len(step.chunks):
             command.has_images = any(map(images_in, step.chunks))
-            command.shape = fit(measure(step), self._shapes)
+            command.shape = fit(measure(step, self.sizes.row_tokens), self._shapes)
             command.long_chunk = self._packer.pack(step, command.shape)
+        if passes := step.head_passes:
+            command.drafting = _padded(len(step.decodes), self._row_buckets), passes
         if self.model.rank.degree > 1:
             self._tell(replace(command, packed=self._packer.packed()) if rows else command)
         if command.has_images:
             self.images.write(step, self._spare_embedding, self._spare_rotation)
         self.run(command)
-        launch = Launch(step)
         if rows:
-            launch.rows = next((size for size in self._row_buckets if size >= rows), rows)
+            launch.rows = _padded(rows, self._logit_buckets)
             self.graphs.run(("head", launch.rows), partial(self._head, launch.rows))
-            start = len(step.decodes)
+            start = step.decode_tokens
             for chunk in step.chunks:
                 if chunk.sequence.scores_prompt:
                     launch.prompt_scores.append((chunk, self._score(chunk, start)))
@@ -87,10 +92,8 @@ class Runner(RankRunner):
 
     def sample(self, launch: Launch) -> None:
         if launch.rows:
-            launch.draw = self._sampler.draw(launch.step.rows(), launch.rows)
-        if self.device.type == "cuda":
-            launch.ended = torch.cuda.Event()
-            launch.ended.record()
+            launch.draw = self._sampler.draw(_rows(launch), launch.rows)
+        launch.ended = self._now()
 
     def rehearse(self) -> None:
         for work in self._after_forward().values():
@@ -102,19 +105,34 @@ class Runner(RankRunner):
     def capture(self) -> None:
         super().capture()
         self._row_buckets = row_buckets(self.sizes.seats)
+        self._logit_buckets = row_buckets(self.sizes.decode_tokens)
         for key, work in self._after_forward().items():
             self.graphs.capture(key, work)
 
     def _after_forward(self) -> dict[Hashable, Callable[[], None]]:
         works: dict[Hashable, Callable[[], None]] = {}
-        for rows in row_buckets(self.sizes.seats):
+        if self.sizes.row_tokens > 1:
+            works["accept"] = self._sampler.accept
+        for rows in row_buckets(self.sizes.decode_tokens):
             works["head", rows] = partial(self._head, rows)
             for greedy in (True, False):
                 works["sample", rows, greedy] = partial(self._sampler.sample, rows, greedy)
         return works
 
-    def _embed(self, batch: Batch, residual: Tensor) -> None:
-        self.model.embed(batch, self._newest, residual, self.ops)
+    def _drafted(self) -> None:
+        """Rules for a request's logits need its drafts, and get them while the model runs."""
+        decodes = self._launch.step.decodes
+        if any(changes_logits(decode.sequence.job.sampling) for decode in decodes):
+            tokens = download(self._every_row.plan.tokens[: len(decodes)])
+            self._launch.head_drafts = tokens, self._now()
+
+    def _now(self) -> torch.cuda.Event | None:
+        """It has happened once the work queued so far has ended."""
+        if self.device.type != "cuda":
+            return None
+        event = torch.cuda.Event()
+        event.record()
+        return event
 
     def _head(self, rows: int) -> None:
         wanted = self._packer.result_tokens[:rows]
@@ -137,3 +155,27 @@ class Runner(RankRunner):
             self._residual, rows.clamp_(max=len(self._residual) - 1), logits, self.ops
         )
         return Scores(logits.log_softmax(-1), targets, alternatives)
+
+
+def _padded(rows: int, buckets: list[int]) -> int:
+    return next((size for size in buckets if size >= rows), rows)
+
+
+def _rows(launch: Launch) -> list[Row]:
+    """The step before is confirmed, so each sequence's length is known."""
+    step, chosen = launch.step, None
+    if launch.head_drafts:
+        tokens, arrival = launch.head_drafts
+        if arrival:
+            arrival.synchronize()
+        chosen = tokens[:, 1:].tolist()
+    rows = [
+        Row(
+            s,
+            s.computed + 1,
+            drafts.length,
+            chosen[row][: drafts.length] if chosen else drafts.tokens,
+        )
+        for row, (s, _, _, _, drafts) in enumerate(step.decodes)
+    ]
+    return rows + [Row(chunk.sequence, chunk.end) for chunk in step.chunks]

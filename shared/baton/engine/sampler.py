@@ -1,8 +1,10 @@
 """Turns a step's logits into tokens, which stay on the device for the next step."""
 
 import struct
+from collections import abc
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,8 +16,8 @@ from baton.engine.graphs import Graphs
 from baton.engine.logits_processor import LogitsProcessor, process_logits
 from baton.engine.logprobs import Scores
 from baton.engine.staging import Staging, download, upload
-from baton.kernels.batch import SampleBatch
-from baton.kernels.interface import NOT_FINITE, Kernels
+from baton.kernels.batch import Batch, Progress, SampleBatch
+from baton.kernels.interface import NOT_FINITE, REJECTED, Kernels
 from baton.scheduler.sequence import Phase, Sequence
 from baton.scheduler.step import Sampled
 
@@ -26,40 +28,62 @@ _ROW = struct.Struct("<fffi8si")  # a column for each tensor of SampleBatch
 _COLUMNS = _ROW.size // 4
 
 
+class Row(NamedTuple):
+    """A sequence's rows of logits: one after `length` tokens, and one after each draft."""
+
+    sequence: Sequence
+    length: int
+    drafts: int = 0
+    draft_tokens: abc.Sequence[int] = ()  # at least where its logits are processed
+
+
 @dataclass(slots=True)
 class Draw:
     """A step's tokens, on their way from the device."""
 
-    sequences: list[Sequence]
+    rows: list[Row]
     tokens: Tensor
-    scored_rows: list[int]
+    scored: list[int]  # rows of the logits
     scores: Scores | None
 
     def read(self) -> list[Sampled]:
-        results = []
-        for sequence, token in zip(self.sequences, self.tokens.tolist(), strict=True):
-            processor = sequence.processor
-            result = Sampled([token], error=processor.error)
-            if token == NOT_FINITE and not result.error:
+        results, tokens, first = [], self.tokens.tolist(), 0
+        scores = dict(zip(self.scored, self.scores.read(), strict=True)) if self.scores else {}
+        for sequence, _, drafts, _ in self.rows:
+            processor, own = sequence.processor, tokens[first : first + 1 + drafts]
+            if own[-1] == REJECTED:
+                del own[own.index(REJECTED) :]
+            result = Sampled(own, error=processor.error)
+            if own[-1] == NOT_FINITE and not result.error:
                 result.error = "the model's logits are not finite, or the request allows no token"
                 if processor.allowed or processor.bad_words:
                     result.error = "allowed_token_ids or bad_words leave no token to go on with"
                     result.bad_request = True
+            if first in scores:
+                wanted = sequence.job.sampling.logprobs
+                result.logprobs = [scores[row] for row in range(first, first + len(own))]
+                for logprobs in result.logprobs:
+                    del logprobs.top_tokens[wanted:], logprobs.top_logprobs[wanted:]
             results.append(result)
-        if self.scores:
-            for row, logprobs in zip(self.scored_rows, self.scores.read(), strict=True):
-                wanted = self.sequences[row].job.sampling.logprobs
-                del logprobs.top_tokens[wanted:], logprobs.top_logprobs[wanted:]
-                results[row].logprobs = [logprobs]
+            first += 1 + drafts
         return results
 
 
 class Sampler:
+    """It samples after every draft just as it would without one, and keeps what they agree with."""
+
     def __init__(
-        self, logits: Tensor, newest: Tensor, ops: Kernels, graphs: Graphs, grammars: Grammars
+        self,
+        logits: Tensor,
+        every_row: Batch,
+        progress: Progress,
+        ops: Kernels,
+        graphs: Graphs,
+        grammars: Grammars,
     ) -> None:
         self._logits = logits
-        self._newest = newest
+        self._every_row = every_row
+        self._progress = progress
         self._ops = ops
         self._graphs = graphs
         self._grammars = grammars
@@ -67,31 +91,34 @@ class Sampler:
         self._staging = Staging(_COLUMNS * self._stride, logits.device)
         self._tokens = torch.zeros(len(logits), dtype=torch.int32, device=logits.device)
 
-    def draw(self, rows: list[tuple[Sequence, int]], padded: int) -> Draw:
-        """Sample for each (sequence, length). The step before must have been confirmed."""
-        processed: dict[int, Sequence] = {}
+    def draw(self, rows: list[Row], padded: int) -> Draw:
+        """The step before must have been confirmed."""
+        processed: dict[int, tuple[Sequence, abc.Sequence[int]]] = {}
         scored: list[int] = []
         table: list[bytes] = []
-        greedy = True
-        for row, (sequence, length) in enumerate(rows):
+        greedy, alternatives = True, 0
+        for sequence, length, drafts, draft_tokens in rows:
             sampling = sequence.job.sampling
             sequence.processor = sequence.processor or LogitsProcessor(sequence.job, self._grammars)
             if length == len(sequence.tokens) and sequence.phase is not Phase.ENDED:
                 if sequence.processor.any:
-                    processed[row] = sequence
+                    processed[len(table)] = sequence, draft_tokens
                 if sampling.logprobs is not None:
-                    scored.append(row)
-            temperature, key = 0.0, b""
-            if sampling.temperature >= MIN_TEMPERATURE:
-                greedy, temperature = False, sampling.temperature
-                key = xxh3_64_digest(_NOISE_KEY.pack(sampling.seed, sampling.choice, length))
+                    scored += range(len(table), len(table) + 1 + drafts)
+                    alternatives = max(alternatives, sampling.logprobs)
             top_k = sampling.top_k if 0 < sampling.top_k < self._logits.shape[1] else 0
             filters = sampling.top_p, sampling.min_p, top_k
-            table.append(_ROW.pack(temperature, *filters, key, sequence.seat))
+            if sampling.temperature < MIN_TEMPERATURE:
+                table += [_ROW.pack(0.0, *filters, b"", sequence.seat)] * (1 + drafts)
+                continue
+            greedy = False
+            for position in range(length, length + 1 + drafts):
+                key = xxh3_64_digest(_NOISE_KEY.pack(sampling.seed, sampling.choice, position))
+                table.append(_ROW.pack(sampling.temperature, *filters, key, sequence.seat))
 
         host = self._staging.begin().reshape(_COLUMNS, self._stride)
-        host[:, : len(rows)] = np.frombuffer(b"".join(table), np.int32).reshape(-1, _COLUMNS).T
-        host[:, len(rows) : padded] = 0
+        host[:, : len(table)] = np.frombuffer(b"".join(table), np.int32).reshape(-1, _COLUMNS).T
+        host[:, len(table) : padded] = 0
         self._staging.send(host.size)
 
         if scored:
@@ -100,16 +127,17 @@ class Sampler:
         if processed:
             process_logits(self._logits, processed, self._grammars)
         self._graphs.run(("sample", padded, greedy), partial(self.sample, padded, greedy))
-        scores = None
-        if scored:
-            most = max(rows[row][0].job.sampling.logprobs or 0 for row in scored)
-            scores = Scores(logprobs, self._tokens[at], most)
-        sequences = [sequence for sequence, _ in rows]
-        return Draw(sequences, download(self._tokens[: len(rows)]), scored, scores)
+        if len(table) > len(rows):
+            self._graphs.run("accept", self.accept)
+        scores = Scores(logprobs, self._tokens[at], alternatives) if scored else None
+        return Draw(rows, download(self._tokens[: len(table)]), scored, scores)
+
+    def accept(self) -> None:
+        self._ops.accept(self._tokens, self._every_row, self._progress)
 
     def sample(self, rows: int, greedy: bool) -> None:
         columns = self._staging.on_device.view(_COLUMNS, self._stride)[:, :rows]
         temperature, top_p, min_p = columns[:3].view(torch.float32)
         top_k, key_low, key_high, seat = columns[3:]
         batch = SampleBatch(temperature, top_p, min_p, top_k, key_low, key_high, seat, greedy)
-        self._ops.sample(self._logits[:rows], batch, self._newest, self._tokens[:rows])
+        self._ops.sample(self._logits[:rows], batch, self._progress.newest, self._tokens[:rows])

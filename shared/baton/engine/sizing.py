@@ -13,6 +13,8 @@ CPU_CACHE_BYTES = 4 * GIB
 SLOT_SHARE = 0.45
 MAX_PAGES = 1 << 16  # of a default pool: more only lengthens the scans of eviction
 MAX_SLOTS = 1 << 11
+# A step has room for so many drafts for each seat, up to STEP_DRAFTS. Their logits take memory.
+SEAT_DRAFTS, STEP_DRAFTS = 3, 512
 
 # The default sequences and prompt tokens of a step. On a GPU, the first needs FULL_BATCH_BYTES
 # for the worker, and each of the others half as much as the one before.
@@ -41,6 +43,7 @@ class Footprint:
     page_tokens: int
     max_model_len: int
     needs_full_length: bool  # the user asked for that length, so a shorter one will not do
+    row_tokens: int = 1  # the most in a decode row
 
 
 @dataclass(frozen=True)
@@ -58,10 +61,21 @@ class Sizes:
     seats: int  # sequences at once
     prefill_tokens: int  # in one step
     max_model_len: int
+    row_tokens: int = 1  # the most in a decode row
+
+    @property
+    def decode_tokens(self) -> int:
+        return decode_tokens(self.seats, self.row_tokens)
 
     @property
     def step_tokens(self) -> int:
-        return self.prefill_tokens + self.seats
+        return self.prefill_tokens + self.decode_tokens
+
+
+def decode_tokens(seats: int, row_tokens: int) -> int:
+    """The most in the decode rows of a step."""
+    drafts = min(seats * min(row_tokens - 1, SEAT_DRAFTS), max(STEP_DRAFTS, seats))
+    return seats + max(drafts, row_tokens - 1)
 
 
 @dataclass(frozen=True)
@@ -97,8 +111,9 @@ def _plan_batch(
     allowed, fixed, step = memory.free, model.weights + memory.held, 0
     if memory.on_gpu:
         allowed = min(int(memory.total * options.gpu_memory_utilization), memory.free)
-        step = (tokens + seqs) * model.hidden_state * ACTIVATION_WIDTHS
-        step += max(seqs * LOGITS_COPIES, seqs + SCORING_ROWS) * model.logits
+        rows = decode_tokens(seqs, model.row_tokens)
+        step = (tokens + rows) * model.hidden_state * ACTIVATION_WIDTHS
+        step += max(rows * LOGITS_COPIES, rows + SCORING_ROWS) * model.logits
         fixed += step + CUDA_OVERHEAD_BYTES + model.widened
         fixed += max(model.images - _margin(memory, allowed), 0)
         budget = allowed - fixed
@@ -132,8 +147,9 @@ def _plan_batch(
     needed = fixed + state_bytes(slots) + (pages + 1) * model.page
     enough_slots = not model.slot or options.state_slots or slots >= min(ROOMY_SLOTS, seqs)
     enough_pages = pages >= pages_for(ROOMY_TOKENS)
+    seats, longest = min(slots or seqs, seqs), min(model.max_model_len, capacity)
     return Plan(
-        Sizes(pages, slots, min(slots or seqs, seqs), tokens, min(model.max_model_len, capacity)),
+        Sizes(pages, slots, seats, tokens, longest, model.row_tokens),
         needed,
         allowed,
         long_enough=capacity >= model.max_model_len or not model.needs_full_length,

@@ -53,7 +53,7 @@ class Receiver:
         self.decline(lambda arrival: arrival.reply is reply, "the link was lost")
 
     def on_offer(self, offer: Offer, reply: Reply, objection: str | None) -> None:
-        ours, theirs = self._info.fingerprint, offer.fingerprint
+        ours, theirs = self._info.pairing, offer.fingerprint
         for field in ours | theirs:  # in order: the layout, which follows from the others, is last
             if ours.get(field) != theirs.get(field):
                 objection = f"{field} differs: {theirs.get(field)} against {ours.get(field)}"

@@ -108,7 +108,7 @@ class Sender:
             job=replace(sequence.job, tokens=sequence.packed()),
             router=sequence.router,
             room=departure.room,
-            fingerprint=self._info.fingerprint,
+            fingerprint=self._info.pairing,
             sender=Peer(self._info.id, self._info.address),
             process=self._mover.process,
             degree=self._mover.degree,
@@ -121,7 +121,8 @@ class Sender:
         idle = departure.stage is Stage.STREAMING and not departure.pinned
         final = sequence.computed // layout.page_tokens
         if departure.cargo == "running" and sequence.launched >= sequence.prefill_end:
-            full = sequence.launched + _STEPS_IN_FLIGHT >= departure.room
+            ahead = _STEPS_IN_FLIGHT * self._scheduler.row_tokens
+            full = sequence.launched + ahead >= departure.room
             if full or (idle and final - departure.sent <= 1):
                 sequence.phase = Phase.PARKED
         if not idle:

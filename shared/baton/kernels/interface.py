@@ -6,11 +6,12 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from baton.kernels.batch import Batch, SampleBatch
+from baton.kernels.batch import Batch, Progress, SampleBatch
 from baton.kernels.lora import Lora
 from baton.kernels.matrix import Matrix
 
 NOT_FINITE = -1  # sampled in place of a token from a row with NaN, +inf or nothing but -inf
+REJECTED = -2  # in place of a token that was sampled behind a rejected draft
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,6 +53,7 @@ class AttentionSpec:
     # Pages in FP8 hold the keys and the values divided by these.
     key_scale: float = 1.0
     value_scale: float = 1.0
+    first_position: int = 0  # that decode rows attend to: a draft head has no entry for position 0
 
 
 @dataclass(slots=True)
@@ -73,16 +75,22 @@ class DeltaNetSpec:
         return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
 
 
-class DeltaNetMemory(NamedTuple):
-    """Views of the pools. For `settle_delta_net`, each has layers as its second dimension."""
+class RecurrentMemory(NamedTuple):
+    """Views of the pools. For settling, each has layers as its second dimension.
 
-    state: Tensor  # [slots, value_heads, value_dim, key_dim] float32
+    A decode row leaves its slot alone, and appends each token's key k, update u and running sum G
+    of log decay to its journal. Rejected drafts are simply not counted among its entries:
+
+        S_t = exp(G_t) S_0 + sum_j exp(G_t - G_j) u_j k_j^T
+    """
+
+    state: Tensor  # [slots, heads, value_dim, key_dim] float32
     window: Tensor  # [slots, width - 1, channels] the convolution's last inputs
     # The journal, by seat.
-    inputs: Tensor  # [seats, width, channels] a ring of the convolution's inputs
+    ring: Tensor  # [seats, tokens, channels] of the convolution's inputs
     keys: Tensor  # [seats, key_heads, steps, key_dim] float32
-    updates: Tensor  # [seats, value_heads, steps, value_dim] float32
-    decays: Tensor  # [seats, value_heads, steps] float32: the running sum of log decay
+    updates: Tensor  # [seats, heads, steps, value_dim] float32
+    decays: Tensor  # [seats, heads, steps] float32
 
 
 @dataclass(slots=True)
@@ -144,8 +152,17 @@ class ExpertsSpec:
 
 
 class Kernels(Protocol):
-    def embed(self, table: Tensor, scale: float, newest: Tensor, batch: Batch, out: Tensor) -> None:
-        """`newest` has each seat's last sampled token."""
+    def place_rows(self, batch: Batch, progress: Progress, page_tokens: int, skipped: int) -> None:
+        """Fill in the decode rows' part of `batch` from its plan, without their first tokens.
+
+        Where that would skip all of a row's, its last is taken.
+        """
+
+    def embed(self, table: Tensor, scale: float, tokens: Tensor, out: Tensor) -> None:
+        """Write the tokens' scaled rows of the table."""
+
+    def normalize(self, x: Normed) -> Tensor:
+        """For a reader that is no product."""
 
     def linear(self, x: Normed, matrices: Sequence[Matrix], lora: Lora | None = None) -> Tensor:
         """The products with each matrix, side by side."""
@@ -172,18 +189,35 @@ class Kernels(Protocol):
     ) -> Tensor:
         """Store the step's keys and values in [pages, page_tokens, kv_heads, head_dim]; attend."""
 
+    def rotate_and_store(
+        self, x: Tensor, spec: AttentionSpec, keys: Tensor, values: Tensor, batch: Batch
+    ) -> Tensor:
+        """The first half of `attention`, which gives the queries."""
+
+    def convolve(
+        self,
+        x: Tensor,
+        taps: Tensor,
+        bias: Tensor | None,
+        window: Tensor,
+        ring: Tensor,
+        batch: Batch,
+    ) -> Tensor:
+        """A short causal convolution. With a bias, SiLU follows."""
+
     def delta_net(
-        self, x: Tensor, spec: DeltaNetSpec, memory: DeltaNetMemory, batch: Batch
+        self, x: Tensor, spec: DeltaNetSpec, memory: RecurrentMemory, batch: Batch
     ) -> Tensor:
         """The convolution, the gated delta rule and the gated norm."""
 
-    def settle_delta_net(self, memory: DeltaNetMemory, journals: Tensor) -> None:
+    def mamba2(self, x: Tensor, spec: Mamba2Spec, memory: RecurrentMemory, batch: Batch) -> Tensor:
+        """The convolution and the scan."""
+
+    def settle_state(self, memory: RecurrentMemory, journals: Tensor) -> None:
         """Fold journals into their slots, in every layer. Each is a row (seat, slot, steps)."""
 
-    def mamba2(
-        self, x: Tensor, spec: Mamba2Spec, states: Tensor, windows: Tensor, batch: Batch
-    ) -> Tensor:
-        """The convolution and the scan. It keeps no journal."""
+    def settle_window(self, window: Tensor, ring: Tensor, journals: Tensor) -> None:
+        """The same for a convolution's inputs."""
 
     def gated_norm(self, y: Tensor, z: Tensor, spec: Mamba2Spec) -> Tensor:
         """Of the scan's result, which it may overwrite."""
@@ -194,3 +228,9 @@ class Kernels(Protocol):
         Top-k is applied first, then top-p to what is left, then min-p; ties stay or go together.
         The token is the allowed one with the greatest sum of scaled logit and Gumbel noise.
         """
+
+    def draft(self, x: Tensor, head: Matrix, rough: Matrix | None, out: Tensor) -> None:
+        """Write each row's likeliest token. `rough` is a smaller copy of the head, to search by."""
+
+    def accept(self, sampled: Tensor, batch: Batch, progress: Progress) -> None:
+        """Keep each row's samples while its drafts agree with them, and mark the rest REJECTED."""

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from baton.cache.layout import CacheLayout, CacheTensor
 from baton.kernels.batch import Batch
-from baton.kernels.interface import AttentionSpec, Kernels, Norm
+from baton.kernels.interface import AttentionSpec, Kernels, Norm, Normed
 from baton.layers.layer import Cache, Layer
 from baton.layers.linear import Linear, Projection
 from baton.layers.norm import NormConfig
@@ -74,6 +74,11 @@ class Attention(Layer):
         x = self.project.project(stream.normed, ops)
         found = ops.attention(x, self.spec, cache["keys"], cache["values"], batch)
         stream.add_linear(found, self.output)
+
+    def store(self, x: Normed, batch: Batch, cache: Cache, ops: Kernels) -> None:
+        """Only keep the tokens' keys and values."""
+        projected = self.project.project(x, ops)
+        ops.rotate_and_store(projected, self.spec, cache["keys"], cache["values"], batch)
 
 
 def attention_layout(kv_heads: int, head_dim: int, dtype: str) -> CacheLayout:

@@ -3,18 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from torch import Tensor
-
 from baton.cache.layout import CacheLayout
 from baton.kernels.batch import Batch
-from baton.kernels.interface import DeltaNetMemory, DeltaNetSpec, Kernels, Norm
-from baton.layers.layer import Cache, Layer
+from baton.kernels.interface import DeltaNetSpec, Kernels, Norm, RecurrentMemory
+from baton.layers.layer import Cache
 from baton.layers.linear import Linear, Projection
-from baton.layers.recurrent import by_head, conv_inputs, load_taps
+from baton.layers.recurrent import Recurrent, load_taps, recurrent_layout
 from baton.layers.residual import Residual
 from baton.loading.weights import Weights
 from baton.parallel.rank import Part
-from baton.scheduler.step import JOURNAL_STEPS
 
 
 @dataclass(frozen=True)
@@ -34,23 +31,11 @@ class DeltaNetConfig:
         """The heads of b and of a."""
         return Part(self.values.heads)
 
-    def layout(self, dtype: str) -> CacheLayout:
-        keys, values = self.keys, self.values
-        return CacheLayout(
-            slot=(
-                by_head("state", values.heads, values.width, keys.width),
-                conv_inputs("window", dtype, self.conv_width - 1, self.channels),
-            ),
-            journal=(
-                conv_inputs("new_inputs", dtype, self.conv_width, self.channels),
-                by_head("new_keys", keys.heads, JOURNAL_STEPS, keys.width),
-                by_head("new_updates", values.heads, JOURNAL_STEPS, values.width),
-                by_head("new_decays", values.heads, JOURNAL_STEPS),
-            ),
-        )
+    def layout(self, dtype: str, row: int) -> CacheLayout:
+        return recurrent_layout(self.keys, self.values, self.channels, self.conv_width, dtype, row)
 
 
-class DeltaNet(Layer):
+class DeltaNet(Recurrent):
     def __init__(
         self, config: DeltaNetConfig, weights: Weights, norm: Norm, inputs: Sequence[Projection]
     ) -> None:
@@ -73,12 +58,9 @@ class DeltaNet(Layer):
         self.project = Linear.by_outputs(weights, [*inputs[:4], *gates], config.hidden)
         self.output = Linear.by_inputs(weights, "out_proj", config.hidden, values)
         self.linears = self.project, self.output
-        self.layout = config.layout(weights.dtype_name)
+        self.layout = config.layout(weights.dtype_name, weights.row_tokens)
 
     def forward(self, stream: Residual, batch: Batch, cache: Cache, ops: Kernels) -> None:
         x = self.project.project(stream.normed, ops)
-        found = ops.delta_net(x, self.spec, DeltaNetMemory(*cache.values()), batch)
+        found = ops.delta_net(x, self.spec, RecurrentMemory(*cache.values()), batch)
         stream.add_linear(found, self.output)
-
-    def settle(self, journals: Tensor, cache: Cache, ops: Kernels) -> None:
-        ops.settle_delta_net(DeltaNetMemory(*cache.values()), journals)

@@ -14,22 +14,26 @@ from baton.layers.residual import Residual
 Cache = dict[str, Tensor]  # by the names that the layer declares: [pages, slots or seats, ...]
 
 
-class Layer(ABC):
-    norm: Norm  # of its input
+class Stateful:
+    """A part of a model that has weights, and may keep something for each sequence."""
+
     layout = CacheLayout()  # what it keeps in pages, slot and journal, over all the ranks
-
     linears: Sequence[Linear] = ()
-
-    @abstractmethod
-    def forward(self, stream: Residual, batch: Batch, cache: Cache, ops: Kernels) -> None:
-        """Read the stream, and add to it once."""
 
     def weight_bytes(self, rows: int | None = None) -> float:
         """Of this rank's matrices: all, or those that a step of so many rows reads on average."""
         return sum(linear.nbytes for linear in self.linears)
 
-    def settle(self, journals: Tensor, cache: Cache, ops: Kernels) -> None:  # noqa: B027
+    def settle(self, journals: Tensor, cache: Cache, ops: Kernels) -> None:
         """Fold journals into their slots. Each is a row (seat, slot, steps).
 
         It is called once for all the layers with this layout, which are `cache`'s second dimension.
         """
+
+
+class Layer(Stateful, ABC):
+    norm: Norm  # of its input
+
+    @abstractmethod
+    def forward(self, stream: Residual, batch: Batch, cache: Cache, ops: Kernels) -> None:
+        """Read the stream, and add to it once."""

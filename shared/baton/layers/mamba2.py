@@ -1,4 +1,4 @@
-"""Mamba-2, which keeps its state in the slot. Ranks divide its heads."""
+"""Mamba-2, which keeps its state in the slot and its decode steps in the journal."""
 
 from dataclasses import dataclass
 
@@ -7,10 +7,10 @@ from torch import Tensor
 
 from baton.cache.layout import CacheLayout
 from baton.kernels.batch import Batch
-from baton.kernels.interface import Kernels, Mamba2Spec, Norm
-from baton.layers.layer import Cache, Layer
+from baton.kernels.interface import Kernels, Mamba2Spec, Norm, RecurrentMemory
+from baton.layers.layer import Cache
 from baton.layers.linear import Linear, Projection
-from baton.layers.recurrent import by_head, conv_inputs, load_taps
+from baton.layers.recurrent import Recurrent, load_taps, recurrent_layout
 from baton.layers.residual import Residual
 from baton.loading.weights import Weights
 from baton.parallel.collectives import all_reduce
@@ -34,13 +34,11 @@ class Mamba2Config:
     def channels(self) -> tuple[Part, ...]:
         return self.inner, self.groups, self.groups
 
-    def layout(self, dtype: str) -> CacheLayout:
-        state = by_head("state", self.inner.heads, self.inner.width, self.groups.width)
-        window = conv_inputs("window", dtype, self.conv_width - 1, self.channels)
-        return CacheLayout(slot=(state, window))
+    def layout(self, dtype: str, row: int) -> CacheLayout:
+        return recurrent_layout(self.groups, self.inner, self.channels, self.conv_width, dtype, row)
 
 
-class Mamba2(Layer):
+class Mamba2(Recurrent):
     def __init__(self, config: Mamba2Config, weights: Weights, norm: Norm) -> None:
         self.norm = norm
         self._rank = rank = weights.rank
@@ -71,11 +69,11 @@ class Mamba2(Layer):
         self.project = Linear.by_outputs(weights, inputs, config.hidden, config.bias)
         self.output = Linear.by_inputs(weights, "out_proj", config.hidden, inner, config.bias)
         self.linears = self.project, self.output
-        self.layout = config.layout(weights.dtype_name)
+        self.layout = config.layout(weights.dtype_name, weights.row_tokens)
 
     def forward(self, stream: Residual, batch: Batch, cache: Cache, ops: Kernels) -> None:
         x = self.project.project(stream.normed, ops)
-        y = ops.mamba2(x, self.spec, cache["state"], cache["window"], batch)
+        y = ops.mamba2(x, self.spec, RecurrentMemory(*cache.values()), batch)
         z = x[:, : self.spec.inner]
         gated = ops.gated_norm(y, z, self.spec) if self.sharers == 1 else self._norm_across(y, z)
         stream.add_linear(gated, self.output)

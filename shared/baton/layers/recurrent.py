@@ -1,12 +1,22 @@
-"""What the recurrent layers have in common: a short convolution, and float32 state by head."""
+"""What the recurrent layers have in common: a short convolution, float32 state, and a journal."""
 
 from collections.abc import Sequence
 
 from torch import Tensor
 
-from baton.cache.layout import CacheTensor
+from baton.cache.layout import CacheLayout, CacheTensor
+from baton.kernels.interface import Kernels, RecurrentMemory
+from baton.layers.layer import Cache, Layer
 from baton.loading.weights import Weights
 from baton.parallel.rank import Part
+from baton.scheduler.step import JOURNAL_STEPS
+
+
+class Recurrent(Layer):
+    def settle(self, journals: Tensor, cache: Cache, ops: Kernels) -> None:
+        memory = RecurrentMemory(*cache.values())
+        ops.settle_state(memory, journals)
+        ops.settle_window(memory.window, memory.ring, journals)
 
 
 def load_taps(weights: Weights, channels: Sequence[Part], width: int) -> Tensor:
@@ -14,11 +24,32 @@ def load_taps(weights: Weights, channels: Sequence[Part], width: int) -> Tensor:
     return weights.share("conv1d.weight", channels, 1, width)[:, 0].T.contiguous()
 
 
-def by_head(name: str, heads: int, *rest: int) -> CacheTensor:
-    return CacheTensor(name, "float32", 1, (heads, *rest), parts=(Part(heads),))
+def ring_tokens(conv_width: int, row_tokens: int) -> int:
+    """Whichever of a row's drafts is rejected, the inputs before it are still in the ring."""
+    return min(1 << (conv_width + row_tokens - 2).bit_length(), JOURNAL_STEPS)
 
 
-def conv_inputs(name: str, dtype: str, tokens: int, channels: tuple[Part, ...]) -> CacheTensor:
-    """The convolution's inputs for some tokens."""
-    shape = tokens, sum(part.size for part in channels)
-    return CacheTensor(name, dtype, 1, shape, parts=channels, axis=1)
+def recurrent_layout(
+    keys: Part, values: Part, channels: tuple[Part, ...], conv_width: int, dtype: str, row: int
+) -> CacheLayout:
+    """In the order of `RecurrentMemory`. A decode row has up to `row` tokens."""
+
+    def by_head(name: str, heads: int, *rest: int) -> CacheTensor:
+        return CacheTensor(name, "float32", 1, (heads, *rest), parts=(Part(heads),))
+
+    def inputs(name: str, tokens: int) -> CacheTensor:
+        shape = tokens, sum(part.size for part in channels)
+        return CacheTensor(name, dtype, 1, shape, parts=channels, axis=1)
+
+    return CacheLayout(
+        slot=(
+            by_head("state", values.heads, values.width, keys.width),
+            inputs("window", conv_width - 1),
+        ),
+        journal=(
+            inputs("new_inputs", ring_tokens(conv_width, row)),
+            by_head("new_keys", keys.heads, JOURNAL_STEPS, keys.width),
+            by_head("new_updates", values.heads, JOURNAL_STEPS, values.width),
+            by_head("new_decays", values.heads, JOURNAL_STEPS),
+        ),
+    )

@@ -18,19 +18,13 @@ class Residual:
     """
 
     def __init__(
-        self,
-        values: Tensor,
-        norms: Iterable[Norm],
-        scale: float,
-        rank: Rank,
-        ops: Kernels,
-        adapter: Tensor | None = None,
+        self, first: Normed, norms: Iterable[Norm], scale: float, rank: Rank, ops: Kernels
     ) -> None:
-        self._norms = iter(norms)
+        self._norms = iter(norms)  # those that follow
         self._scale = scale  # of each layer's result
         self._rank = rank
         self._ops = ops
-        self.normed = Normed(values, next(self._norms), adapter=adapter)
+        self.normed = first
 
     def add_linear(self, x: Tensor, linear: Linear) -> None:
         linear.add_to(self._advance(), x, self._scale, self._ops)

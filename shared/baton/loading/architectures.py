@@ -9,10 +9,11 @@ class Family(NamedTuple):
     module: str  # of `baton.models`
     model_type: str  # as in config.json
     config_class: str  # the one in `transformers` for its language model
+    draft_head: bool = False  # a checkpoint may have one, which its module's `build_head` reads
 
 
-_QWEN3_5 = Family("qwen3_5", "qwen3_5", "Qwen3_5TextConfig")
-_QWEN3_5_MOE = Family("qwen3_5", "qwen3_5_moe", "Qwen3_5MoeTextConfig")
+_QWEN3_5 = Family("qwen3_5", "qwen3_5", "Qwen3_5TextConfig", draft_head=True)
+_QWEN3_5_MOE = Family("qwen3_5", "qwen3_5_moe", "Qwen3_5MoeTextConfig", draft_head=True)
 
 FAMILIES = {
     "BambaForCausalLM": Family("bamba", "bamba", "BambaConfig"),
@@ -20,7 +21,7 @@ FAMILIES = {
     "LlamaForCausalLM": Family("llama", "llama", "LlamaConfig"),
     "Qwen3ForCausalLM": Family("qwen3", "qwen3", "Qwen3Config"),
     "Qwen3MoeForCausalLM": Family("qwen3", "qwen3_moe", "Qwen3MoeConfig"),
-    "Qwen3NextForCausalLM": Family("qwen3_next", "qwen3_next", "Qwen3NextConfig"),
+    "Qwen3NextForCausalLM": Family("qwen3_next", "qwen3_next", "Qwen3NextConfig", draft_head=True),
     "Qwen3_5ForCausalLM": _QWEN3_5,
     "Qwen3_5ForConditionalGeneration": _QWEN3_5,
     "Qwen3_5MoeForCausalLM": _QWEN3_5_MOE,

@@ -32,6 +32,7 @@ class Weights:
     rounding: Scheme | None = None  # for plain matrices, as they load
     fp8_pages: bool = False
     watcher: Watcher | None = None
+    row_tokens: int = 1  # the most in a decode row
     prefix: str = ""
     stacked: tuple[int, int] | None = None  # (index, count), where each tensor is a stack
 

@@ -8,6 +8,7 @@ from baton.layers.embedding import Embedding
 from baton.loading.architectures import FAMILIES
 from baton.loading.config import read_config, require
 from baton.loading.source import ModelSource
+from baton.loading.speculation import SpeculativeConfig
 from baton.loading.tensors import StoredTensors
 from baton.loading.weights import Watcher, Weights
 from baton.models.model import Model
@@ -20,6 +21,7 @@ def load_model(
     dtype: torch.dtype,
     rank: Rank,
     watcher: Watcher | None = None,
+    speculation: SpeculativeConfig | None = None,
 ) -> Model:
     """On the `meta` device it needs no weight files, and gives the model's sizes."""
     family = FAMILIES[source.architecture]
@@ -29,10 +31,14 @@ def load_model(
     # Random weights are rounded to what the checkpoint would hold.
     rounding = source.rounding or (None if stored else source.scheme)
     fp8_pages = source.options.kv_cache_dtype != "auto"
-    weights = Weights(stored, device, dtype, rank, source.scheme, rounding, fp8_pages, watcher)
+    row = 1 + (speculation.drafts if speculation else 0)
+    weights = Weights(stored, device, dtype, rank, source.scheme, rounding, fp8_pages, watcher, row)
     tied = source.config.get("tie_word_embeddings") or config.tie_word_embeddings
     embedding = Embedding(weights, config.vocab_size, config.hidden_size, tied)
-    body = importlib.import_module(f"baton.models.{family.module}").build(config, weights, source)
+    module = importlib.import_module(f"baton.models.{family.module}")
+    body = module.build(config, weights, source)
+    if speculation and speculation.by_head:
+        body.draft_head = module.build_head(config, weights.at("mtp"), body.rotation)
     if stored:
         stored.check_all_read()
     return Model(embedding, body, weights)

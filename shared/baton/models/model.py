@@ -11,10 +11,11 @@ from baton.errors import SetupError
 from baton.kernels.batch import Batch
 from baton.kernels.interface import Kernels, Norm, Normed
 from baton.layers.embedding import Embedding
-from baton.layers.layer import Cache, Layer
+from baton.layers.layer import Cache, Layer, Stateful
 from baton.layers.residual import Residual
 from baton.layers.vision import VisionTower
 from baton.loading.weights import Weights
+from baton.models.draft_head import DraftHead, rough_copy
 
 
 @dataclass
@@ -27,6 +28,7 @@ class Body:
     embedding_scale: float = 1.0
     residual_scale: float = 1.0  # of each layer's result
     vision: VisionTower | None = None
+    draft_head: DraftHead | None = None
 
 
 class Model:
@@ -36,31 +38,43 @@ class Model:
         self.vision = body.vision
         self.rank, self.device, self.dtype = weights.rank, weights.device, weights.dtype
         self.vocab, self.hidden = embedding.vocab, embedding.table.shape[1]
+        self.draft_head = head = body.draft_head
+        self.row_tokens = weights.row_tokens
+        self._parts: list[Stateful] = [*body.layers, *(head.parts if head else ())]
         # Of the whole model, at any degree.
-        self.layout, self._names = union(layer.layout for layer in body.layers)
+        self.layout, self._names = union(part.layout for part in self._parts)
+        self.layout_without_head = union(layer.layout for layer in body.layers)[0]
+        self.rough_head = None  # a CPU would widen it for every draft
+        if (
+            head
+            and self.rank.leads
+            and self.device.type != "cpu"
+            and not embedding.head.matrix.bits
+        ):
+            self.rough_head = rough_copy(embedding.head.matrix)
         if not self.layout.paged:
             raise SetupError("The model has no attention layer, and Baton needs at least one.")
         self._norms = [*(layer.norm for layer in body.layers), body.norm]
         self._caches: list[Cache] = []  # of each layer
-        self._kinds: dict[CacheLayout, tuple[Layer, Cache]] = {}  # of all layers with a layout
+        self._kinds: dict[CacheLayout, tuple[Stateful, Cache]] = {}  # of all layers with a layout
 
     @property
     def weight_bytes(self) -> int:
         """Of this rank's matrices."""
-        layers = sum(layer.weight_bytes() for layer in self.body.layers)
-        return int(layers) + self.embedding.nbytes + (self.vision.nbytes if self.vision else 0)
+        others = sum(each.nbytes for each in (self.embedding, self.vision, self.rough_head) if each)
+        return int(sum(part.weight_bytes() for part in self._parts)) + others
 
     @property
     def widest(self) -> int:
         """The weights of the largest quantized matrix, which a prefill step may widen."""
-        linears = [linear for layer in self.body.layers for linear in layer.linears]
+        linears = [linear for part in self._parts for linear in part.linears]
         quantized = [each for linear in linears for each in linear.matrices if each.bits]
         return max((matrix.outputs * matrix.inputs for matrix in quantized), default=0)
 
     def use_cache(self, views: dict[str, Tensor]) -> None:
         """Give each layer its part of the pools, whose views go by the names in `layout`."""
         before = Counter[CacheLayout]()
-        for layer in self.body.layers:
+        for layer in self._parts:
             kind = {own: views[name] for own, name in self._names[layer.layout].items()}
             self._kinds.setdefault(layer.layout, (layer, kind))
             self._caches.append({own: view[:, before[layer.layout]] for own, view in kind.items()})
@@ -76,14 +90,30 @@ class Model:
         embeddings = self.embedding.add_spare_rows(count) if self.vision else rotation[:0]
         return embeddings, rotation[positions:]
 
-    def embed(self, batch: Batch, newest: Tensor, residual: Tensor, ops: Kernels) -> None:
-        ops.embed(self.embedding.table, self.body.embedding_scale, newest, batch, residual)
+    def embed(self, tokens: Tensor, residual: Tensor, ops: Kernels) -> None:
+        ops.embed(self.embedding.table, self.body.embedding_scale, tokens, residual)
 
     def forward(self, batch: Batch, residual: Tensor, ops: Kernels) -> None:
         """Take `residual`, [tokens, hidden], from the embeddings to the last layer's result."""
-        stream = Residual(residual, self._norms, self.body.residual_scale, self.rank, ops)
-        for layer, cache in zip(self.body.layers, self._caches, strict=True):
+        body, head, (first, *norms) = self.body, self.draft_head, self._norms
+        begun = head.join.begin(residual, ops) if head else residual
+        stream = Residual(Normed(residual, first), norms, body.residual_scale, self.rank, ops)
+        for layer, cache in zip(body.layers, self._caches, strict=False):
             layer.forward(stream, batch, cache, ops)
+        if head:
+            outputs = ops.normalize(stream.normed)
+            head.remember(begun, outputs, batch, self._caches[len(body.layers) :], ops)
+
+    def draft(
+        self, batch: Batch, embeddings: Tensor, earlier: Tensor | None, out: Tensor, ops: Kernels
+    ) -> Tensor:
+        """Guess the token after each row's one. The result is the next draft's `earlier`."""
+        assert self.draft_head
+        caches = self._caches[len(self.body.layers) :]
+        found = self.draft_head.guess(embeddings, earlier, batch, caches, ops)
+        if self.rank.leads:
+            ops.draft(found, self.embedding.head.matrix, self.rough_head, out)
+        return found
 
     def logits(self, residual: Tensor, rows: Tensor, out: Tensor, ops: Kernels) -> None:
         ops.logits(Normed(residual, self.body.norm), rows, self.embedding.head.matrix, out)

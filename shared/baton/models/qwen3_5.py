@@ -12,6 +12,8 @@ from baton.loading.weights import Weights
 from baton.models import qwen3_next
 from baton.models.model import Body
 
+build_head = qwen3_next.build_head
+
 
 def build(config: Config, weights: Weights, source: ModelSource) -> Body:
     body = qwen3_next.build(config, weights, source, _inputs)

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 
+from torch import Tensor
+
 from baton.layers.attention import Attention, AttentionConfig
 from baton.layers.delta_net import DeltaNet, DeltaNetConfig
 from baton.layers.layer import Layer
@@ -11,6 +13,7 @@ from baton.layers.rope import partial_dim, rotation_table
 from baton.loading.config import Config, layer_types
 from baton.loading.source import ModelSource
 from baton.loading.weights import Weights
+from baton.models.draft_head import DraftHead
 from baton.models.model import Body
 from baton.models.qwen3 import feed_forward
 from baton.parallel.rank import Part
@@ -31,8 +34,7 @@ def build(
     source: ModelSource,
     inputs: Callable[[DeltaNetConfig], list[Projection]] = _inputs,
 ) -> Body:
-    norms = NormConfig(config.hidden_size, config.rms_norm_eps, zero_centered=True)
-    attention = AttentionConfig.read(config, gated=True, qk_norm=norms)
+    norms, attention = _configs(config)
     delta = DeltaNetConfig(
         config.hidden_size,
         keys=Part(config.linear_num_key_heads, config.linear_key_head_dim),
@@ -54,3 +56,20 @@ def build(
         norm = norms.load(block, "post_attention_layernorm")
         layers.append(feed_forward(config, block.at("mlp"), norm, depth))
     return Body(layers, norms.load(weights, "norm"), rotation)
+
+
+def build_head(config: Config, weights: Weights, rotation: Tensor) -> DraftHead:
+    """Its block is like the model's last."""
+    (norms, attention), block = _configs(config), weights.at("layers.0")
+    first, second = (norms.load(block, f"{name}_layernorm") for name in ("input", "post_attention"))
+    return DraftHead(
+        weights,
+        norms,
+        Attention(attention, block.at("self_attn"), first, rotation),
+        feed_forward(config, block.at("mlp"), second, config.num_hidden_layers - 1),
+    )
+
+
+def _configs(config: Config) -> tuple[NormConfig, AttentionConfig]:
+    norms = NormConfig(config.hidden_size, config.rms_norm_eps, zero_centered=True)
+    return norms, AttentionConfig.read(config, gated=True, qk_norm=norms)

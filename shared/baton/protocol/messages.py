@@ -95,7 +95,7 @@ class WorkerInfo(Struct, frozen=True, kw_only=True):
     role: Role
     pid: int
     address: str
-    fingerprint: dict[str, str]  # workers exchange state only where every field is equal
+    fingerprint: dict[str, str]  # a reply goes on only where every field is equal
     max_model_len: int  # may be below the model's limit, where the page pool is small
     max_num_seqs: int
     page_tokens: int
@@ -107,8 +107,14 @@ class WorkerInfo(Struct, frozen=True, kw_only=True):
     identity: dict[str, str] = {}  # of its model: see `baton.loading.identity`
     features: tuple[str, ...] = ()  # its FEATURES
     weight_bytes: int = 0  # in the memory of all its ranks
+    draft_head: str = ""  # the cache's layout with the head's part, if it runs one
     names: tuple[str, ...] = ()  # its --served-model-name
     can_switch: bool = False  # it knows the command Switch
+
+    @property
+    def pairing(self) -> dict[str, str]:
+        """Workers exchange state only where every field is equal."""
+        return self.fingerprint | ({"draft_head": self.draft_head} if self.draft_head else {})
 
 
 class Hello(Struct, tag=True):
@@ -338,6 +344,8 @@ class Load(Struct, frozen=True, kw_only=True):
     received_bytes: int
     accepted_jobs: int  # Generate commands taken in, from all routers
     preemptions: int
+    drafted_tokens: int = 0  # likewise
+    accepted_tokens: int = 0
     # Measured rates; 0 until there is a measurement.
     prefill_tokens_per_s: float  # apart from `prefill_fixed_s`
     prefill_fixed_s: float = 0.0  # what a step costs however few tokens it has

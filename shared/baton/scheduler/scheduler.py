@@ -7,11 +7,12 @@ of a handoff give free memory to NIXL, which knows nothing of CUDA streams.
 from baton.cache.memory import Holding, Memory
 from baton.cache.tree import Match
 from baton.protocol.messages import Failed, Notice, Output, Started
+from baton.scheduler.drafting import Drafting
 from baton.scheduler.marks import choose_marks
 from baton.scheduler.prefill import cut_chunk, find_leader, follow, mark_branch
 from baton.scheduler.sequence import Phase, Sequence
 from baton.scheduler.shares import Shares, step_back
-from baton.scheduler.step import Decode, Sampled, Settle, Step
+from baton.scheduler.step import JOURNAL_STEPS, Decode, Drafts, Sampled, Settle, Step
 
 LOOKAHEAD = 64  # waiting sequences that a starting one compares itself with
 AWAITING_IMAGES = 4  # the most sequences that hold memory while they wait for the vision tower
@@ -19,8 +20,16 @@ LONG_STEPS = 4  # a prefill with more than this many to go leaves half of each t
 
 
 class Scheduler:
-    def __init__(self, memory: Memory, max_sequences: int, max_prefill_tokens: int) -> None:
+    def __init__(
+        self,
+        memory: Memory,
+        max_sequences: int,
+        max_prefill_tokens: int,
+        drafting: Drafting | None = None,
+    ) -> None:
         self.memory = memory
+        self.drafting = drafting
+        self.row_tokens = 1 + (drafting.most if drafting else 0)  # the most in a decode row
         self.max_prefill_tokens = max_prefill_tokens
         self.sequences: dict[tuple[str, int], Sequence] = {}  # all that have not ended
         self.waiting: list[Sequence] = []
@@ -82,6 +91,7 @@ class Scheduler:
     def activate(self, sequence: Sequence) -> None:
         """Run an arrived sequence. All its tokens but the newest are in its pages and slot."""
         sequence.launched = sequence.computed = sequence.prefill_end = len(sequence.tokens) - 1
+        sequence.settled = sequence.computed
         sequence.phase, sequence.started = Phase.RUNNING, True
 
     def unseat(self, sequence: Sequence) -> Holding:
@@ -95,11 +105,12 @@ class Scheduler:
     def settle(self, sequence: Sequence) -> None:
         """Have the next step bring the slot of a sequence that is not running up to date."""
         assert sequence.holding
-        if sequence.unsettled and (slot := sequence.holding.slot):
-            self._next.settles.append(Settle(sequence.seat, slot, sequence.unsettled))
+        journaled = sequence.computed - sequence.settled
+        if journaled > 0 and (slot := sequence.holding.slot):
+            self._next.settles.append(Settle(sequence.seat, slot, journaled))
             self._next.pins.append(self.memory.pin(slot=slot))
             self._settling.add(slot)
-        sequence.unsettled = 0
+            sequence.settled = sequence.computed
 
     def is_settled(self, slot: int) -> bool:
         return slot not in self._settling
@@ -158,10 +169,32 @@ class Scheduler:
             assert sequence.holding
             if position == len(sequence.holding.pages) * page_tokens and not self._grow(sequence):
                 continue
-            decodes.append(Decode(sequence, position, sequence.unsettled))
-            sequence.launched += 1
-            sequence.unsettled += 1
-        return decodes
+            unsure = position - 1 > sequence.computed >= sequence.prefill_end
+            decodes.append(Decode(sequence, position, position - sequence.settled, unsure))
+        if self.drafting and decodes:
+            decodes = list(map(self._with_drafts, decodes, self.drafting.choose(decodes)))
+        return list(map(self._launch, decodes))
+
+    def _with_drafts(self, decode: Decode, drafts: Drafts) -> Decode:
+        """As many as there are pages for. No sequence is preempted for a guess."""
+        sequence, position, journaled, unsure, _ = decode
+        assert sequence.holding
+        room = len(sequence.holding.pages) * self.memory.layout.page_tokens - position - 1
+        if drafts.length > room and not self.memory.grow(sequence.holding):
+            drafts = drafts.first(room)
+        return Decode(sequence, position, journaled, unsure, drafts)
+
+    def _launch(self, decode: Decode) -> Decode:
+        """A journal that may have no room for the row is folded into its slot first."""
+        sequence, position, journaled, unsure, drafts = decode
+        assert sequence.holding
+        sequence.launched += 1 + drafts.length
+        if journaled + drafts.length < JOURNAL_STEPS:
+            return decode
+        if slot := sequence.holding.slot:
+            self._next.settles.append(Settle(sequence.seat, slot, journaled, unsure))
+        sequence.settled = position
+        return Decode(sequence, position, 0, unsure, drafts)
 
     def _grow(self, sequence: Sequence) -> bool:
         """Find one more page, preempting the youngest sequence for it if need be."""
@@ -250,7 +283,7 @@ class Scheduler:
         self.memory.tree.credit(match, sequence.job.hints)
         self.waiting.remove(sequence)
         self._seat(sequence, holding, Phase.RUNNING)
-        sequence.prefill_end = length
+        sequence.prefill_end = sequence.settled = length
         sequence.launched = sequence.computed = sequence.marked = match.resume
         if self._keeps_slots:
             sequence.marks = choose_marks(length, match, sequence.job.hints)
@@ -272,7 +305,7 @@ class Scheduler:
     # Confirming.
 
     def confirm(self, step: Step, results: list[Sampled]) -> None:
-        """Take in a finished step's results, one for each of `step.rows()`."""
+        """Take in a finished step's results, one for each of `step.sequences()`."""
         self._settling.difference_update(settle.slot for settle in step.settles)
         self.prefilled_tokens += step.prefill_tokens
         for chunk, sampled in zip(step.chunks, results[len(step.decodes) :], strict=True):
@@ -283,15 +316,36 @@ class Scheduler:
                     self._file(chunk.sequence, position, slot)
         for pin in step.pins:
             self.memory.release(pin)
-        for (sequence, length), sampled in zip(step.rows(), results, strict=True):
-            sequence.computed = length
-            if sampled.error:
-                sequence.spoiled = True
-                self.fail(sequence, sampled.error, sampled.bad_request)
-            elif length == len(sequence.tokens):
-                self._extend(sequence, sampled)
-            if sequence.phase is not Phase.RUNNING:
-                self._vacate_if_idle(sequence)
+        for decode, sampled in zip(step.decodes, results, strict=False):
+            self._take_in(decode.sequence, self._accept(decode, sampled), sampled)
+        for chunk, sampled in zip(step.chunks, results[len(step.decodes) :], strict=True):
+            self._take_in(chunk.sequence, chunk.end, sampled)
+
+    def _accept(self, decode: Decode, sampled: Sampled) -> int:
+        """The length that a row has reached. Its rejected drafts are as if never launched."""
+        sequence, drafts = decode.sequence, decode.drafts
+        if drafts.length and self.drafting:
+            if sequence.phase is not Phase.ENDED:
+                self.drafting.learn(drafts, len(sampled.tokens) - 1)
+            elif sequence.launched == sequence.computed + 1 + drafts.length:
+                del sampled.tokens[1:]  # the cache wants the state at the reply's end, not past it
+            sequence.launched -= 1 + drafts.length - len(sampled.tokens)
+        length = sequence.computed + len(sampled.tokens)
+        sequence.settled = min(sequence.settled, length)
+        return length
+
+    def _take_in(self, sequence: Sequence, length: int, sampled: Sampled) -> None:
+        sequence.computed = length
+        is_next = length - len(sampled.tokens) + 1 == len(sequence.tokens)
+        if sampled.error:
+            if is_next and (before := sampled.tokens[:-1]):
+                self._extend(sequence, Sampled(before, sampled.logprobs and sampled.logprobs[:-1]))
+            sequence.spoiled = True
+            self.fail(sequence, sampled.error, sampled.bad_request)
+        elif is_next:
+            self._extend(sequence, sampled)
+        if sequence.phase is not Phase.RUNNING:
+            self._vacate_if_idle(sequence)
 
     def _extend(self, sequence: Sequence, sampled: Sampled) -> None:
         position, job = len(sequence.tokens), sequence.job
@@ -317,7 +371,7 @@ class Scheduler:
             self.memory.release(sequence.resumes_from)
         elif self._file(sequence, sequence.computed, sequence.holding.slot):
             self.settle(sequence)
-        sequence.resumes_from, sequence.unsettled = None, 0
+        sequence.resumes_from = None
         self.memory.release(self.unseat(sequence))
 
     def _file(self, sequence: Sequence, position: int, slot: int) -> bool:

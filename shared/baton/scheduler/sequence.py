@@ -22,7 +22,8 @@ class Sequence:
     """Progress is three lengths: `computed` <= `launched`, and the number of `tokens`.
 
     The newest token has not entered the pages or the slot yet. While the step that samples it is
-    in flight it is not even known, and `launched` may pass the number of tokens by one.
+    in flight it is not even known, and `launched` may pass the number of tokens. It counts drafts
+    in flight as if all were accepted, and goes back by those that are not.
     """
 
     def __init__(self, job: Job, router: str, *, leaves: bool = False) -> None:
@@ -41,10 +42,11 @@ class Sequence:
         self.holding: Holding | None = None
         self.seat = 0  # its row in the device's per-sequence buffers
         self.resumes_from: Holding | None = None  # where its state is, while not in its own memory
-        self.unsettled = 0  # decode steps since its slot was last exact
+        self.settled = self.prefill_end  # its journal has the tokens from here on
         self.marks: list[int] = []  # positions still to checkpoint, ascending
         self.marked = 0  # the deepest checkpoint that it resumed from or has launched
         self.awaits: tuple[Sequence, int] | None = None  # who is computing its prefix, to where
+        self.repeats_from = 0  # how far back a lookup last found its newest tokens
         self.processor: Any = None  # the sampler's own notes, which it can rebuild from the tokens
 
     @property

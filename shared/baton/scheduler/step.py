@@ -1,5 +1,6 @@
 """One step, as the scheduler plans it and the engine runs it."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -9,7 +10,8 @@ from baton.scheduler.sequence import Sequence
 
 # The scan's rounds: round k takes the k-th segment of every chunk.
 MAX_SEGMENTS = 3
-JOURNAL_STEPS = 16  # a decoding sequence's slot is written once in this many steps
+JOURNAL_STEPS = 16  # a decoding sequence's slot is written once in up to this many tokens
+MAX_STOP_TOKENS = 8  # that the device watches for among a row's drafts
 
 
 class Segment(NamedTuple):
@@ -29,21 +31,38 @@ class Chunk:
     checkpoints: list[tuple[int, int]] = field(default_factory=list)  # (position, slot)
 
 
-class Decode(NamedTuple):
-    sequence: Sequence
-    position: int  # of the token that it takes in
-    unsettled: int  # decode steps before this one since its slot was exact
+class Drafts(NamedTuple):
+    """Guesses at a sequence's next tokens, which a step takes in behind its newest one."""
 
-    @property
-    def journaled(self) -> int:
-        """The steps in its journal when it runs, since a full one is folded first."""
-        return self.unsettled % JOURNAL_STEPS
+    length: int
+    tokens: tuple[int, ...] = ()  # empty if the device chooses them
+    kind: Hashable = None  # drafts of one kind are about equally likely to be accepted
+    forced: int = -1  # for timing: accept so many, right or wrong
+
+    def first(self, length: int) -> "Drafts":
+        if length >= self.length:
+            return self
+        return Drafts(length, self.tokens[:length], self.kind, min(self.forced, length))
+
+
+NO_DRAFTS = Drafts(0)
+
+
+class Decode(NamedTuple):
+    """If it is `unsure`, the device takes the drafts just rejected off its two numbers."""
+
+    sequence: Sequence
+    position: int  # of the first token that it takes in
+    journaled: int  # tokens in its journal when it runs
+    unsure: bool = False  # its step before has drafts, and is in flight
+    drafts: Drafts = NO_DRAFTS
 
 
 class Settle(NamedTuple):
     seat: int
     slot: int
-    unsettled: int
+    journaled: int
+    unsure: bool = False  # as for Decode
 
 
 @dataclass(slots=True)
@@ -56,19 +75,22 @@ class Step:
     chunks: list[Chunk] = field(default_factory=list)
     pins: list[Holding] = field(default_factory=list)  # released once the step is confirmed
 
-    def rows(self) -> list[tuple[Sequence, int]]:
-        """Each sequence with the length it reaches, in the order of the step's results."""
-        rows = [(decode.sequence, decode.position + 1) for decode in self.decodes]
-        return rows + [(chunk.sequence, chunk.end) for chunk in self.chunks]
+    def sequences(self) -> list[Sequence]:
+        """In the order of the step's results."""
+        return [decode.sequence for decode in self.decodes] + [c.sequence for c in self.chunks]
 
-    def journals_due(self) -> list[tuple[int, int, int]]:
-        """(seat, slot, steps) of each journal to fold first: those asked for, and the full ones."""
-        due = [(seat, slot, (steps - 1) % JOURNAL_STEPS + 1) for seat, slot, steps in self.settles]
-        return due + [
-            (sequence.seat, sequence.holding.slot, JOURNAL_STEPS)
-            for sequence, _, steps in self.decodes
-            if steps and not steps % JOURNAL_STEPS and sequence.holding
-        ]
+    @property
+    def drafts(self) -> int:
+        return sum([decode.drafts.length for decode in self.decodes])
+
+    @property
+    def decode_tokens(self) -> int:
+        return len(self.decodes) + self.drafts
+
+    @property
+    def head_passes(self) -> int:
+        """Of the draft head: one for each draft that the device chooses, for all rows at once."""
+        return max([d.drafts.length for d in self.decodes if not d.drafts.tokens], default=0)
 
     @property
     def prefill_tokens(self) -> int:
@@ -77,7 +99,10 @@ class Step:
 
 @dataclass(slots=True)
 class Sampled:
-    """A row's result. The tokens of a chunk that stops short of its prefill's end are dropped."""
+    """A row's result: a token, and one more for each accepted draft. An error is about the last.
+
+    The token of a chunk that stops short of its prefill's end is dropped.
+    """
 
     tokens: list[int]
     logprobs: list[Logprobs] | None = None

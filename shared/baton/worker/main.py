@@ -149,7 +149,7 @@ def _describe(
             "revision": source.revision,
             "dtype": str(runner.model.dtype).removeprefix("torch."),
             "page_size": str(layout.page_tokens),
-            "layout": layout.describe(),
+            "layout": runner.model.layout_without_head.describe(),
         }
         # A checkpoint's own is in its revision. Workers without any pair with earlier releases'.
         | ({"quantization": source.rounding.method} if source.rounding else {}),
@@ -164,6 +164,7 @@ def _describe(
         identity=identify(source),
         features=FEATURES,
         can_switch=True,
+        draft_head=layout.describe() if runner.model.draft_head else "",
         weight_bytes=runner.model.weight_bytes * group.rank.degree,
     )
 

@@ -19,6 +19,8 @@ _COUNTERS = {
     "prefilled_tokens": "Prompt tokens computed.",
     "received_bytes": "Bytes of pages and slots taken in by handoffs.",
     "preemptions": "Sequences that gave up their memory to an older one.",
+    "drafted_tokens": "Drafts that steps have checked.",
+    "accepted_tokens": "Drafts that were right.",
 }
 _GAUGES = {
     "running": "Sequences that hold memory.",

@@ -315,6 +315,8 @@ class Worker:
             received_bytes=receiver.received_bytes if receiver else 0,
             accepted_jobs=self._accepted_jobs,
             preemptions=scheduler.preemptions,
+            drafted_tokens=scheduler.drafting.drafted if scheduler.drafting else 0,
+            accepted_tokens=scheduler.drafting.accepted if scheduler.drafting else 0,
             prefill_tokens_per_s=rates.prefill.per_second,
             prefill_fixed_s=rates.prefill.fixed_s,
             decode_step_s=rates.decode_step_s,

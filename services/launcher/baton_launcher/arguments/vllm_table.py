@@ -117,8 +117,8 @@ IGNORED = {
 }
 
 REFUSED = {
-    "--speculative-* --num-speculative-tokens --spec-*": (
-        "Baton has no speculative decoding. Remove it: replies are the same without"
+    "--speculative-model* --num-speculative-tokens --spec-*": (
+        "Give the method and the number of drafts in `--speculative-config`"
     ),
     "--*lora*": "Baton serves no adapters. Merge the adapter into its model, and serve that",
     "--kv-offloading-* --cpu-offload-* --offload-*": (

@@ -3,25 +3,37 @@
 The Triton kernels also run on a CPU under TRITON_INTERPRET=1, in float32.
 """
 
-from baton.kernels.cuda.attention import attention
-from baton.kernels.cuda.delta_net import delta_net, settle_delta_net
+from baton.kernels.cuda.attention import attention, rotate_and_store
+from baton.kernels.cuda.convolution import convolve
+from baton.kernels.cuda.delta_net import delta_net
+from baton.kernels.cuda.draft import draft
 from baton.kernels.cuda.experts import add_experts
+from baton.kernels.cuda.journal import settle_state, settle_window
 from baton.kernels.cuda.linear import add_linear, embed, linear, linear_swiglu, logits, swiglu
 from baton.kernels.cuda.mamba2 import gated_norm, mamba2
+from baton.kernels.cuda.norm import normalize
+from baton.kernels.cuda.rows import accept, place_rows
 from baton.kernels.cuda.sample import sample
 
 __all__ = [
+    "accept",
     "add_experts",
     "add_linear",
     "attention",
+    "convolve",
     "delta_net",
+    "draft",
     "embed",
     "gated_norm",
     "linear",
     "linear_swiglu",
     "logits",
     "mamba2",
+    "normalize",
+    "place_rows",
+    "rotate_and_store",
     "sample",
-    "settle_delta_net",
+    "settle_state",
+    "settle_window",
     "swiglu",
 ]

@@ -1,6 +1,7 @@
 """Attention for decode rows: each span of a row's pages apart, then the spans merged.
 
-Which spans there are is data on the device, so one graph serves every length of context.
+Which spans there are is data on the device, so one graph serves every length of context. A row's
+drafts share one pass over its pages.
 """
 
 import math
@@ -13,8 +14,11 @@ from torch import Tensor
 from baton.kernels.batch import Batch
 from baton.kernels.cuda.launch import launch, release, wait
 from baton.kernels.cuda.pages import in_order, load_queries, loadable, widen
+from baton.kernels.cuda.rows import lanes, row_span
 
 STAGES = 2, 3  # for 16-bit pages, and for FP8
+MAX_QUERIES = 32  # to a program, unless one token's heads are more
+FLOOR = tl.constexpr(-1e30)  # under any score. With -inf, a query that sees nothing would be NaN
 
 
 def attend_rows(
@@ -25,20 +29,24 @@ def attend_rows(
     batch: Batch,
     out: Tensor,
     gain: float,
+    first_position: int,
 ) -> None:
     (_, heads, dim), kv_heads, shape = q.shape, keys.shape[2], batch.shape
     (keys, shrunk), (values, _) = loadable(keys), loadable(values)
-    parts = q.new_empty((shape.spans, heads, dim), dtype=torch.float32)
-    weights = q.new_empty((shape.spans, heads), dtype=torch.float32)
+    group, width = heads // kv_heads, lanes(batch)
+    queries = max(min(width * group, MAX_QUERIES), group, 16)
+    parts = q.new_empty((shape.spans, width, heads, dim), dtype=torch.float32)
+    weights = q.new_empty((shape.spans, width, heads), dtype=torch.float32)
     launch(
         _attend_spans,
-        (kv_heads, shape.spans),
-        *(q, keys, values, parts, weights, batch.span_row, batch.span_pages),
-        *(batch.span_length, batch.pages, keys.stride(0)),
-        *(shrunk * math.log2(math.e) / math.sqrt(dim), shrunk * gain),
+        (kv_heads * triton.cdiv(width * group, triton.next_power_of_2(queries)), shape.spans),
+        *(q, keys, values, parts, weights, batch.row_start, batch.row_position, batch.span_row),
+        *(batch.span_pages, batch.span_position, batch.span_length, batch.pages, keys.stride(0)),
+        *(shrunk * math.log2(math.e) / math.sqrt(dim), shrunk * gain, first_position),
         KV_HEADS=kv_heads,
-        GROUP=heads // kv_heads,
-        PADDED=max(triton.next_power_of_2(heads // kv_heads), 16),
+        GROUP=group,
+        LANES=width,
+        QUERIES=triton.next_power_of_2(queries),
         DIM=dim,
         WORDS=keys.shape[3],
         PAGE=keys.shape[1],
@@ -47,8 +55,8 @@ def attend_rows(
     )
     launch(
         _merge_spans,
-        (heads, shape.rows),
-        *(parts, weights, gate, out, batch.row_spans),
+        (heads, shape.rows, width),
+        *(parts, weights, gate, out, batch.row_start, batch.row_spans),
         0 if gate is None else gate.stride(0),
         HEADS=heads,
         DIM=dim,
@@ -57,43 +65,52 @@ def attend_rows(
     )
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["first_position"])
 def _attend_spans(
-    q, keys, values, parts, weights, span_row, span_pages, span_length, pages,
-    page_stride, scale, gain,
-    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, PADDED: tl.constexpr, DIM: tl.constexpr,
-    WORDS: tl.constexpr, PAGE: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
+    q, keys, values, parts, weights, row_start, row_position, span_row, span_pages, span_position,
+    span_length, pages, page_stride, scale, gain, first_position,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, LANES: tl.constexpr, QUERIES: tl.constexpr,
+    DIM: tl.constexpr, WORDS: tl.constexpr, PAGE: tl.constexpr, BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    kv_head, span = tl.program_id(0), tl.program_id(1)
-    row, length = tl.load(span_row + span), tl.load(span_length + span)
-    own = pages + tl.load(span_pages + span)
+    kv_head, span = tl.program_id(0) % KV_HEADS, tl.program_id(1)
+    row, planned = tl.load(span_row + span), tl.load(span_length + span)
+    own, offset = pages + tl.load(span_pages + span), tl.load(span_position + span)
     page = tl.load(own)
-    g, d, t = tl.arange(0, PADDED), tl.arange(0, DIM), tl.arange(0, BLOCK)
-    head, real = kv_head * GROUP + g, g < GROUP
+    token, count = row_span(row_start, row)
+    newest = tl.load(row_position + row) - offset  # as all positions here, from the span's start
+    length = tl.minimum(planned, newest + count)
+    first_query = tl.program_id(0) // KV_HEADS * QUERIES
+    g, d, t = first_query + tl.arange(0, QUERIES), tl.arange(0, DIM), tl.arange(0, BLOCK)
+    head, lane = kv_head * GROUP + g % GROUP, g // GROUP
+    real = lane < count
     within = (t[:, None] * KV_HEADS + kv_head) * WORDS + tl.arange(0, WORDS)[None, :]
     wait(OVERLAP)
     release(OVERLAP)
-    if length == 0:
+    if (planned == 0) | (first_query >= count * GROUP):
         return
-    at = (row * KV_HEADS * GROUP + head)[:, None] * DIM + d[None, :]
+    at = ((token + lane) * KV_HEADS * GROUP + head)[:, None] * DIM + d[None, :]
     queries = load_queries(q + at, real[:, None], keys)
-    peak = tl.full((PADDED,), float("-inf"), tl.float32)
-    mass = tl.zeros((PADDED,), tl.float32)
-    total = tl.zeros((PADDED, DIM), tl.float32)
+    peak = tl.full((QUERIES,), FLOOR, tl.float32)
+    mass = tl.zeros((QUERIES,), tl.float32)
+    total = tl.zeros((QUERIES, DIM), tl.float32)
     for start in range(0, length, BLOCK):
         where = page.to(tl.int64) * page_stride + start % PAGE * KV_HEADS * WORDS
         # A turn ahead: as a load that feeds another, it would take a stage of the pipeline.
         page = tl.load(own + tl.minimum(start + BLOCK, length - 1) // PAGE)
-        written = start + t < length
+        written = (start + t < length) & (start + t >= first_position - offset)
         k = widen(tl.load(keys + where + within, written[:, None], other=0), queries)
         v = widen(tl.load(values + where + within, written[:, None], other=0), queries)
-        scores = tl.where(written[None, :], tl.dot(queries, k.T) * scale, float("-inf"))
+        seen = written[None, :]
+        if LANES > 1:
+            seen &= start + t[None, :] <= newest + lane[:, None]
+        scores = tl.where(seen, tl.dot(queries, k.T) * scale, float("-inf"))
         higher = tl.maximum(peak, tl.max(scores, 1))
         shrink, shares = tl.exp2(peak - higher), tl.exp2(scores - higher[:, None])
         mass = mass * shrink + tl.sum(shares, 1)
         total = tl.dot(shares.to(v.dtype), v, total * shrink[:, None])
         peak = higher
-    part = span * KV_HEADS * GROUP + head
+    part, mass = (span * LANES + lane) * KV_HEADS * GROUP + head, tl.where(mass == 0, 1.0, mass)
     total = in_order(total * (gain / mass)[:, None], keys)
     tl.store(parts + part[:, None] * DIM + d[None, :], total, real[:, None])
     tl.store(weights + part, peak + tl.log2(mass), real)
@@ -101,22 +118,25 @@ def _attend_spans(
 
 @triton.jit
 def _merge_spans(
-    parts, weights, gate, out, row_spans, gate_stride,
+    parts, weights, gate, out, row_start, row_spans, gate_stride,
     HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     head, row, d = tl.program_id(0), tl.program_id(1), tl.arange(0, DIM)
     first, last = tl.load(row_spans + row), tl.load(row_spans + row + 1)
+    token, count = row_span(row_start, row)
+    lane = tl.program_id(2)
+    token += lane
     wait(OVERLAP)
     release(OVERLAP)
-    if last <= first:
+    if lane >= count:
         return
     opening = tl.full((DIM,), 1.0, tl.float32)
     if gate is not None:
-        opening = tl.sigmoid(tl.load(gate + row * gate_stride + head * DIM + d).to(tl.float32))
+        opening = tl.sigmoid(tl.load(gate + token * gate_stride + head * DIM + d).to(tl.float32))
     peak, mass, total = float("-inf"), 0.0, tl.zeros((DIM,), tl.float32)
     for start in range(first, last, BLOCK):
         span = start + tl.arange(0, BLOCK)
-        part, real = span * HEADS + head, span < last
+        part, real = (span * tl.num_programs(2) + lane) * HEADS + head, span < last
         weight = tl.load(weights + part, real, other=float("-inf"))
         found = tl.load(parts + part[:, None] * DIM + d[None, :], real[:, None], other=0.0)
         higher = tl.maximum(peak, tl.max(weight))
@@ -124,4 +144,4 @@ def _merge_spans(
         mass = mass * shrink + tl.sum(shares)
         total = total * shrink + tl.sum(shares[:, None] * found, 0)
         peak = higher
-    tl.store(out + (row * HEADS + head) * DIM + d, total / mass * opening)
+    tl.store(out + (token * HEADS + head) * DIM + d, total / mass * opening)

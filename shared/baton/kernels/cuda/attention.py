@@ -24,7 +24,7 @@ def attention(x: Tensor, spec: AttentionSpec, keys: Tensor, values: Tensor, batc
         apart = attend_long(q, gate, keys, values, batch, out, gain) and batch.long_chunk
         attend_chunks(q, gate, keys, values, batch, out, gain, apart.number if apart else None)
     if batch.shape.rows:
-        attend_rows(q, gate, keys, values, batch, out, gain)
+        attend_rows(q, gate, keys, values, batch, out, gain, spec.first_position)
     return out
 
 

@@ -15,13 +15,13 @@ from baton.kernels.cuda.delta_rows import gates
 from baton.kernels.cuda.delta_scan import scan
 from baton.kernels.cuda.launch import launch, silu, wait
 from baton.kernels.cuda.window import input_at, store_window
-from baton.kernels.interface import DeltaNetMemory, DeltaNetSpec
+from baton.kernels.interface import DeltaNetSpec, RecurrentMemory
 
 BLOCK_TOKENS = 8
 
 
 def run_chunks(
-    x: Tensor, spec: DeltaNetSpec, memory: DeltaNetMemory, batch: Batch, out: Tensor
+    x: Tensor, spec: DeltaNetSpec, memory: RecurrentMemory, batch: Batch, out: Tensor
 ) -> None:
     q, k, v, decay, beta = convolve(x, spec, memory, batch)
     answers = torch.empty_like(v)
@@ -36,7 +36,7 @@ def run_chunks(
 
 
 def convolve(
-    x: Tensor, spec: DeltaNetSpec, memory: DeltaNetMemory, batch: Batch
+    x: Tensor, spec: DeltaNetSpec, memory: RecurrentMemory, batch: Batch
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     """The scan's inputs. It also leaves each segment's window in the slot that it writes."""
     key_heads, heads, dim = spec.key_heads, spec.value_heads, spec.key_dim

@@ -6,13 +6,11 @@ from torch import Tensor
 from baton.errors import SetupError
 from baton.kernels.batch import Batch
 from baton.kernels.cuda.delta_chunks import run_chunks
-from baton.kernels.cuda.delta_rows import run_rows, settle_delta_net
-from baton.kernels.interface import DeltaNetMemory, DeltaNetSpec
-
-__all__ = ["delta_net", "settle_delta_net"]
+from baton.kernels.cuda.delta_rows import run_rows
+from baton.kernels.interface import DeltaNetSpec, RecurrentMemory
 
 
-def delta_net(x: Tensor, spec: DeltaNetSpec, memory: DeltaNetMemory, batch: Batch) -> Tensor:
+def delta_net(x: Tensor, spec: DeltaNetSpec, memory: RecurrentMemory, batch: Batch) -> Tensor:
     dim = spec.key_dim
     if dim != spec.value_dim or dim != triton.next_power_of_2(dim) or len(spec.conv) != 4:
         raise SetupError(

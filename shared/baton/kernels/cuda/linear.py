@@ -8,7 +8,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from baton.kernels.batch import Batch
 from baton.kernels.cuda import blockwise, wide
 from baton.kernels.cuda.launch import launch, release, silu, wait
 from baton.kernels.cuda.lora import Shrunk, expand, shrink
@@ -33,10 +32,10 @@ class Kernel(Enum):
     CUBLAS = auto()  # on plain weights, or on widened ones
 
 
-def embed(table: Tensor, scale: float, newest: Tensor, batch: Batch, out: Tensor) -> None:
-    tokens, width = out.shape
-    arguments = table, newest, batch.token, batch.carried_from, out, scale
-    launch(_embed, (tokens,), *arguments, WIDTH=width, BLOCK=triton.next_power_of_2(width))
+def embed(table: Tensor, scale: float, tokens: Tensor, out: Tensor) -> None:
+    rows, width = out.shape
+    arguments = table, tokens, out, scale
+    launch(_embed, (rows,), *arguments, WIDTH=width, BLOCK=triton.next_power_of_2(width))
 
 
 def linear(x: Normed, matrices: Sequence[Matrix], lora: Lora | None = None) -> Tensor:
@@ -59,7 +58,7 @@ def _products(x: Normed, matrices: Sequence[Matrix], shrunk: Shrunk | None) -> T
         product(inputs, first, out, tail=last.values, shrunk=shrunk)
         return out
     for matrix, own in zip(matrices, out.split(widths, dim=1), strict=True):
-        own_rows = inputs if _in_fp8(rows, matrix) else _ordered(inputs.unrounded(), matrix)
+        own_rows = inputs if _in_fp8(rows, matrix) else ordered(inputs.unrounded(), matrix)
         match _kernel(rows, matrix), own.storage_offset() % ROW_ALIGNMENT:
             case Kernel.CUBLAS, _:
                 torch.mm(own_rows.values, widened(matrix, out.dtype).T, out=own)
@@ -84,7 +83,7 @@ def linear_swiglu(x: Normed, matrix: Matrix, lora: Lora | None = None) -> Tensor
     inputs = quantize(x.values, x.norm) if _in_fp8(rows, matrix) else finish_norm(x)
     out = x.values.new_empty((rows, matrix.outputs // 2))
     multiply = product if kernel is Kernel.TILED else wide.wide_product
-    multiply(_ordered(inputs, matrix), matrix, out, swiglu=True)
+    multiply(ordered(inputs, matrix), matrix, out, swiglu=True)
     return out
 
 
@@ -100,7 +99,7 @@ def add_linear(
 ) -> None:
     shrunk = Shrunk(lora) if lora else None
     fused = _shrink_unless_fused(Rows(x), matrix, shrunk)
-    inputs = _ordered(quantize(x) if _in_fp8(len(x), matrix) else Rows(x), matrix)
+    inputs = ordered(quantize(x) if _in_fp8(len(x), matrix) else Rows(x), matrix)
     match _kernel(len(x), matrix):
         case Kernel.TILED:
             product(inputs, matrix, out.values, add_to=out, scale=scale, shrunk=fused)
@@ -116,7 +115,7 @@ def add_linear(
 
 
 def logits(x: Normed, rows: Tensor, matrix: Matrix, out: Tensor) -> None:
-    normed = _ordered(Rows(normalize(x, rows)), matrix)
+    normed = ordered(Rows(normalize(x, rows)), matrix)
     if len(rows) <= FEW_ROWS or matrix.bits:
         product(normed, matrix, out)
     else:
@@ -148,20 +147,18 @@ def _kernel(rows: int, matrix: Matrix) -> Kernel:
     return Kernel.WIDE if wide.suits(rows, matrix.outputs, WIDE_FP8_OCCUPANCY) else Kernel.TILED
 
 
-def _ordered(x: Rows, matrix: Matrix) -> Rows:
+def ordered(x: Rows, matrix: Matrix) -> Rows:
     return x if matrix.order is None else x._replace(values=x.values.index_select(1, matrix.order))
 
 
 @triton.jit
 def _embed(
-    table, newest, token, carried_from, out, scale,
-    WIDTH: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
-):  # fmt: skip
+    table, tokens, out, scale, WIDTH: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr
+):
     wait(OVERLAP)
     release(OVERLAP)
     row, at = tl.program_id(0), tl.arange(0, BLOCK)
-    seat = tl.load(carried_from + row)
-    chosen = tl.where(seat > 0, tl.load(newest + seat), tl.load(token + row)).to(tl.int64)
+    chosen = tl.load(tokens + row).to(tl.int64)
     values = tl.load(table + chosen * WIDTH + at, at < WIDTH).to(tl.float32)
     tl.store(out + row * WIDTH + at, values * scale, at < WIDTH)
 

@@ -8,7 +8,8 @@ from baton.errors import SetupError
 from baton.kernels.batch import Batch
 from baton.kernels.cuda.convolution import convolve
 from baton.kernels.cuda.launch import launch, release, silu, softplus, wait
-from baton.kernels.interface import Mamba2Spec
+from baton.kernels.cuda.rows import lanes, row_span, running_sum
+from baton.kernels.interface import Mamba2Spec, RecurrentMemory
 
 BLOCK_TOKENS = 32
 # With four warps, Triton uses Hopper's wgmma. The ptxas of Triton 3.6 then leaves the address of
@@ -17,17 +18,18 @@ SCAN_WARPS = 1
 # Rows of a head's state that one program takes.
 SCAN_BAND = 16
 UPDATE_BAND = 32
+UPDATE_WARPS = 2
 
 
-def mamba2(x: Tensor, spec: Mamba2Spec, states: Tensor, windows: Tensor, batch: Batch) -> Tensor:
+def mamba2(x: Tensor, spec: Mamba2Spec, memory: RecurrentMemory, batch: Batch) -> Tensor:
     if not {spec.head_dim, spec.state_dim} <= {16, 32, 64, 128, 256} or len(spec.conv) != 4:
         raise SetupError(
             "The GPU kernels need mamba_d_head and mamba_d_state to be powers of two from 16 to "
             "256, and a convolution of width 4: use --device cpu."
         )
     _, inputs, dt = x.split([spec.inner, spec.channels, spec.heads], dim=-1)
-    mixed = convolve(inputs, spec.conv, spec.conv_bias, windows, batch)
-    out = x.new_empty((len(x), spec.inner))
+    mixed = convolve(inputs, spec.conv, spec.conv_bias, memory.window, memory.ring, batch)
+    out, states = x.new_empty((len(x), spec.inner)), memory.state
     common = mixed, dt, out, states, spec.decay_rate, spec.dt_bias, spec.skip, *spec.dt_limit
     strides = x.stride(0), states.stride(0)
     sizes = {
@@ -51,8 +53,17 @@ def mamba2(x: Tensor, spec: Mamba2Spec, states: Tensor, windows: Tensor, batch: 
         )
     if batch.shape.rows:
         band = min(UPDATE_BAND, spec.head_dim)
-        grid, rows = (spec.inner // band, batch.shape.rows), (batch.row_count, batch.row_slot)
-        launch(_update, grid, *common, *strides, *rows, **sizes, BAND=band)
+        launch(
+            _update,
+            (spec.inner // band, batch.shape.rows),
+            *(*common, *strides, memory.keys, memory.updates, memory.decays, memory.keys.stride(0)),
+            *(batch.row_start, batch.row_seat, batch.row_slot, batch.row_journaled),
+            **sizes,
+            BAND=band,
+            STEPS=memory.decays.shape[-1],
+            LANES=lanes(batch),
+            num_warps=UPDATE_WARPS,
+        )
     return out
 
 
@@ -126,30 +137,56 @@ def _scan(
 @triton.jit
 def _update(
     mixed, dts, out, states, decay_rate, dt_bias, skips, least, most, dt_stride, slot_stride,
-    row_count, row_slot,
+    all_keys, all_updates, all_decays, seat_stride, row_start, row_seat, row_slot, row_journaled,
     HEADS: tl.constexpr, GROUPS: tl.constexpr, DIM: tl.constexpr, STATE: tl.constexpr,
-    BAND: tl.constexpr, OVERLAP: tl.constexpr,
+    BAND: tl.constexpr, STEPS: tl.constexpr, LANES: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
+    """One band of one decode row: its tokens join the journal, and read that and the slot."""
     CHANNELS: tl.constexpr = HEADS * DIM + 2 * GROUPS * STATE
-    head, row = tl.program_id(0) * BAND // DIM, tl.program_id(1)
-    if row >= tl.load(row_count):
+    first, row = tl.program_id(0) * BAND, tl.program_id(1)
+    start, count = row_span(row_start, row)
+    if count == 0:
         wait(OVERLAP)
         return
-    channel, n = tl.program_id(0) * BAND + tl.arange(0, BAND), tl.arange(0, STATE)
-    slot = tl.load(row_slot + row).to(tl.int64)
-    cells = states + slot * slot_stride + channel[:, None] * STATE + n[None, :]
+    head, group, steps = (
+        first // DIM,
+        first // (HEADS // GROUPS * DIM),
+        tl.load(row_journaled + row),
+    )
+    seat, slot = tl.load(row_seat + row).to(tl.int64), tl.load(row_slot + row).to(tl.int64)
+    e, n, i, j = tl.arange(0, BAND), tl.arange(0, STATE), tl.arange(0, LANES), tl.arange(0, STEPS)
+    cells = states + slot * slot_stride + (first + e[:, None]) * STATE + n[None, :]
     state = tl.load(cells, eviction_policy="evict_first")
+    keys = all_keys + seat * seat_stride + (group * STEPS + j[:, None]) * STATE + n[None, :]
+    updates = all_updates + seat * seat_stride + head * STEPS * DIM + first % DIM
+    updates += j[None, :] * DIM + e[:, None]
+    decays = all_decays + seat * seat_stride + head * STEPS
+    kept, new = j < steps, (j >= steps) & (j < steps + count)
+    b, u = tl.load(keys, kept[:, None], other=0.0), tl.load(updates, kept[None, :], other=0.0)
+    totals = tl.load(decays + tl.minimum(j, steps - 1), steps > 0, other=0.0)
     rate, bias, skip = tl.load(decay_rate + head), tl.load(dt_bias + head), tl.load(skips + head)
     wait(OVERLAP)
     release(OVERLAP)
 
-    own = mixed + row * CHANNELS
-    group = own + HEADS * DIM + head // (HEADS // GROUPS) * STATE + n
-    u, b, c = tl.load(own + channel), tl.load(group), tl.load(group + GROUPS * STATE)
-    dt = _time_step(tl.load(dts + row * dt_stride + head), bias, least, most)
-    state = state * tl.exp(-rate * dt) + (dt * u)[:, None] * b[None, :]
-    tl.store(cells, state)
-    tl.store(out + row * HEADS * DIM + channel, tl.sum(state * c[None, :], 1) + skip * u)
+    token, at_b = start + j - steps, HEADS * DIM + group * STATE
+    raw = tl.load(dts + token * dt_stride + head, new, other=0.0)
+    dt = tl.where(new, _time_step(raw, bias, least, most), 0.0)
+    totals += running_sum(-rate * dt[None, :], j[:, None])
+    b += tl.load(mixed + token[:, None] * CHANNELS + at_b + n[None, :], new[:, None], other=0.0)
+    inputs = mixed + token[None, :] * CHANNELS + first + e[:, None]
+    u += dt[None, :] * tl.load(inputs, new[None, :], other=0.0)
+    tl.store(keys, b, new[:, None] & (first % (HEADS // GROUPS * DIM) == 0))
+    tl.store(updates, u, new[None, :])
+    tl.store(decays + j, totals, new & (first % DIM == 0))
+
+    own, real = mixed + (start + i)[None, :] * CHANNELS, (i < count)[None, :]
+    c = tl.load(own + at_b + GROUPS * STATE + n[:, None], real, other=0.0).to(tl.float32)
+    before = j[:, None] - (steps + i)[None, :]
+    total = tl.sum(tl.where(before == 0, totals[:, None], 0.0), 0)[None, :]
+    shares = tl.where(before <= 0, tl.dot(b, c) * tl.exp(total - totals[:, None]), 0.0)
+    found = tl.dot(state, c) * tl.exp(total) + skip * tl.load(own + first + e[:, None], real)
+    outs = out + (start + i)[None, :] * HEADS * DIM + first + e[:, None]
+    tl.store(outs, tl.dot(u, shares, found), real)
 
 
 @triton.jit

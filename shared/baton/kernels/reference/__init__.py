@@ -1,24 +1,43 @@
 """Plain torch: the CPU path, and the reference for every CUDA kernel."""
 
-from baton.kernels.reference.attention import attention
-from baton.kernels.reference.delta_net import delta_net, settle_delta_net
+from baton.kernels.reference.attention import attention, rotate_and_store
+from baton.kernels.reference.convolution import convolve
+from baton.kernels.reference.delta_net import delta_net
 from baton.kernels.reference.experts import add_experts
-from baton.kernels.reference.linear import add_linear, embed, linear, linear_swiglu, logits, swiglu
+from baton.kernels.reference.journal import settle_state, settle_window
+from baton.kernels.reference.linear import (
+    add_linear,
+    draft,
+    embed,
+    linear,
+    linear_swiglu,
+    logits,
+    normalize,
+    swiglu,
+)
 from baton.kernels.reference.mamba2 import gated_norm, mamba2
+from baton.kernels.reference.rows import accept, place_rows
 from baton.kernels.reference.sample import sample
 
 __all__ = [
+    "accept",
     "add_experts",
     "add_linear",
     "attention",
+    "convolve",
     "delta_net",
+    "draft",
     "embed",
     "gated_norm",
     "linear",
     "linear_swiglu",
     "logits",
     "mamba2",
+    "normalize",
+    "place_rows",
+    "rotate_and_store",
     "sample",
-    "settle_delta_net",
+    "settle_state",
+    "settle_window",
     "swiglu",
 ]

@@ -14,6 +14,26 @@ GROUP_TOKENS = 1 << 15
 
 
 def attention(x: Tensor, spec: AttentionSpec, keys: Tensor, values: Tensor, batch: Batch) -> Tensor:
+    q = rotate_and_store(x, spec, keys, values, batch)
+    out, lengths = torch.zeros_like(q), batch.row_start.diff()
+    tokens, first = int(batch.row_start[-1]), spec.first_position
+    if tokens > 1 and batch.shape.width == 1:
+        _attend_rows(q[:tokens], keys, values, batch, first, out)
+    elif tokens:
+        rows = batch.row_start[:-1], lengths, batch.row_position, batch.row_pages
+        _attend_runs(q, keys, values, rows, batch.pages, first, out)
+    if batch.shape.chunks:
+        chunks = batch.chunk_start, batch.chunk_length, batch.chunk_position, batch.chunk_pages
+        _attend_runs(q, keys, values, chunks, batch.pages, 0, out)
+    out = out.flatten(1).mul_(spec.value_scale)
+    if spec.gated:
+        out *= x[:, (spec.heads + 2 * spec.kv_heads) * spec.head_dim :].sigmoid()
+    return out
+
+
+def rotate_and_store(
+    x: Tensor, spec: AttentionSpec, keys: Tensor, values: Tensor, batch: Batch
+) -> Tensor:
     heads, kv_heads, page_tokens = spec.heads, spec.kv_heads, keys.shape[1]
     x = x.unflatten(-1, (-1, spec.head_dim))
     qk, v = x[:, : heads + kv_heads], x[:, heads + kv_heads : heads + 2 * kv_heads]
@@ -26,18 +46,7 @@ def attention(x: Tensor, spec: AttentionSpec, keys: Tensor, values: Tensor, batc
         k, v = to_fp8(k / spec.key_scale), to_fp8(v.float() / spec.value_scale)
     page, offset = batch.entry // page_tokens, batch.entry % page_tokens
     keys[page, offset], values[page, offset] = k.to(keys.dtype), v
-
-    out = torch.zeros_like(q)
-    if (rows := int(batch.row_count)) == 1:
-        _attend_row(q[:1], keys, values, batch, out)
-    elif rows:
-        _attend_rows(q[:rows], keys, values, batch, out)
-    if batch.shape.chunks:
-        _attend_chunks(q, keys, values, batch, out)
-    out *= spec.value_scale
-    if spec.gated:
-        out *= x[:, heads + 2 * kv_heads :].sigmoid()
-    return out.flatten(1)
+    return q
 
 
 def _rotate(x: Tensor, rotation: Tensor) -> Tensor:
@@ -47,30 +56,18 @@ def _rotate(x: Tensor, rotation: Tensor) -> Tensor:
     return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=-1)
 
 
-def _context(pool: Tensor, pages: Tensor, length: int, q: Tensor) -> Tensor:
-    """[kv_heads, length, head_dim]."""
-    return pool[pages].flatten(0, 1)[:length].to(q.dtype).transpose(0, 1)
-
-
-def _attend_row(q: Tensor, keys: Tensor, values: Tensor, batch: Batch, out: Tensor) -> None:
-    """A lone stream needs no sorting, padding or mask, which would cost more than its attention."""
+def _attend_rows(
+    q: Tensor, keys: Tensor, values: Tensor, batch: Batch, first: int, out: Tensor
+) -> None:
+    """Many rows of one token."""
     page_tokens, kv_heads = keys.shape[1:3]
-    context, first_page = int(batch.position[0]) + 1, int(batch.span_pages[int(batch.row_spans[0])])
-    pages = batch.pages[first_page : first_page - (-context // page_tokens)]
-    k, v = (_context(pool, pages, context, q)[None] for pool in (keys, values))
-    out[:1] = F.scaled_dot_product_attention(q.unflatten(1, (kv_heads, -1)), k, v).flatten(1, 2)
-
-
-def _attend_rows(q: Tensor, keys: Tensor, values: Tensor, batch: Batch, out: Tensor) -> None:
-    page_tokens, kv_heads = keys.shape[1:3]
-    lengths = batch.position[: len(q)] + 1
-    first_page = batch.span_pages[batch.row_spans[: len(q)]]
+    lengths, first_page = batch.position[: len(q)] + 1, batch.row_pages
     longest_first = lengths.argsort(descending=True)
     while len(longest_first):
         longest = int(lengths[longest_first[0]])
         size = max(GROUP_TOKENS // longest, 1)
         rows, longest_first = longest_first[:size], longest_first[size:]
-        wanted = torch.arange(longest, device=q.device)
+        wanted = torch.arange(first, longest, device=q.device)
         # Padding repeats the row's last position, so that no stale memory is ever read.
         at = torch.minimum(wanted, lengths[rows, None] - 1)
         page, offset = batch.pages[first_page[rows, None] + at // page_tokens], at % page_tokens
@@ -82,23 +79,33 @@ def _attend_rows(q: Tensor, keys: Tensor, values: Tensor, batch: Batch, out: Ten
         ).flatten(1, 2)
 
 
-def _attend_chunks(q: Tensor, keys: Tensor, values: Tensor, batch: Batch, out: Tensor) -> None:
-    page_tokens = keys.shape[1]
-    columns = (batch.chunk_start, batch.chunk_length, batch.chunk_position, batch.chunk_pages)
-    for start, length, position, first_page in torch.stack(columns, dim=1).tolist():
+def _attend_runs(
+    q: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    runs: tuple[Tensor, ...],
+    all_pages: Tensor,
+    first: int,
+    out: Tensor,
+) -> None:
+    """Each run of one sequence's tokens by itself: a chunk, a row with drafts, or a lone row."""
+    page_tokens, kv_heads = keys.shape[1:3]
+    for start, length, position, first_page in torch.stack(runs, dim=1).tolist():
         if not length:
             continue
-        context = position + length
-        pages = batch.pages[first_page : first_page - (-context // page_tokens)]
-        k, v = (_context(pool, pages, context, q) for pool in (keys, values))
+        own, end = slice(start, start + length), position + length
+        pages = all_pages[first_page : first_page - (-end // page_tokens)]
+        k, v = (
+            pool[pages].flatten(0, 1)[first:end].to(q.dtype).transpose(0, 1)[None]
+            for pool in (keys, values)
+        )
+        if length == 1:  # a mask, and heads of keys repeated, would cost more than its attention
+            grouped = q[own].unflatten(1, (kv_heads, -1))
+            out[own] = F.scaled_dot_product_attention(grouped, k, v).flatten(1, 2)
+            continue
         mask = None
         if position:
-            mask = torch.ones(length, context, dtype=torch.bool, device=q.device).tril_(position)
-        out[start : start + length] = F.scaled_dot_product_attention(
-            q[start : start + length].transpose(0, 1)[None],
-            k[None],
-            v[None],
-            attn_mask=mask,
-            is_causal=mask is None,
-            enable_gqa=True,
+            mask = q.new_ones((length, end - first), dtype=torch.bool).tril_(position - first)
+        out[own] = F.scaled_dot_product_attention(
+            q[own].transpose(0, 1)[None], k, v, mask, is_causal=mask is None, enable_gqa=True
         )[0].transpose(0, 1)

@@ -3,9 +3,11 @@
 from collections.abc import Iterator
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from baton.kernels.batch import Batch
+from baton.kernels.reference.journal import row_tokens, window_at
 
 
 def segments(batch: Batch) -> Iterator[tuple[slice, int, int]]:
@@ -24,20 +26,23 @@ def read_slot(pool: Tensor, slot: int) -> Tensor:
     return torch.zeros_like(pool[0]) if slot < 0 else pool[slot]
 
 
-def convolve_rows(x: Tensor, taps: Tensor, windows: Tensor, batch: Batch) -> Tensor:
-    """The decode rows' sums, in float32. Each row's last inputs are left in its slot's window."""
-    slots = batch.row_slot[: len(x)]
-    history = torch.cat([windows[slots], x[:, None]], dim=1)
-    windows[slots] = history[:, 1:]
-    return (history * taps).sum(1)
+def convolve(
+    x: Tensor, taps: Tensor, bias: Tensor | None, window: Tensor, ring: Tensor, batch: Batch
+) -> Tensor:
+    found = sums(x, taps, window, ring, batch)
+    return (found if bias is None else F.silu(found + bias)).to(x.dtype)
 
 
-def convolve_chunks(x: Tensor, taps: Tensor, windows: Tensor, batch: Batch) -> Tensor:
-    """The same for each segment. Tokens outside the chunks get 0."""
+def sums(x: Tensor, taps: Tensor, window: Tensor, ring: Tensor, batch: Batch) -> Tensor:
+    """In float32. A decode row's inputs go to its ring, and a segment's last ones to its slot."""
     out = torch.zeros_like(x, dtype=torch.float32)
-    for at, read, write in segments(batch):
-        history, length = torch.cat([read_slot(windows, read), x[at]]), at.stop - at.start
+    for tokens, at in row_tokens(batch):
+        history = torch.cat([window_at(window, ring, at), x[tokens, None]], dim=1)
+        ring[at.seats, at.steps % ring.shape[1]] = history[:, -1]
+        out[tokens] = (history * taps).sum(1)
+    for own, read, write in segments(batch):
+        history, length = torch.cat([read_slot(window, read), x[own]]), own.stop - own.start
         for back, tap in enumerate(taps):
-            out[at].addcmul_(history[back : back + length], tap)
-        windows[write] = history[length:]
+            out[own].addcmul_(history[back : back + length], tap)
+        window[write] = history[length:]
     return out

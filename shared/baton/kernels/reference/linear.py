@@ -6,7 +6,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from baton.kernels.batch import Batch
 from baton.kernels.interface import Normed
 from baton.kernels.lora import Lora
 from baton.kernels.matrix import Matrix
@@ -35,8 +34,7 @@ def normalize(x: Normed) -> Tensor:
     return rms(x.values, x.norm.eps).mul_(x.norm.weight).to(x.values.dtype)
 
 
-def embed(table: Tensor, scale: float, newest: Tensor, batch: Batch, out: Tensor) -> None:
-    tokens = torch.where(batch.carried_from > 0, newest[batch.carried_from], batch.token)
+def embed(table: Tensor, scale: float, tokens: Tensor, out: Tensor) -> None:
     torch.mul(table[tokens], scale, out=out)
 
 
@@ -71,3 +69,7 @@ def add_linear(
 
 def logits(x: Normed, rows: Tensor, matrix: Matrix, out: Tensor) -> None:
     out.copy_(linear(Normed(x.values[rows], x.norm), [matrix]))
+
+
+def draft(x: Tensor, head: Matrix, rough: Matrix | None, out: Tensor) -> None:
+    out.copy_(product(x, head).argmax(-1))

@@ -8,38 +8,32 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from baton.kernels.batch import Batch
-from baton.kernels.interface import Mamba2Spec
-from baton.kernels.reference.convolution import convolve_chunks, convolve_rows, read_slot, segments
+from baton.kernels.interface import Mamba2Spec, RecurrentMemory
+from baton.kernels.reference.convolution import convolve, read_slot, segments
+from baton.kernels.reference.journal import append, decayed, row_tokens, state_at
 from baton.kernels.reference.linear import rms
 
 BLOCK_TOKENS = 64
 
 
-def mamba2(x: Tensor, spec: Mamba2Spec, states: Tensor, windows: Tensor, batch: Batch) -> Tensor:
+def mamba2(x: Tensor, spec: Mamba2Spec, memory: RecurrentMemory, batch: Batch) -> Tensor:
     _, inputs, dt = x.split([spec.inner, spec.channels, spec.heads], dim=-1)
-    sums = convolve_chunks(inputs, spec.conv, windows, batch)
-    if rows := int(batch.row_count):
-        sums[:rows] = convolve_rows(inputs[:rows], spec.conv, windows, batch)
-    mixed = F.silu(sums + spec.conv_bias)
-    mixed = mixed.to(x.dtype).float()  # rounded as in `transformers`: it can move a row by 2%
+    # Rounded on the way as in `transformers`: that can move a row by 2%.
+    mixed = convolve(inputs, spec.conv, spec.conv_bias, memory.window, memory.ring, batch).float()
     u = mixed[:, : spec.inner].unflatten(1, (spec.heads, -1))
     b, c = mixed[:, spec.inner :].unflatten(1, (2, spec.groups, -1)).unbind(1)
     dt = F.softplus(dt.float() + spec.dt_bias).clamp(*spec.dt_limit)
     update, log_decay, out = u * dt[..., None], -spec.decay_rate * dt, u * spec.skip[:, None]
 
-    if rows:
-        slots = batch.row_slot[:rows]
-        key, query = (
-            each[:rows].repeat_interleave(spec.heads // spec.groups, 1) for each in (b, c)
-        )
-        state = states[slots].mul_(log_decay[:rows, :, None, None].exp())
-        states[slots] = state.addcmul_(update[:rows, ..., None], key[..., None, :])
-        out[:rows] += (state @ query[..., None])[..., 0]
-    for at, read, write in segments(batch):
-        found, states[write] = scan(
-            update[at], b[at], c[at], log_decay[at], read_slot(states, read)
-        )
-        out[at] += found
+    for tokens, at in row_tokens(batch):
+        append(memory, at, b[tokens], update[tokens], decayed(memory, at) + log_decay[tokens])
+        state = state_at(memory, at._replace(steps=at.steps + 1))
+        query = c[tokens].repeat_interleave(spec.heads // spec.groups, 1)
+        out[tokens] += (state @ query[..., None])[..., 0]
+    for own, read, write in segments(batch):
+        state = read_slot(memory.state, read)
+        found, memory.state[write] = scan(update[own], b[own], c[own], log_decay[own], state)
+        out[own] += found
     return out.flatten(1)
 
 

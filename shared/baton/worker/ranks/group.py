@@ -108,6 +108,9 @@ class RankGroup:
 
     def start_engine(self, source: ModelSource, worker: WorkerOptions | None = None) -> Engine:
         """With `worker`, the followers also pick the ports and cores nearest their devices."""
+        if self._devices[0].type == "cuda":
+            memory = measure_memory(self._devices[0], self.rank.degree)
+            self._options = Fit(source, self._options, memory).with_defaults()
         builder = Builder(source, self._options, self.rank)
         same_files = replace(source.options, model=str(source.folder), revision=None)
         loading = []

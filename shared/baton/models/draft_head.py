@@ -1,0 +1,111 @@
+"""A multi-token prediction (MTP) head: one more block, which guesses the model's next tokens.
+
+Its input at a position is that position's token and the model's output one position earlier. So
+what it keeps for a prefix depends on no later token, and the cache and the handoff need not know
+of it. Position 0 has no input, and is not attended to.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from baton.cache.layout import CacheLayout, CacheTensor
+from baton.kernels.batch import Batch
+from baton.kernels.interface import Kernels, Norm, Normed
+from baton.kernels.matrix import Matrix, join
+from baton.layers.attention import Attention
+from baton.layers.layer import Cache, Layer, Stateful
+from baton.layers.linear import Linear
+from baton.layers.norm import NormConfig
+from baton.layers.recurrent import ring_tokens
+from baton.layers.residual import Residual
+from baton.loading.formats import rounded
+from baton.loading.schemes import Format
+from baton.loading.weights import PIECE, Weights
+from baton.parallel.collectives import all_reduce
+
+ROUGH = Format(4, 1, 128)
+DELAY = 0.0, 0.0, 1.0, 0.0  # the taps of a convolution that gives each token the input before
+
+
+class Join(Stateful):
+    """Makes the block's input. Every rank has all of it."""
+
+    def __init__(self, weights: Weights, norms: NormConfig) -> None:
+        size, plain = norms.size, weights.unrounded()
+        self._token_norm = norms.load(weights, "pre_fc_norm_embedding")
+        self._output_norm = norms.load(weights, "pre_fc_norm_hidden")
+        halves = range(size), range(size, 2 * size)
+        self.linears = [Linear([plain.matrix("fc", (size, 2 * size), columns=h)]) for h in halves]
+        self._taps = torch.tensor(DELAY, device=weights.device)[:, None].repeat(1, size)
+        ring, dtype = ring_tokens(len(DELAY), weights.row_tokens), weights.dtype_name
+        self.layout = CacheLayout(
+            slot=(CacheTensor("outputs", dtype, 1, (len(DELAY) - 1, size)),),
+            journal=(CacheTensor("new_outputs", dtype, 1, (ring, size)),),
+        )
+
+    def begin(self, embeddings: Tensor, ops: Kernels) -> Tensor:
+        """The tokens' part."""
+        return self.linears[0].project(Normed(embeddings, self._token_norm), ops)
+
+    def earlier(self, outputs: Tensor, batch: Batch, cache: Cache, ops: Kernels) -> Tensor:
+        """For each token, the output of the one before it. It keeps the last ones."""
+        return ops.convolve(
+            outputs, self._taps, None, cache["outputs"], cache["new_outputs"], batch
+        )
+
+    def end(self, begun: Normed, earlier: Tensor, ops: Kernels) -> None:
+        self.linears[1].add_to(begun, ops.normalize(Normed(earlier, self._output_norm)), 1.0, ops)
+
+    def settle(self, journals: Tensor, cache: Cache, ops: Kernels) -> None:
+        ops.settle_window(cache["outputs"], cache["new_outputs"], journals)
+
+
+class DraftHead:
+    def __init__(
+        self, weights: Weights, norms: NormConfig, attention: Attention, feed_forward: Layer
+    ) -> None:
+        self.join = Join(weights, norms)
+        self.parts = self.join, attention, feed_forward
+        self._norm: Norm = norms.load(weights, "norm")
+        self._rank = weights.rank
+        attention.spec.first_position = 1
+
+    def remember(
+        self, begun: Tensor, outputs: Tensor, batch: Batch, caches: Sequence[Cache], ops: Kernels
+    ) -> None:
+        """Keep the keys and values of a step's tokens, in place of any that drafting wrote."""
+        join, attention, _ = self.parts
+        x = Normed(begun, attention.norm)
+        join.end(x, join.earlier(outputs, batch, caches[0], ops), ops)
+        attention.store(x, batch, caches[1], ops)
+        all_reduce(begun[:1], self._rank)  # a step ends in a sum, so that every rank has ended it
+
+    def guess(
+        self,
+        embeddings: Tensor,
+        earlier: Tensor | None,
+        batch: Batch,
+        caches: Sequence[Cache],
+        ops: Kernels,
+    ) -> Tensor:
+        """What the model's head reads for one draft. `earlier` is that of the draft before."""
+        join, attention, feed_forward = self.parts
+        x = Normed(join.begin(embeddings, ops), attention.norm)
+        # What this leaves in the ring, `remember` replaces.
+        earlier = join.earlier(embeddings, batch, caches[0], ops) if earlier is None else earlier
+        join.end(x, earlier, ops)
+        stream = Residual(x, [feed_forward.norm, self._norm], 1.0, self._rank, ops)
+        attention.forward(stream, batch, caches[1], ops)
+        feed_forward.forward(stream, batch, caches[2], ops)
+        return ops.normalize(stream.normed)
+
+
+def rough_copy(head: Matrix) -> Matrix:
+    """Of a plain output head, in 4 bits."""
+    rows, columns = shape = head.outputs, head.inputs
+    whole = rounded("lm_head", shape, ROUGH, lambda r, c: head.values[r.start : r.stop])
+    step = rows if head.values.is_meta else max(PIECE // columns, 1)
+    pieces = (range(rows)[first : first + step] for first in range(0, rows, step))
+    return join([whole.cut(piece, range(columns)) for piece in pieces])

@@ -1,0 +1,80 @@
+"""Small Qwen3.5 checkpoints with an MTP head that is often right, but not always.
+
+Their next token depends mostly on the last one, which the head passes through as the model does.
+"""
+
+import pytest
+
+from tests.support.checkpoints import QWEN_EXPERTS, build_qwen
+
+QUIET = 0.03  # of each layer's result, beside the embedding
+
+
+def add_head(folder):
+    import torch
+    from safetensors.torch import load_file, save_file
+
+    tensors, noise = load_file(folder / "model.safetensors"), torch.Generator().manual_seed(2)
+    for name, tensor in tensors.items():
+        if any(part in name for part in (".o_proj", ".out_proj", ".down_proj")):
+            tensor *= QUIET
+    prefix = next(name for name in tensors if "embed_tokens" in name).partition("embed")[0]
+    table = tensors[f"{prefix}embed_tokens.weight"]
+    hidden = table.shape[1]
+
+    # The model's last block, shuffled, so that the head is no copy of it.
+    for name in [name for name in tensors if name.startswith(f"{prefix}layers.3.")]:
+        flat = tensors[name].flatten()
+        shuffled = flat[torch.randperm(len(flat), generator=noise)].view_as(tensors[name])
+        tensors[name.replace(f"{prefix}layers.3.", "mtp.layers.0.")] = shuffled
+    of_token, of_output = 0.2 * torch.randn((2, hidden), generator=noise)
+    passing = torch.diag(table.std() / (1 + of_token))
+    mixing = QUIET * torch.randn((hidden, hidden), generator=noise) / hidden**0.5
+    tensors["mtp.fc.weight"] = torch.cat([passing, mixing], dim=1)
+    tensors["mtp.pre_fc_norm_embedding.weight"] = of_token
+    tensors["mtp.pre_fc_norm_hidden.weight"] = of_output
+    jitter = 0.03 * torch.randn(hidden, generator=noise)
+    tensors["mtp.norm.weight"] = tensors[f"{prefix}norm.weight"] + jitter
+    exact = {name: tensor.bfloat16().float() for name, tensor in tensors.items()}
+    save_file(exact, folder / "model.safetensors", metadata={"format": "pt"})
+    return folder
+
+
+def build_with_head(folder, **overrides):
+    return add_head(build_qwen(folder, tie_word_embeddings=False, **overrides))
+
+
+def draft_logits(folder, tokens, drafts):
+    """What `transformers` makes of the head: the logits of each draft that follows `tokens`."""
+    import torch
+    import transformers
+    from transformers.modeling_layers import MtpModel
+
+    config = transformers.AutoConfig.from_pretrained(folder)
+    text = config.get_text_config()
+    text.num_mtp_layers, text.mtp_layer_types = 1, ["full_attention"]
+    model = getattr(transformers, config.architectures[0]).from_pretrained(folder, config=config)
+    head, ids, found = MtpModel.from_pretrained(model), torch.tensor([tokens]), []
+    with torch.inference_mode():
+        outputs = model.model(ids[:, :-1], use_cache=False).last_hidden_state
+        for _ in range(drafts):
+            length = ids.shape[1] - 1
+            positions = torch.arange(1, length + 1)[None]
+            mask = torch.full((length, length), -torch.inf).triu(1)[None, None]
+            embeddings = head.embed_tokens(ids[:, 1:])
+            rotation = head.rotary_emb(embeddings, positions.expand(3, 1, -1))
+            last = head.layers[0](embeddings, outputs, rotation, mask, positions, None)[:, -1:]
+            found.append(head.shared_head(last)[0, 0])
+            ids = torch.cat([ids, found[-1].argmax()[None, None]], dim=1)
+            outputs = torch.cat([outputs, last], dim=1)
+    return torch.stack(found)
+
+
+@pytest.fixture(scope="session")
+def qwen_head_folder(tmp_path_factory):
+    return build_with_head(tmp_path_factory.mktemp("qwen-head"))
+
+
+@pytest.fixture(scope="session")
+def qwen_moe_head_folder(tmp_path_factory):
+    return build_with_head(tmp_path_factory.mktemp("qwen-moe-head"), **QWEN_EXPERTS)
