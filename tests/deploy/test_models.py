@@ -5,6 +5,7 @@ import subprocess
 
 import pytest
 
+from baton.loading.adapter import CONFIG, WEIGHTS
 from baton_launcher import cli
 from baton_launcher.arguments.rewrite import rewrite
 from baton_launcher.flags import flags_of
@@ -19,6 +20,8 @@ from tests.support.chart import (
     template,
     tool,
 )
+from tests.support.hub import COMMIT, MODEL, hub
+from tests.support.servers import baton
 
 DRAFTS = {"method": "ngram", "num_speculative_tokens": 3}
 SMALL = {
@@ -30,7 +33,7 @@ SMALL = {
     "worker": {"tensorParallelSize": 2},
     "decode": {"replicas": 3, "maxReplicas": 9},
 }
-LORA = {"modules": {"sql": "/adapters/sql", "hub": "someone/adapter"}, "maxRank": 32}
+LORA = {"modules": {"sql": "/adapters/sql", "hub": MODEL}, "maxRank": 32}
 READY = 'role="decode",state="ready"'
 POOLS = ["prefill", "decode", "prefill-small-0-6", "decode-small-0-6"]
 
@@ -95,7 +98,7 @@ def test_adapters_and_speculation_reach_only_their_models_workers():
     assert json.loads(drafts.removeprefix("--speculative-config=")) == DRAFTS
     assert adapters == [
         "--enable-lora",
-        "--lora-modules=hub=someone/adapter",
+        f"--lora-modules=hub={MODEL}",
         "--lora-modules=sql=/adapters/sql",
         "--max-lora-rank=32",
     ]
@@ -149,16 +152,20 @@ def test_helm_test_loads_each_model_against_its_own_target(two):
     assert own < set(container(two, "test-slo-small-0-6")["args"])
 
 
-def test_the_job_downloads_every_model_and_adapter_that_is_on_the_hub():
+def test_the_job_downloads_every_model_and_adapter_that_is_on_the_hub(tmp_path):
     folder = {"name": "folder", "model": "/weights/folder"}
     manifests = render(EVERYTHING | {"models": [SMALL | {"lora": LORA}, folder]})
     containers = dict(pods(manifests))["baton-download"]["containers"]
-    lines = [[*each["command"], *each["args"][:2]] for each in containers]
-    assert lines == [
-        ["baton", "download", "someone/model"],
-        ["baton", "download", "someone/small"],
-        ["hf", "download", "someone/adapter"],
-    ]
+    *models, adapter = [each["args"] for each in containers]
+    assert [line[:2] for line in models] == [["download", MODEL], ["download", "someone/small"]]
+
+    (published := tmp_path / "published").mkdir()
+    for name in CONFIG, WEIGHTS, "optimizer.pt":
+        (published / name).write_text(name)
+    with hub(published, tmp_path / "cache") as served:
+        done = baton(*adapter, env=served.env)
+    assert done.stdout.strip().endswith(COMMIT), done.stderr
+    assert sorted(served.downloaded) == [CONFIG, WEIGHTS]
 
 
 def test_routers_get_the_keys_file_as_it_changes_and_the_traces_endpoint(start):

@@ -22,6 +22,7 @@ from baton_launcher.models import OWN_FLAGS, OWN_PLANNER_FLAGS, local_models, se
 from baton_launcher.options import (
     AdminOptions,
     DoctorOptions,
+    DownloadOptions,
     DrainOptions,
     FleetOptions,
     LogOptions,
@@ -215,12 +216,17 @@ def profile(
 
 @app.command()
 @with_flags
-def download(model: ModelOptions, logs: LogOptions) -> None:
+def download(model: ModelOptions, what: DownloadOptions, logs: LogOptions) -> None:
     """Download a model, on a machine that needs no GPU, and print its folder."""
     start_logging("download", logs)
-    from baton.loading.source import resolve
+    if what.adapter:
+        from baton.loading.adapter import find_adapter
 
-    print(resolve(model, weights=True).folder)
+        print(find_adapter(model.model, model.revision)[0])
+    else:
+        from baton.loading.source import resolve
+
+        print(resolve(model, weights=True).folder)
 
 
 @app.command()

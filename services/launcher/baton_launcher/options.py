@@ -93,6 +93,10 @@ class StatusOptions(AdminOptions, frozen=True, kw_only=True):
     watch: Annotated[bool, Meta(description="Refresh every second, until Ctrl-C.")] = False
 
 
+class DownloadOptions(Struct, frozen=True, kw_only=True):
+    adapter: Annotated[bool, Meta(description="MODEL is a LoRA adapter.")] = False
+
+
 class DrainOptions(Struct, frozen=True, kw_only=True):
     worker: Annotated[str, Meta(description="Its id or its address, from `baton status`.")]
     switch_to: Annotated[

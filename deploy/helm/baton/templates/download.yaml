@@ -1,26 +1,28 @@
 {{- define "baton.downloadPod" -}}
-{{- /* One container for each thing on the Hub: its name, and then its command line. */}}
-{{- $commands := dict }}
+{{- /* One container for each thing on the Hub: its name, and then its arguments. */}}
+{{- $downloads := dict }}
 {{- range $model := include "baton.models" . | fromJsonArray }}
 {{- if not (hasPrefix "/" .model) }}
-{{- $args := printf "%s\n%s" (include "baton.modelArgs" .) (include "baton.logArgs" $) | fromYamlArray }}
-{{- $_ := set $commands (print "download" .suffix) (concat (list "baton" "download") $args) }}
+{{- $_ := set $downloads (print "download" .suffix) (include "baton.modelArgs" .) }}
 {{- end }}
 {{- range .adapters }}
 {{- if not (hasPrefix "/" .) }}
-{{- $_ := set $commands (print "fetch-adapter-" (sha256sum . | trunc 8)) (list "hf" "download" .) }}
+{{- $_ := set $downloads (print "fetch-adapter-" (sha256sum . | trunc 8)) (list . "--adapter" | toYaml) }}
 {{- end }}
 {{- end }}
 {{- end }}
 {{ include "baton.identity" . }}
 restartPolicy: Never
 containers:
-  {{- range $name, $command := $commands }}
+  {{- range $name, $args := $downloads }}
   - name: {{ $name }}
     {{- include "baton.image" $ | nindent 4 }}
     {{- include "baton.confined" list | nindent 4 }}
-    command: [{{ first $command }}]
-    args: {{ rest $command | toJson }}
+    command: [baton]
+    args:
+      - download
+      {{- $args | nindent 6 }}
+      {{- include "baton.logArgs" $ | nindent 6 }}
     env:
       {{- include "baton.hubEnv" $ | nindent 6 }}
     resources: {{ toJson $.Values.router.resources }}
