@@ -1,6 +1,7 @@
 import pytest
 
 from baton.errors import SetupError
+from baton.protocol.messages import Claim
 from baton_loadtest.options import PlanOptions, RunOptions, WorkerModelOptions, WorkloadOptions
 from baton_loadtest.report import read_report
 from baton_loadtest.simulator import engine
@@ -36,6 +37,24 @@ def test_a_lone_request_takes_the_sum_of_its_steps():
     assert summary.ttft.max == pytest.approx(REQUEST_S + LAUNCH_S + prefill_s, rel=0.005)
     assert summary.tpot.max == pytest.approx(step_s(Work(1, 10_050)), rel=0.005)
     assert summary.output_tokens == 101
+
+
+@pytest.mark.parametrize("prefill", [0, 1])
+def test_a_light_tenant_waits_for_one_step_of_a_flood_and_not_for_its_queue(prefill):
+    def longest_wait(heavy, light):
+        flags = {"request_rate": 200, "duration": 1, "input_tokens": "4000", "output_tokens": "4"}
+        setup, flood = prepare(workers={"local_prefill_tokens": 0}, **flags)
+        cluster = Cluster(setup, flood, prefill, 1, heavy)
+        trickle = WorkloadOptions(request_rate=5, duration=2, input_tokens="32", output_tokens="4")
+        records = cluster.offer(Workload(trickle), light)
+        cluster.run_until()
+        assert all(record.ended for record in cluster.records)
+        return max(record.ttft for record in records)
+
+    bound = step_s(chunk_work(0, 8192)) + 2 * (REQUEST_S + LAUNCH_S + step_s(chunk_work(0, 32)))
+    assert (
+        longest_wait(Claim("heavy"), Claim("light")) <= bound < longest_wait(Claim(), Claim()) / 10
+    )
 
 
 def test_a_slow_link_delays_the_second_token_by_the_bytes_of_pages_and_slot():

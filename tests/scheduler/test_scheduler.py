@@ -7,8 +7,9 @@ from baton.cache.memory import Memory
 from baton.protocol.images import Image
 from baton.protocol.messages import Job, Sampling, Started
 from baton.protocol.tokens import pack
+from baton.scheduler.admission import AWAITING_IMAGES
 from baton.scheduler.marks import choose_marks
-from baton.scheduler.scheduler import AWAITING_IMAGES, Scheduler
+from baton.scheduler.scheduler import Scheduler
 from baton.scheduler.sequence import Phase, Sequence
 from tests.scheduler.device import LAYOUTS, VOCAB, Device
 

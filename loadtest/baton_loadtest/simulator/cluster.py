@@ -9,7 +9,7 @@ from itertools import count as counter
 import numpy as np
 
 from baton.errors import SetupError
-from baton.protocol.messages import Job, Output, Role, Sampling, Started
+from baton.protocol.messages import Claim, Job, Output, Role, Sampling, Started
 from baton.protocol.tokens import TOKEN_BYTES, count, cut, shared_length
 from baton_loadtest.dialogue import Author, TokenDialogue
 from baton_loadtest.record import Record
@@ -21,7 +21,19 @@ from baton_loadtest.workload import Conversation, Turn, Workload
 from baton_router.fleet import Fleet, WorkerView
 from baton_router.placement import Demand, Placer
 
-_AUTHOR = Author("simulated")
+Then = Callable[[], None]
+
+
+@dataclass(frozen=True, slots=True)
+class _Tenant:
+    workload: Workload
+    claim: Claim
+    author: Author
+    records: list[Record]
+
+    @property
+    def deadline(self) -> float:
+        return self.workload.options.duration or float("inf")
 
 
 @dataclass(eq=False, slots=True)
@@ -36,29 +48,43 @@ class _Request:
 class Cluster:
     """Workers may be added and drained between calls of `run_until`."""
 
-    def __init__(self, setup: Setup, workload: Workload, prefill: int, decode: int) -> None:
+    def __init__(
+        self,
+        setup: Setup,
+        workload: Workload,
+        prefill: int,
+        decode: int,
+        claim: Claim | None = None,
+    ) -> None:
         self.clock = Clock()
         self.workers: dict[str, SimulatedWorker] = {}
-        self.records: list[Record] = []  # of all requests begun; `ended` is 0 until one has
         self.handoffs = self.pushes = 0
         self._setup = setup
-        self._workload = workload
         self._fleet = Fleet()
         options = setup.options
         self._placer = Placer(self._fleet, options.routing_policy, options.local_prefill_tokens)
         self._numbers = counter(1)
+        self._authors = ("simulated" + "+" * number for number in counter())
         self._requests: dict[str, _Request] = {}
         self._pushes: dict[str, list[tuple[bytes, list[Callable[[], None]]]]] = {}  # by receiver
-        self._deadline = workload.options.duration or float("inf")
         for _ in range(prefill):
             self.add_worker("prefill")
         for _ in range(decode):
             self.add_worker("decode")
+        self.records = self.offer(workload, claim or Claim())
+
+    def offer(self, workload: Workload, claim: Claim) -> list[Record]:
+        """Add clients, before the run. Returns their requests' records, which fill as it goes.
+
+        A record's `ended` is 0 until its request has ended.
+        """
+        tenant = _Tenant(workload, claim, Author(next(self._authors)), [])
         conversations = iter(workload)
         for _ in range(min(workload.clients, workload.limit or workload.clients)):
-            self.clock.at(0, self._next_in_turn, conversations)
+            self.clock.at(0, self._next_in_turn, tenant, conversations)
         if not workload.clients:
-            self._next_on_time(conversations)
+            self._next_on_time(tenant, conversations)
+        return tenant.records
 
     def add_worker(self, role: Role) -> SimulatedWorker:
         worker = SimulatedWorker(f"{role}-{next(self._numbers)}", role, self._setup, self)
@@ -116,38 +142,41 @@ class Cluster:
 
     # The clients.
 
-    def _next_on_time(self, conversations: Iterator[Conversation]) -> None:
+    def _next_on_time(self, tenant: _Tenant, conversations: Iterator[Conversation]) -> None:
         if conversation := next(conversations, None):
-            self.clock.at(conversation.at, self._converse, conversation, lambda: None)
-            self.clock.at(conversation.at, self._next_on_time, conversations)
+            self.clock.at(conversation.at, self._converse, tenant, conversation, lambda: None)
+            self.clock.at(conversation.at, self._next_on_time, tenant, conversations)
 
-    def _next_in_turn(self, conversations: Iterator[Conversation]) -> None:
-        if self.clock.now < self._deadline and (conversation := next(conversations, None)):
-            self._converse(conversation, partial(self._next_in_turn, conversations))
+    def _next_in_turn(self, tenant: _Tenant, conversations: Iterator[Conversation]) -> None:
+        if self.clock.now < tenant.deadline and (conversation := next(conversations, None)):
+            self._converse(tenant, conversation, partial(self._next_in_turn, tenant, conversations))
 
-    def _converse(self, conversation: Conversation, then: Callable[[], None]) -> None:
-        dialogue = TokenDialogue(_AUTHOR, conversation, self._workload.keeps_replies)
-        self._ask(dialogue, conversation.turns, then)
+    def _converse(self, tenant: _Tenant, conversation: Conversation, then: Then) -> None:
+        dialogue = TokenDialogue(tenant.author, conversation, tenant.workload.keeps_replies)
+        self._ask(tenant, dialogue, conversation.turns, then)
 
-    def _ask(self, dialogue: TokenDialogue, turns: list[Turn], then: Callable[[], None]) -> None:
+    def _ask(self, tenant: _Tenant, dialogue: TokenDialogue, turns: list[Turn], then: Then) -> None:
         turn, now = turns[0], self.clock.now
         tokens = _as_tokens(turn) if turn.body else dialogue.ask(turn).tobytes()
-        self.records.append(record := Record(now, now, prompt_tokens=count(tokens)))
-        ended = partial(self._go_on, dialogue, turns, then)
+        tenant.records.append(record := Record(now, now, prompt_tokens=count(tokens)))
+        ended = partial(self._go_on, tenant, dialogue, turns, then)
         placed_at = now + self._setup.timing.request_s(count(tokens))
-        self.clock.at(placed_at, self._place, tokens, turn.output_tokens, record, ended)
+        arguments = tenant.claim, tokens, turn.output_tokens, record, ended
+        self.clock.at(placed_at, self._place, *arguments)
 
-    def _go_on(self, dialogue: TokenDialogue, turns: list[Turn], then: Callable[[], None]) -> None:
-        if len(turns) > 1 and (due := self.clock.now + turns[1].think_s) <= self._deadline:
+    def _go_on(
+        self, tenant: _Tenant, dialogue: TokenDialogue, turns: list[Turn], then: Then
+    ) -> None:
+        if len(turns) > 1 and (due := self.clock.now + turns[1].think_s) <= tenant.deadline:
             dialogue.hear(turns[0], [TOKEN] * turns[0].output_tokens)
-            self.clock.at(due, self._ask, dialogue, turns[1:], then)
+            self.clock.at(due, self._ask, tenant, dialogue, turns[1:], then)
         else:
             self.clock.at(self.clock.now, then)
 
     # The router.
 
     def _place(
-        self, tokens: bytes, max_tokens: int, record: Record, ended: Callable[[], None]
+        self, claim: Claim, tokens: bytes, max_tokens: int, record: Record, ended: Then
     ) -> None:
         length, limit = count(tokens), self._setup.max_model_len
         if length + max_tokens > limit:
@@ -168,6 +197,7 @@ class Cluster:
             prompt_len=length,
             sampling=Sampling(max_tokens=max_tokens),
             hints=(placement.branch,) if placement.branch else (),
+            claim=claim,
         )
         self._requests[job.request] = _Request(number, record, ended, owner, target)
         owner.add_pending(number, prefill=length - placement.depth, tokens=length)

@@ -147,14 +147,17 @@ class SimulatedWorker:
         return held if fits else None
 
     def _accept_offers(self) -> None:
-        while self._offers:
-            handoff = self._offers[0]
-            assert handoff.arriving
-            handoff.sent = self._reserve(handoff.arriving)
+        offers = {each.arriving: each for each in self._offers if each.arriving}
+        preemptions = self.scheduler.preemptions
+        for arriving in self.scheduler.in_turn(list(offers)):
+            handoff = offers[arriving]
+            handoff.sent = self._reserve(arriving)
             if handoff.sent is None:
-                return
-            del self._offers[0]
+                break
+            self._offers.remove(handoff)
             handoff.sender._stream(handoff)
+        if self.scheduler.preemptions > preemptions:
+            self.engine.wake()
 
     def _stream(self, handoff: _Handoff) -> None:
         sequence, sent = handoff.sequence, handoff.sent

@@ -1,7 +1,7 @@
 """Takes in sequences and prefixes that peers push. It runs on the engine's thread."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from msgspec import Struct
@@ -104,10 +104,10 @@ class Receiver:
             arrival.reply(Decline(arrival.offer.id, reason))
 
     def advance(self) -> None:
-        """Accept waiting offers in order, as far as there is room."""
+        """Accept waiting offers in their turn, as far as there is room."""
         full = False
         held_back: set[str] = set()  # groups that have their share, and must not hold up the rest
-        for arrival in [each for each in self.arrivals.values() if each.agent is None]:
+        for arrival in self._in_turn():
             offer = arrival.offer
             if arrival.sequence.key in self._scheduler.sequences:
                 reason = "the receiver still has this sequence"
@@ -131,6 +131,13 @@ class Receiver:
     @property
     def queued(self) -> int:
         return sum(arrival.agent is None for arrival in self.arrivals.values())
+
+    def _in_turn(self) -> Iterator[Arrival]:
+        """Prefilled sequences come first. They are the only ones that wait for room."""
+        waiting = [each for each in self.arrivals.values() if each.agent is None]
+        prefilled = {each.sequence: each for each in waiting if each.offer.cargo == "prefilled"}
+        yield from map(prefilled.__getitem__, self._scheduler.in_turn(list(prefilled)))
+        yield from (each for each in waiting if each.sequence not in prefilled)
 
     def _needs(self, arrival: Arrival) -> tuple[int, list[int]]:
         """The tokens to make room for, and the leading pages that the cache has of them."""

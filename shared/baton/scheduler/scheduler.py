@@ -4,19 +4,23 @@ Memory goes back only when no step in flight touches it. That one rule is what l
 of a handoff give free memory to NIXL, which knows nothing of CUDA streams.
 """
 
+from collections.abc import Iterator
+from itertools import chain
+
 from baton.cache.memory import Holding, Memory
 from baton.cache.tree import Match
 from baton.protocol.messages import Failed, Notice, Output, Started
+from baton.scheduler.admission import Admission
+from baton.scheduler.budget import Budget
 from baton.scheduler.drafting import Drafting
+from baton.scheduler.fairness import Fairness
 from baton.scheduler.marks import choose_marks
-from baton.scheduler.prefill import cut_chunk, find_leader, follow, mark_branch
+from baton.scheduler.prefill import mark_branch
 from baton.scheduler.sequence import Phase, Sequence
-from baton.scheduler.shares import Shares, step_back
+from baton.scheduler.shares import Shares
 from baton.scheduler.step import JOURNAL_STEPS, Decode, Drafts, Sampled, Settle, Step
 
 LOOKAHEAD = 64  # waiting sequences that a starting one compares itself with
-AWAITING_IMAGES = 4  # the most sequences that hold memory while they wait for the vision tower
-LONG_STEPS = 4  # a prefill with more than this many to go leaves half of each to shorter ones
 
 
 class Scheduler:
@@ -37,6 +41,8 @@ class Scheduler:
         self.outbox: list[tuple[str, Output | Notice]] = []  # with the router that each is for
         self.encoded: set[bytes] = set()  # digests of the images that a step may use
         self.shares = Shares(memory, max_sequences)
+        self._fairness = Fairness(memory, max_sequences, self.seated, max_prefill_tokens)
+        self._budget = Budget(memory, self._fairness, max_prefill_tokens)
         self.prefilled_tokens = 0
         self.preemptions = 0
         self._seats = list(range(max_sequences, 0, -1))
@@ -46,12 +52,16 @@ class Scheduler:
         self._full = False  # the last admission stopped for want of a seat or of memory
         self._overtaken = False  # and since then an arrival has been given room
         self._held_back: set[str] = set()  # groups that it found to have their share
+        self._hurries = False  # somebody waits for room that the next step's end will free
+        self._offered: list[Sequence] = []  # prefilled elsewhere, and waiting for room here
+        self._refused: Sequence | None = None  # the one of them that is next, if it found none
 
     # What the worker asks of it.
 
     def add(self, sequence: Sequence) -> None:
         self.sequences[sequence.key] = sequence
         self.waiting.append(sequence)
+        self._fairness.meet(sequence)
         if not sequence.scores_prompt:
             sequence.found = self.memory.tree.match(sequence.job.salt, sequence.packed(-1)).resume
         for other in self.seated if self._keeps_slots else ():
@@ -73,20 +83,39 @@ class Scheduler:
             self.outbox.append((sequence.router, Failed(*sequence.key, reason, bad_request)))
         self.end(sequence)
 
+    def in_turn(self, offered: list[Sequence]) -> Iterator[Sequence]:
+        """The order in which to `reserve` for all prefilled sequences that wait to come here."""
+        self._offered, self._refused = offered, None
+        for sequence in offered:
+            self._fairness.meet(sequence)
+        return self._fairness.in_turn(offered)
+
     def reserve(self, sequence: Sequence, tokens: int, shared: list[int]) -> bool:
         """Seat a sequence that a peer will fill. `activate` or `unseat` must follow."""
-        # A preempted sequence comes first. Other waiting ones take turns with arrivals.
-        first = next((s for s in self.waiting if s.job.group not in self._held_back), None)
-        yields = first and (first.started or (self._full and self._overtaken))
-        if yields or not self._seats:
+        self._fairness.meet(sequence)
+        if self._yields(sequence):
             return False
-        holding = self.memory.allocate(tokens, shared, self._spare_pages())
-        if holding is None:
+        if not self._seats or not (
+            holding := self.memory.allocate(tokens, shared, self._spare_pages())
+        ):
+            if sequence in self._offered:  # a migration or a prefix takes nobody's place
+                self._refused = sequence
+                self._displace_for(sequence)
             return False
         self.sequences[sequence.key] = sequence
-        self._overtaken = self._full
+        self._overtaken, self._refused = self._full, None
+        self._fairness.passes(sequence, self._pending())
         self._seat(sequence, holding, Phase.ARRIVING)
         return True
+
+    def _yields(self, arrival: Sequence) -> bool:
+        """Among equals a preempted sequence comes first, and others take turns with arrivals."""
+        ready = (each for each in self.waiting if each.job.group not in self._held_back)
+        first = next(self._fairness.in_turn(ready), None)
+        if first is None or self._fairness.outranks(arrival, first):
+            return False
+        is_due = self._overtaken or self._fairness.outranks(first, arrival)
+        return first.started or (self._full and is_due)
 
     def activate(self, sequence: Sequence) -> None:
         """Run an arrived sequence. All its tokens but the newest are in its pages and slot."""
@@ -123,42 +152,22 @@ class Scheduler:
     # Planning.
 
     def plan(self) -> Step | None:
-        """The next step, or None if there is nothing to run. Steps are confirmed in order."""
+        """The next step, or None if there is nothing to run yet. Steps are confirmed in order."""
+        if self._budget.is_blocked:
+            return None
         if victim := self.shares.outgrown(self.seated):
             self._preempt(victim)
+        self._hurries = False
+        self._admit()  # first, so that a sequence that must give way runs no further step
         decodes = self._plan_decodes()
-        self._admit()
         step, self._next = self._next, Step()
         step.decodes = decodes
-        prefilling = [s for s in self.seated if s.launched < s.prefill_end and s.prefilling]
-        budget = self.max_prefill_tokens
-        for_short = min(self._short_tokens(prefilling), budget // 2)
-        for sequence in prefilling:
-            is_long = self._is_long(sequence, sequence.launched)
-            tokens = min(self._ready_tokens(sequence), budget - for_short if is_long else budget)
-            if tokens > 0:
-                chunk = cut_chunk(sequence, tokens, self.memory, step)
-                budget -= chunk.end - chunk.start
-                if not is_long:
-                    for_short = max(for_short - (chunk.end - chunk.start), 0)
+        if prefilling := [each for each in self.seated if each.prefilling]:
+            self._budget.spend(step, prefilling, self.encoded, self._hurries)
         return step if step.decodes or step.chunks or step.settles else None
 
-    def _ready_tokens(self, sequence: Sequence) -> int:
-        """Of a prefill, those that a step could take now."""
-        reach = min(sequence.reach(sequence.launched, self.encoded), sequence.prefill_end)
-        return reach - sequence.launched
-
-    def _is_long(self, sequence: Sequence, start: int) -> bool:
-        return len(sequence.tokens) - start > LONG_STEPS * self.max_prefill_tokens
-
-    def _short_tokens(self, prefilling: list[Sequence]) -> int:
-        return sum(self._ready_tokens(s) for s in prefilling if not self._is_long(s, s.launched))
-
-    def _awaits_image(self, sequence: Sequence, start: int) -> bool:
-        return sequence.reach(start, self.encoded) < len(sequence.tokens)
-
     def _plan_decodes(self) -> list[Decode]:
-        decodes = []
+        decodes, preemptions = [], self.preemptions
         page_tokens = self.memory.layout.page_tokens
         for sequence in list(self.seated):
             position, job = sequence.launched, sequence.job
@@ -171,6 +180,8 @@ class Scheduler:
                 continue
             unsure = position - 1 > sequence.computed >= sequence.prefill_end
             decodes.append(Decode(sequence, position, position - sequence.settled, unsure))
+        if self.preemptions > preemptions:  # perhaps of one that had its row already
+            decodes = [each for each in decodes if each.sequence.phase is Phase.RUNNING]
         if self.drafting and decodes:
             decodes = list(map(self._with_drafts, decodes, self.drafting.choose(decodes)))
         return list(map(self._launch, decodes))
@@ -197,80 +208,64 @@ class Scheduler:
         return Decode(sequence, position, 0, unsure, drafts)
 
     def _grow(self, sequence: Sequence) -> bool:
-        """Find one more page, preempting the youngest sequence for it if need be."""
+        """Find one more page, preempting a sequence for it if need be."""
         while sequence.phase is Phase.RUNNING:
             assert sequence.holding
             if self.memory.grow(sequence.holding):
                 return True
-            if any(other.phase in (Phase.WAITING, Phase.ENDED) for other in self.seated):
-                break  # memory comes back with the step in flight
-            self._preempt(next(s for s in reversed(self.seated) if s.phase is Phase.RUNNING))
+            if self._room_is_coming():
+                break
+            self._preempt(self._fairness.least_deserving())
         return False
 
     def _preempt(self, victim: Sequence) -> None:
-        victim.phase = Phase.WAITING
+        victim.phase, victim.preempted_at = Phase.WAITING, len(victim.tokens)
         self.waiting.insert(0, victim)
         self.preemptions += 1
         self._vacate_if_idle(victim)
+
+    def _room_is_coming(self) -> bool:
+        """Whether memory comes back with the step in flight."""
+        return any(each.phase in (Phase.WAITING, Phase.ENDED) for each in self.seated)
+
+    def _displace_for(self, sequence: Sequence) -> bool:
+        """Preempt one that should give way to it. Says whether the room is free already."""
+        if not (victim := self._fairness.displaced_by(sequence)):
+            return False
+        self._hurries = True
+        if self._room_is_coming():
+            return False
+        self._preempt(victim)
+        return victim.holding is None
+
+    def _pending(self) -> Iterator[Sequence]:
+        yield from chain(self.waiting, (each for each in self.seated if each.prefilling))
+        yield from (each for each in self._offered if each.phase is Phase.WAITING)
 
     def _admit(self) -> None:
         self._full = False
         self._held_back.clear()
         if not self.waiting:
             return
-        prefilling = [sequence for sequence in self.seated if sequence.prefilling]
-        budget = self.max_prefill_tokens - sum(map(self._ready_tokens, prefilling))
-        for_short = self.max_prefill_tokens // 2 - self._short_tokens(prefilling)
-        awaiting_images = sum(self._awaits_image(s, s.launched) for s in prefilling)
-        queue = self.waiting[::-1]
-        while queue and max(budget, for_short) > 0 and not (sequence := queue.pop()).holding:
-            if not self._seats:
-                self._full = True
-                break
-            if sequence.job.group in self._held_back:
-                continue
-            if budget <= 0 and self._is_long(sequence, sequence.found):
-                continue
-            if awaiting_images >= AWAITING_IMAGES and self._awaits_image(sequence, sequence.found):
-                continue
-            if sequence.awaits:
-                leader, position = sequence.awaits
-                if leader.prefilling and leader.computed < position:
-                    continue
-            match = self._match(sequence, prefilling)
-            if sequence.awaits or (budget <= 0 and self._is_long(sequence, match.resume)):
-                continue
-            whole = match.pages[: match.resume // self.memory.layout.page_tokens]
-            if not self.shares.allows(sequence, len(sequence.tokens), whole, self.seated):
-                self._held_back.add(sequence.job.group)
-                continue
+        most = self.max_prefill_tokens
+        admission = Admission(
+            self.memory, self.shares, self._fairness, self.seated, most, self.encoded
+        )
+        self._held_back = admission.held_back
+        for sequence, match in admission.candidates(self.waiting, self._seats):
+            if self._refused and self.seated and self._fairness.outranks(self._refused, sequence):
+                return  # or it would take back the room that was freed for the arrival
             if not self._start(sequence, match):
                 self._full = True
-                break
+                if self._displace_for(sequence):
+                    self._admit()
+                return
             self._overtaken = False
-            prefilling.append(sequence)
-            budget -= self._ready_tokens(sequence)
-            for_short -= self._short_tokens([sequence])
-            awaiting_images += self._awaits_image(sequence, sequence.launched)
-            if step_back(self.waiting, sequence):
-                queue = self.waiting[::-1]
-
-    def _match(self, sequence: Sequence, prefilling: list[Sequence]) -> Match:
-        """What the cache has of a sequence. Sets `awaits` if another is about to add to that."""
-        sequence.awaits = None
-        if not self.memory.caching or sequence.scores_prompt:
-            return Match()
-        prefix, has_slot = sequence.packed(-1), bool(self.memory.layout.slot)
-        match = self.memory.tree.match(sequence.job.salt, prefix)
-        sequence.found = match.resume
-        if found := find_leader(sequence, prefix, match.resume, prefilling, has_slot):
-            leader, shared = found
-            match.shared = max(match.shared, shared)
-            if position := follow(leader, shared, match.resume, has_slot):
-                sequence.awaits, sequence.found = (leader, position), position
-        return match
+        self._full = admission.lacks_seat
 
     def _start(self, sequence: Sequence, match: Match) -> bool:
+        if not self._seats:
+            return False
         length = len(sequence.tokens)
         allocated = self.memory.resume(match, length, self._spare_pages())
         if allocated is None and not self.seated and not self._settling:
@@ -280,6 +275,7 @@ class Scheduler:
         if allocated is None:
             return False
         holding, sequence.resumes_from = allocated
+        self._fairness.passes(sequence, self._pending())
         self.memory.tree.credit(match, sequence.job.hints)
         self.waiting.remove(sequence)
         self._seat(sequence, holding, Phase.RUNNING)
@@ -308,6 +304,7 @@ class Scheduler:
         """Take in a finished step's results, one for each of `step.sequences()`."""
         self._settling.difference_update(settle.slot for settle in step.settles)
         self.prefilled_tokens += step.prefill_tokens
+        self._budget.confirm(step)
         for chunk, sampled in zip(step.chunks, results[len(step.decodes) :], strict=True):
             if not sampled.error:
                 # Without a slot any position will do, so the end of every chunk is filed.

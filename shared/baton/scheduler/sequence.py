@@ -3,7 +3,7 @@
 from array import array
 from collections.abc import Container
 from enum import Enum, auto
-from typing import Any
+from typing import Any, NamedTuple
 
 from baton.cache.memory import Holding
 from baton.protocol.messages import Finish, Job
@@ -16,6 +16,13 @@ class Phase(Enum):
     PARKED = auto()  # holds its memory but runs no more, because it is being handed off
     ARRIVING = auto()  # holds memory that a peer is filling
     ENDED = auto()
+
+
+class Level(NamedTuple):
+    """Sequences that have the same one are served in the order of their arrival."""
+
+    priority: int
+    tenant: str | None
 
 
 class Sequence:
@@ -39,6 +46,11 @@ class Sequence:
         self.started = False  # the router has been told where its prefill began
         self.spoiled = False  # its state may hold NaN, and must not be cached
 
+        self.level = Level(job.claim.priority, job.claim.tenant)  # it rises with a long wait
+        self.number = 0  # in the order of arrival at this worker
+        self.passed = 0  # later sequences that were given room before it
+        self.preempted_at = 0  # its length when that last happened
+
         self.holding: Holding | None = None
         self.seat = 0  # its row in the device's per-sequence buffers
         self.resumes_from: Holding | None = None  # where its state is, while not in its own memory
@@ -52,6 +64,11 @@ class Sequence:
     @property
     def key(self) -> tuple[str, int]:
         return self.job.request, self.job.attempt
+
+    @property
+    def has_rivals(self) -> bool:
+        """Whether another may come at any time that is to be served before it."""
+        return bool(self.job.claim.tenant) or self.job.claim.priority > 0
 
     @property
     def in_flight(self) -> bool:
