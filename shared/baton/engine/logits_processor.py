@@ -3,19 +3,27 @@
 import copy
 from array import array
 from collections import abc
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterator
 from itertools import chain
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from baton.engine.grammar import Constraint, Grammars
 from baton.engine.staging import upload
+from baton.engine.token_rules import (
+    BadWords,
+    Entries,
+    ReplyPenalties,
+    allowed_tokens,
+    bad_words,
+    check_tokens,
+    logit_bias,
+    uniform,
+)
 from baton.protocol.messages import Job, Logprobs, Sampling
 from baton.protocol.thinking import Thinking
 from baton.protocol.tokens import cut, unpack
@@ -27,62 +35,8 @@ COPIED_ENTRIES = 2**14
 _FORCING_LOGIT = 1e5
 
 
-@dataclass(eq=False)
-class Entries:
-    """A value for each of some tokens, no token twice. A request's choices share one of these."""
-
-    tokens: NDArray[np.int64]
-    values: NDArray[np.float32]
-
-
 T = TypeVar("T")
 _shared: WeakValueDictionary[Hashable, Any] = WeakValueDictionary()
-
-
-class ReplyPenalties:
-    """The tokens of a reply so far, and what is added to each one's logit for having come."""
-
-    def __init__(self, sampling: Sampling) -> None:
-        self._sampling = sampling
-        self._index: dict[int, int] = {}
-        self._tokens = array("q")
-        self._shifts = array("f")
-
-    def advance(self, tokens: Iterable[int]) -> None:
-        for token in tokens:
-            if token not in self._index:
-                self._index[token] = len(self._tokens)
-                self._tokens.append(token)
-                self._shifts.append(-self._sampling.presence_penalty)
-            self._shifts[self._index[token]] -= self._sampling.frequency_penalty
-
-    def columns(self, drafts: abc.Sequence[int]) -> tuple[NDArray[Any], ...]:
-        """Tokens, scales and shifts, as if the reply had gone on with `drafts`."""
-        new = [token for token in dict.fromkeys(drafts) if token not in self._index]
-        tokens = self._tokens + array("q", new)
-        shifts = self._shifts + array("f", [-self._sampling.presence_penalty] * len(new))
-        for token in drafts:
-            at = len(self._tokens) + new.index(token) if token in new else self._index[token]
-            shifts[at] -= self._sampling.frequency_penalty
-        scales = np.full(len(tokens), self._sampling.repetition_penalty, np.float32)
-        return np.array(tokens), scales, np.array(shifts)
-
-
-class BadWords:
-    """A word's last token is barred wherever the reply ends in the tokens before it."""
-
-    def __init__(self, words: tuple[tuple[int, ...], ...]) -> None:
-        lasts: dict[tuple[int, ...], list[int]] = {}
-        for word in words:
-            lasts.setdefault(word[:-1], []).append(word[-1])
-        self._barred = {start: _each(tokens, -np.inf) for start, tokens in lasts.items()}
-        self._lengths = sorted(set(map(len, lasts)))
-
-    def barred(self, sequence: Sequence, drafts: abc.Sequence[int]) -> list[Entries]:
-        tokens = (*sequence.tokens[-self._lengths[-1] - 1 :], *drafts)
-        generated = sequence.generated + len(drafts)
-        ends = (tokens[len(tokens) - n :] for n in self._lengths if n <= generated)
-        return [self._barred[end] for end in ends if end in self._barred]
 
 
 class LogitsProcessor:
@@ -109,12 +63,12 @@ class LogitsProcessor:
         except ValueError as error:
             self.error = str(error)
         if sampling.min_tokens:
-            self.stops = _once(job, "stops", lambda: _each(sampling.stop_tokens, -np.inf))
+            self.stops = _once(job, "stops", lambda: uniform(sampling.stop_tokens, -np.inf))
         if repeats := sampling.repetition_penalty != 1:
             prompt = cut(job.tokens, 0, job.prompt_len)
             tokens = np.frombuffer(prompt, np.int32)
             self.prompt_penalty = _once(
-                job, prompt, lambda: _each(tokens, sampling.repetition_penalty)
+                job, prompt, lambda: uniform(tokens, sampling.repetition_penalty)
             )
         if repeats or sampling.presence_penalty or sampling.frequency_penalty:
             self.penalties = ReplyPenalties(sampling)
@@ -132,13 +86,13 @@ class LogitsProcessor:
         """One bad index on a GPU would end every stream, so each rule's tokens are checked."""
         sampling = job.sampling
         if sampling.logit_bias:
-            self.bias = _once(job, "bias", lambda: _bias(sampling, vocab))
+            self.bias = _once(job, "bias", lambda: logit_bias(sampling, vocab))
         if sampling.allowed_token_ids:
-            self.allowed = _once(job, "allowed", lambda: _allowed(sampling, vocab))
+            self.allowed = _once(job, "allowed", lambda: allowed_tokens(sampling, vocab))
         if sampling.bad_words:
-            self.bad_words = _once(job, "bad words", lambda: _bad_words(sampling, vocab))
+            self.bad_words = _once(job, "bad words", lambda: bad_words(sampling, vocab))
         if budget := sampling.thinking_budget:
-            _check("thinking_budget", [budget.closer], vocab)
+            check_tokens("thinking_budget", [budget.closer], vocab)
             self.thinking = Thinking(budget)
 
     def catch_up(self, tokens: "array[int]") -> None:
@@ -155,7 +109,7 @@ class LogitsProcessor:
         if not (thinking := copy.copy(self.thinking)):
             return None
         thinking.advance(drafts)
-        return _each([thinking.budget.closer], _FORCING_LOGIT) if thinking.must_close else None
+        return uniform([thinking.budget.closer], _FORCING_LOGIT) if thinking.must_close else None
 
 
 def changes_logits(sampling: Sampling) -> bool:
@@ -278,32 +232,3 @@ def _once(job: Job, what: Hashable, build: Callable[[], T]) -> T:
         return build()
     key = job.group, what
     return _shared.get(key) or _shared.setdefault(key, build())
-
-
-def _bias(sampling: Sampling, vocab: int) -> Entries:
-    bias = sampling.logit_bias
-    _check("logit_bias", bias, vocab)
-    return Entries(np.fromiter(bias, np.int64), np.fromiter(bias.values(), np.float32))
-
-
-def _allowed(sampling: Sampling, vocab: int) -> Entries:
-    tokens = unpack(sampling.allowed_token_ids)
-    _check("allowed_token_ids", tokens, vocab)
-    return _each(tokens, 0)
-
-
-def _bad_words(sampling: Sampling, vocab: int) -> BadWords:
-    for word in sampling.bad_words:
-        _check("bad_words", word, vocab)
-    return BadWords(sampling.bad_words)
-
-
-def _check(name: str, tokens: Collection[int], vocab: int) -> None:
-    if not tokens or min(tokens) < 0 or max(tokens) >= vocab:
-        raise ValueError(f"{name} has a token outside the vocabulary of {vocab}")
-
-
-def _each(tokens: Any, value: float) -> Entries:
-    unique = np.unique(np.array(tokens, np.int64))
-    unique = unique[unique >= 0]  # an image's are negative
-    return Entries(unique, np.full(len(unique), value, np.float32))
