@@ -19,6 +19,12 @@ from baton.loading.source import ModelSource
 KEPT_GRAMMARS = 256
 KEPT_CHARS = 2**23
 _PAST_REASONING = "</think>\n\n"  # where the part of a grammar that a client wrote may begin
+# A slice is a set of tokens that llguidance allows at once where the grammar takes all of them.
+# It tries every other token byte by byte. Its own slices of a string's text stop at 10 and 30
+# characters, so it would try most of the vocabulary near the end of a string with a `maxLength`.
+# Slices change no mask. Shorter ones than these save nothing, and each costs memory and start time.
+_STRING_LENGTHS = (4, 5, 6, 7, 8, 9, 12, 16)
+_SLICES = LLTokenizer.json_slices() + [rf'[^"\\\x00-\x1F\x7F]{{1,{n}}}' for n in _STRING_LENGTHS]
 
 
 class Grammars:
@@ -88,7 +94,7 @@ def _load_tokenizer(source: ModelSource) -> LLTokenizer | str:
     """Or why there is none, which is no reason not to serve requests without a grammar."""
     try:
         text = (source.folder / "tokenizer.json").read_text(encoding="utf-8")
-        return LLTokenizer(text, source.vocab_size, list(source.eos_tokens) or None)
+        return LLTokenizer(text, source.vocab_size, list(source.eos_tokens) or None, _SLICES)
     except (OSError, ValueError) as error:
         return f"grammars need the model's tokenizer.json: {error}"
 
