@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta, Struct, field, json
+from msgspec import DecodeError, Meta, Struct, field, json
 
 
 class ModelOptions(Struct, frozen=True, kw_only=True):
@@ -86,6 +86,44 @@ class EngineOptions(Struct, frozen=True, kw_only=True):
         bool, Meta(description="On a GPU, draft with the checkpoint's MTP head, if it has one.")
     ] = True
     enforce_eager: Annotated[bool, Meta(description="Capture no CUDA graphs.")] = False
+    enable_lora: Annotated[bool, Meta(description="Keep room for LoRA adapters.")] = False
+    lora_modules: Annotated[
+        tuple[str, ...], Meta(description="An adapter, as NAME=PATH: a PEFT folder or a Hub id.")
+    ] = ()
+    max_loras: Annotated[
+        int, Meta(ge=1, le=256, description="Most adapters on the device, and so in one step.")
+    ] = 8
+    max_lora_rank: Annotated[
+        int, Meta(ge=1, le=512, description="The highest rank that an adapter may have.")
+    ] = 16
+
+    def __post_init__(self) -> None:
+        if self.adapters() and not self.enable_lora:
+            raise ValueError("--lora-modules needs --enable-lora.")
+
+    def adapters(self) -> dict[str, str]:
+        """The path of each name in `lora_modules`."""
+        paths: dict[str, str] = {}
+        for module in self.lora_modules:
+            try:
+                name, _, path = module.partition("=")
+                if module.lstrip().startswith("{"):
+                    entry = json.decode(module, type=_LoraModule)
+                    name, path = entry.name, entry.path
+            except DecodeError:
+                name = ""
+            if not (name and path):
+                raise ValueError(f"--lora-modules {module}: give NAME=PATH.")
+            if paths.setdefault(name, path) != path:
+                raise ValueError(f"--lora-modules gives two paths for {name}: rename one.")
+        return paths
+
+
+class _LoraModule(Struct):
+    """vLLM's other way to write one."""
+
+    name: str
+    path: str
 
 
 class WorkerOptions(Struct, frozen=True, kw_only=True):

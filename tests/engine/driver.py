@@ -8,6 +8,7 @@ import torch
 
 from baton.loading.source import resolve
 from baton.options import EngineOptions, ModelOptions
+from baton.protocol.adapters import namespace
 from baton.protocol.messages import Failed, Job, Output, PromptScored, Sampling, Started
 from baton.protocol.tokens import pack
 from baton.scheduler.sequence import Sequence
@@ -50,7 +51,7 @@ class Driver:
         if not self.scheduler.seated:
             self.pools.journals[1:] = 0xFF
 
-    def submit(self, prompt, max_tokens, *, reply=(), hints=(), salt="", **sampling):
+    def submit(self, prompt, max_tokens, *, reply=(), hints=(), salt="", adapter="", **sampling):
         sampling = Sampling(max_tokens=max_tokens, **{"temperature": 0, "logprobs": 0} | sampling)
         job = Job(
             request=next(self._names),
@@ -59,7 +60,8 @@ class Driver:
             prompt_len=len(prompt),
             sampling=sampling,
             hints=hints,
-            salt=salt,
+            salt=namespace(adapter, salt),
+            adapter=adapter,
         )
         self.scheduler.add(Sequence(job, "router"))
         return self.replies[job.request]

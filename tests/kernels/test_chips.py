@@ -9,6 +9,7 @@ import os
 import subprocess
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -107,6 +108,7 @@ def warm_up(folder, **options):
     model = load_model(source, torch.device("meta"), torch.bfloat16, Rank(), speculation=drafts)
     seats, tokens = GPU_BATCHES[0]
     sizes = Sizes(512, 512, seats, tokens, max_model_len=16384, row_tokens=model.row_tokens)
+    sizes = replace(sizes, adapters=8, adapter_rank=16)
     with torch.inference_mode():
         Runner(model, cuda, sizes, None, None).rehearse()
 

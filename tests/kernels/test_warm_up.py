@@ -45,7 +45,7 @@ def check(folder, overrides=None, drafts=0, **options):
     head = SpeculativeConfig(method="mtp", num_speculative_tokens=drafts) if drafts else None
     source, meta = resolve(model, weights=False), torch.device("meta")
     model = load_model(source, meta, torch.bfloat16, Rank(), speculation=head)
-    sizes = Sizes(512, 512, 256, 8192, 16384, 1 + drafts)
+    sizes = Sizes(512, 512, 256, 8192, 16384, 1 + drafts, adapters=8, adapter_rank=16)
     runner, met = Runner(model, cuda, sizes, None, None), set()
     # A hook that returns True is called in place of the compiler.
     triton.knobs.runtime.jit_cache_hook = lambda *, repr, key, **_: (
@@ -57,7 +57,10 @@ def check(folder, overrides=None, drafts=0, **options):
         # Steps outside the graphs have their exact sizes.
         for tokens in *range(1, 300, 7), *range(300, 2500, 97), *range(2500, 8448, 701):
             for width in {1, 1 + drafts}:
-                runner._forward(shape_for(tokens, min(tokens // 2, 256), 5, 1, width))
+                for shape in runner._variants(
+                    shape_for(tokens, min(tokens // 2, 256), 5, 1, width)
+                ):
+                    runner._forward(shape)
             runner._head(min(tokens, sizes.decode_tokens))
             assert met == warmed, f"{options}, {tokens} tokens: {met - warmed}"
 

@@ -52,7 +52,11 @@ def refusal(line, command="serve"):
             "--gpu-memory-utilization=0.8",
         ),
         ("M --dtype half --max-model-len auto -pp 1", "--dtype=float16"),
-        ("M --max-model-len -1 --no-enable-lora", ""),
+        ("M --max-model-len -1 --no-enable-sleep-mode", ""),
+        (
+            "M --enable-lora --lora-modules a=./a b=org/b --max-cpu-loras 4 --max-lora-rank 64",
+            "--enable-lora --lora-modules=a=./a --lora-modules=b=org/b --max-lora-rank=64",
+        ),
         (
             "M --tensor-parallel 4 --served-model a b",
             "--served-model-name=a --served-model-name=b --tensor-parallel-size=4",
@@ -96,13 +100,13 @@ def test_the_older_rope_flags_join_the_overrides():
 
 def test_one_message_covers_every_flag():
     lines = refusal(
-        """M --enable-lora --lora-modules a=./a b=./b --speculative-model small """
+        """M --enable-sleep-mode --default-mm-loras a b --speculative-model small """
         "-pp 2 --dtype int4 --max-num-seqs 0 --frobnicate 3 --trust-remote-code -dp 2 --port 1 "
         """--mm-processor-kwargs '{"max_pixels": 1}' --logprobs-mode processed_logprobs"""
     ).splitlines()
     split = lines.index("These can stay:")
     assert {line.split()[0].rstrip(":") for line in lines[1:split]} == {
-        *("--enable-lora", "--lora-modules", "--speculative-model", "-pp", "--dtype"),
+        *("--enable-sleep-mode", "--default-mm-loras", "--speculative-model", "-pp", "--dtype"),
         *("--max-num-seqs", "--frobnicate", "--mm-processor-kwargs", "--logprobs-mode"),
     }
     assert [line.split()[0] for line in lines[split + 1 :]] == ["--trust-remote-code", "-dp"]
@@ -111,7 +115,7 @@ def test_one_message_covers_every_flag():
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("M --enable-lora", "--enable-lora: Baton serves no adapters."),
+        ("M --enable-sleep-mode", "--enable-sleep-mode: A worker keeps its weights"),
         ("M --enable-magic", "--enable-magic: Baton has no such flag."),
         ("M --max-modle-len 1", "but there is --max-model-len."),
         ("M --max-num 1", "there is --max-num-batched-tokens and --max-num-seqs"),
@@ -170,7 +174,7 @@ served-model-name:
 api-key: 0123
 no-enable-prefix-caching: true
 enforce-eager: no
-enable-lora: false
+enable-sleep-mode: false
 async-scheduling: true
 revision:
 default-chat-template-kwargs:
@@ -212,7 +216,7 @@ def test_the_command_line_replaces_a_files_flags_and_a_later_file_an_earliers(tm
         (b"hf-overrides: {a: !!python/name:os.getcwd ''}", "could not determine a constructor"),
         (b"port: [1, 2]", "--port: It takes one value"),
         (b"config: other.yaml", "names another"),
-        (b"enable-lora: true\nport: high", "--port high: Expected int."),
+        (b"enable-sleep-mode: true\nport: high", "--port high: Expected int."),
         (None, "No such file"),
     ],
 )

@@ -14,7 +14,7 @@ from baton.loading.source import resolve
 from baton.loading.tensors import short_name
 from baton.models.adapters import AdapterPool
 from baton.models.load import load_model
-from baton.options import ModelOptions
+from baton.options import EngineOptions, ModelOptions
 from baton.parallel.rank import Rank
 from tests.support.adapters import adapter_for, with_adapter, write_adapter
 
@@ -131,11 +131,13 @@ def test_damaged_tensors_are_refused(llama_folder, folder, change, named):
         pack(llama_folder, folder, torch.float16)
 
 
-def test_missing_files_are_named(folder):
+def test_a_file_that_is_missing_cut_short_or_too_large_is_named(folder):
     with pytest.raises(SetupError, match="is a file: give the folder"):
         find_adapter(str(folder / WEIGHTS))
     with pytest.raises(SetupError, match="There is no folder"):
         find_adapter(str(folder / "absent"))
+    with pytest.raises(SetupError, match="too much for this model"):
+        read_adapter(folder, most_bytes=1000)
     (folder / WEIGHTS).write_bytes((folder / WEIGHTS).read_bytes()[:-9])
     with pytest.raises(SetupError, match=r"Cannot read .*copy it again"):
         read_adapter(folder)
@@ -159,7 +161,7 @@ def test_an_adapter_of_another_model_is_refused(qwen3_folder, folder):
 
 
 def test_adapted_routed_experts_are_refused(qwen3_moe_folder, tmp_path):
-    write_adapter(qwen3_moe_folder, tmp_path, target_modules="all-linear")
+    write_adapter(qwen3_moe_folder, tmp_path, target_parameters=["experts.down_proj"])
     with pytest.raises(SetupError, match="adapts the routed experts"):
         read_adapter(tmp_path)
 
@@ -171,3 +173,23 @@ def test_a_vision_tower_counts_only_if_it_is_loaded_and_was_trained(qwen_folder,
     text_alone = pack(qwen_folder, tmp_path, language_model_only=True)
     rewrite(tmp_path, lambda all: {k: all[k] * ("visual" not in k or "_A" in k) for k in all})
     assert torch.equal(pack(qwen_folder, tmp_path).weights, text_alone.weights)
+
+
+def test_both_of_vllms_ways_to_name_an_adapter_are_read():
+    modules = "a=./x=1", '{"name": "b", "path": "org/b", "base_model_name": "m"}', "a=./x=1"
+    options = EngineOptions(enable_lora=True, lora_modules=modules)
+    assert options.adapters() == {"a": "./x=1", "b": "org/b"}
+
+
+@pytest.mark.parametrize(
+    ("modules", "named"),
+    [
+        (("./a",), "give NAME=PATH"),
+        (('{"name": "a=b"}',), "give NAME=PATH"),
+        (("a=1", "a=2"), "two paths for a"),
+        (("a=1",), "needs --enable-lora"),
+    ],
+)
+def test_a_slip_in_lora_modules_is_named(modules, named):
+    with pytest.raises(ValueError, match=named):
+        EngineOptions(lora_modules=modules)

@@ -1,10 +1,12 @@
 """LoRA adapters for the small checkpoints, written and merged by `peft` itself."""
 
+import contextlib
 import copy
 import shutil
 import warnings
 from functools import cache
 from typing import NamedTuple
+from unittest.mock import patch
 
 import torch
 
@@ -22,15 +24,21 @@ def projections(model):
     return [name for name in linears if ".layers." in name]
 
 
+@contextlib.contextmanager
+def taken_literally(model):
+    """By some model types, `peft` takes any `up_proj` to mean the routed experts' in its place."""
+    with warnings.catch_warnings(action="ignore"), patch.object(model.config, "model_type", ""):
+        yield model
+
+
 def with_adapter(model_folder, seed=0, **config):
     """As after a training that changes every reply. Keyword arguments are LoraConfig's."""
     import peft
 
     base = copy.deepcopy(reference.load(model_folder))
     config = {"r": 4, "lora_alpha": 6} | config
-    # A pattern, since `peft` takes a list with `up_proj` to mean the routed experts too.
     config.setdefault("target_modules", "|".join(projections(base)))
-    with warnings.catch_warnings(action="ignore"):
+    with taken_literally(base):
         model = peft.get_peft_model(base, peft.LoraConfig(**config))
     generator = torch.Generator().manual_seed(seed)
     for name, parameter in model.named_parameters():
@@ -51,9 +59,9 @@ def merge(model_folder, adapter, folder):
     import peft
 
     shutil.copytree(model_folder, folder, ignore=shutil.ignore_patterns("*.safetensors*"))
-    with warnings.catch_warnings(action="ignore"):
-        model = peft.PeftModel.from_pretrained(copy.deepcopy(reference.load(model_folder)), adapter)
-        model.merge_and_unload().save_pretrained(folder)
+    with taken_literally(copy.deepcopy(reference.load(model_folder))) as base:
+        model = peft.PeftModel.from_pretrained(base, adapter).merge_and_unload()
+    model.save_pretrained(folder)
     return folder
 
 

@@ -69,7 +69,13 @@ class Builder:
         if sizes.max_model_len < self._source.max_model_len:
             log.info("Sequences are limited to the %d tokens of the page pool", sizes.max_model_len)
         memory = Memory(layout, sizes.pages, sizes.slots, self._options.enable_prefix_caching)
-        scheduler = Scheduler(memory, sizes.seats, sizes.prefill_tokens, self._drafting(sizes))
+        scheduler = Scheduler(
+            memory,
+            sizes.seats,
+            sizes.prefill_tokens,
+            self._drafting(sizes),
+            adapter_places=sizes.adapters,
+        )
         # A CPU computes a step while it launches it, so there is nothing to overlap with.
         return Engine(scheduler, runner, overlap=self.device.type == "cuda")
 

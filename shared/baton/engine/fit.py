@@ -16,6 +16,7 @@ from baton.engine.sizing import GIB, DeviceMemory, Footprint, Plan, Sizes, plan_
 from baton.errors import SetupError
 from baton.loading.source import ModelSource
 from baton.loading.speculation import SpeculativeConfig, has_head, read_speculation
+from baton.models.adapters import block_bytes
 from baton.models.load import load_model
 from baton.models.model import Model
 from baton.options import EngineOptions, ModelOptions
@@ -46,6 +47,7 @@ def footprint(model: Model, source: ModelSource) -> Footprint:
         max_model_len=source.max_model_len,
         needs_full_length=source.options.max_model_len is not None,
         row_tokens=model.row_tokens,
+        adapter=block_bytes(model),
     )
 
 
@@ -159,6 +161,8 @@ class Fit:
         if memory.on_gpu and options.gpu_memory_utilization < HIGH_UTILIZATION:
             flag = f"--gpu-memory-utilization {HIGH_UTILIZATION}"
             yield flag, {"gpu_memory_utilization": HIGH_UTILIZATION}
+        if options.enable_lora and options.max_loras > 1:
+            yield "a lower --max-loras", {"max_loras": 1}
         if options.speculative_config:
             yield "no --speculative-config", {"speculative_config": {}}
         if source.images:

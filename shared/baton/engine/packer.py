@@ -68,7 +68,8 @@ class Packer:
         self._first_spares = first_spares  # where the embedding's and the rotary table's begin
         self._page_tokens = page_tokens
         self._rooms = seats, width
-        _, size = _plan(shape_for(max_tokens, seats, seats, MAX_SEGMENTS), seats, width)
+        largest = shape_for(max_tokens, seats, seats, MAX_SEGMENTS)._replace(adapted=True)
+        _, size = _plan(largest, seats, width)
         self._staging = Staging(size + seats * max_pages, device)
         self.result_tokens = self._staging.on_device[: seats * width]  # whose logits are wanted
 
@@ -100,6 +101,8 @@ class Packer:
             lasts = fields["chunk_start"] + fields["chunk_length"] - 1
             host[decoded:][: len(step.chunks)] = lasts[: len(step.chunks)]
             _pack_images(step, fields, *self._first_spares)
+        if shape.adapted:
+            _pack_adapters(step, fields)
         joined = np.frombuffer(b"".join(pages), np.int32)
         host[size : size + len(joined)] = joined
         self._staging.send(size + len(joined))
@@ -191,6 +194,13 @@ def _stop_row(tokens: tuple[int, ...]) -> bytes:
     return np.array([*tokens, *[-1] * (MAX_STOP_TOKENS - len(tokens))], np.int32).tobytes()
 
 
+def _pack_adapters(step: Step, fields: Fields) -> None:
+    lengths = [1 + decode.drafts.length for decode in step.decodes]
+    lengths += [chunk.end - chunk.start for chunk in step.chunks]
+    places = np.array([sequence.adapter_place for sequence in step.sequences()], np.int32)
+    fields["adapter"][: sum(lengths)] = places.repeat(np.array(lengths, np.intp))
+
+
 def _pack_images(step: Step, fields: Fields, spare_token: int, spare_rotary: int) -> None:
     rotary = fields["rotary"]
     rotary[:] = fields["position"]
@@ -255,6 +265,7 @@ def _plan(shape: Shape, seats: int, width: int) -> tuple[Places, int]:
     add(_PER_SPAN, shape.spans, seats + SPANS_WANTED)
 
     add([*_PLACED, "scan_index"], shape.tokens)
+    add(["adapter"], shape.tokens * shape.adapted)
     add(_PER_CHUNK, shape.chunks)
     add(["tile_chunk", "tile_offset"], shape.tiles)
     for name, length in _by_round(shape).items():

@@ -7,6 +7,7 @@ import torch
 from msgspec import Struct
 from torch import Tensor
 
+from baton.engine.adapters import HeldAdapters
 from baton.engine.graphs import Graphs, graph_shapes, row_buckets
 from baton.engine.packer import Packer, shape_for
 from baton.engine.pools import Pools
@@ -14,6 +15,7 @@ from baton.engine.sizing import Sizes
 from baton.engine.staging import upload
 from baton.kernels.batch import Batch, LongChunk, Progress, Shape
 from baton.kernels.interface import Kernels
+from baton.models.adapters import AdapterPool
 from baton.models.model import Model
 from baton.parallel.collectives import all_reduce, broadcast
 from baton.scheduler.step import Settle, Step
@@ -24,6 +26,7 @@ class RunStep(Struct, tag=True):
 
     settles: list[Settle]
     page_copies: list[tuple[int, int]]
+    adapters: dict[int, str] = {}  # the digest for each place that it uses
     drafting: tuple[int, int] | None = None  # the draft head's rows and passes
     shape: Shape | None = None  # None if it has no tokens
     long_chunk: LongChunk | None = None
@@ -42,6 +45,9 @@ class RankRunner:
         self._spare_embedding, self._spare_rotation = model.add_spare_rows(sizes.step_tokens)
         self.pools = Pools(layout, sizes.pages, sizes.slots, sizes.seats, device, model.rank)
         model.use_cache(self.pools.views)
+        self.adapters: HeldAdapters | None = None
+        if sizes.adapters:
+            self.adapters = HeldAdapters(AdapterPool(model, sizes.adapters, sizes.adapter_rank))
         self.graphs = Graphs()
         self._shapes: list[Shape] = []
         tokens, pages = sizes.step_tokens, layout.pages_for(sizes.max_model_len)
@@ -63,6 +69,8 @@ class RankRunner:
             self._settle(step.settles)
         for source, target in step.page_copies:
             self.pools.pages[target].copy_(self.pools.pages[source])
+        if self.adapters:
+            self.adapters.bring(step.adapters)
         if step.packed:
             self._packer.take(step.packed)
         if step.shape is None:
@@ -88,20 +96,26 @@ class RankRunner:
         shapes = [*self._graph_shapes(), largest]
         # Steps with chunks add no kernels for rows to those of decode steps.
         for shape in {shape.tokens if shape.chunks else shape: shape for shape in shapes}.values():
-            torch.cuda.synchronize()
-            self._packer.pack(Step(), shape)
-            self._forward(shape, LongChunk(0, 0, 1, 0, 0) if shape is largest else None)
+            for each in self._variants(shape):
+                torch.cuda.synchronize()
+                self._packer.pack(Step(), each)
+                self._forward(each, LongChunk(0, 0, 1, 0, 0) if shape is largest else None)
 
     def capture(self) -> None:
         """Make the graphs. Call it after `rehearse`, on a stream other than the default one."""
         self._shapes = self._graph_shapes()
         for shape in reversed(self._shapes):  # the largest first: the rest reuse its memory
-            self.graphs.capture(shape, partial(self._forward, shape))
+            for each in self._variants(shape):
+                self.graphs.capture(each, partial(self._forward, each))
         for drafting in reversed(self._draftings()):
             self.graphs.capture(("draft", *drafting), partial(self._draft, *drafting))
 
     def _graph_shapes(self) -> list[Shape]:
         return graph_shapes(self.sizes, bool(self.model.layout.slot))
+
+    def _variants(self, shape: Shape) -> list[Shape]:
+        """Steps without adapters have graphs of their own, and so lose nothing."""
+        return [shape._replace(adapted=True), shape] if self.adapters else [shape]
 
     def _draftings(self) -> list[tuple[int, int]]:
         passes = range(1, self.sizes.row_tokens if self.model.draft_head else 0)

@@ -72,6 +72,10 @@ class Runner(RankRunner):
         if rows := step.decode_tokens + len(step.chunks):
             command.has_images = any(map(images_in, step.chunks))
             command.shape = fit(measure(step, self.sizes.row_tokens), self._shapes)
+            if self.adapters:
+                adapted = (sequence for sequence in step.sequences() if sequence.adapter_place)
+                command.adapters = {each.adapter_place: each.job.adapter for each in adapted}
+                command.shape = command.shape._replace(adapted=bool(command.adapters))
             command.long_chunk = self._packer.pack(step, command.shape)
         if passes := step.head_passes:
             command.drafting = _padded(len(step.decodes), self._row_buckets), passes

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from baton.kernels.lora import RANK_BLOCK
 from baton.options import EngineOptions
 
 GIB = 1 << 30
@@ -44,6 +45,7 @@ class Footprint:
     max_model_len: int
     needs_full_length: bool  # the user asked for that length, so a shorter one will not do
     row_tokens: int = 1  # the most in a decode row
+    adapter: int = 0  # a LoRA adapter, for each block of ranks
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,8 @@ class Sizes:
     prefill_tokens: int  # in one step
     max_model_len: int
     row_tokens: int = 1  # the most in a decode row
+    adapters: int = 0  # places for LoRA adapters
+    adapter_rank: int = 0
 
     @property
     def decode_tokens(self) -> int:
@@ -109,6 +113,8 @@ def _plan_batch(
     model: Footprint, memory: DeviceMemory, options: EngineOptions, seqs: int, tokens: int
 ) -> Plan:
     allowed, fixed, step = memory.free, model.weights + memory.held, 0
+    adapters = (options.max_loras, options.max_lora_rank) if options.enable_lora else (0, 0)
+    fixed += adapters[0] * -(-adapters[1] // RANK_BLOCK) * model.adapter
     if memory.on_gpu:
         allowed = min(int(memory.total * options.gpu_memory_utilization), memory.free)
         rows = decode_tokens(seqs, model.row_tokens)
@@ -149,7 +155,7 @@ def _plan_batch(
     enough_pages = pages >= pages_for(ROOMY_TOKENS)
     seats, longest = min(slots or seqs, seqs), min(model.max_model_len, capacity)
     return Plan(
-        Sizes(pages, slots, seats, tokens, longest, model.row_tokens),
+        Sizes(pages, slots, seats, tokens, longest, model.row_tokens, *adapters),
         needed,
         allowed,
         long_enough=capacity >= model.max_model_len or not model.needs_full_length,

@@ -115,6 +115,8 @@ class Receiver:
                 reason = "too much memory is in quarantine for this sender"
             elif full or offer.job.group in held_back:
                 reason = "the receiver has no room"
+            elif not self._scheduler.adapters.allows(offer.job.adapter):
+                reason = "the receiver has no place for its adapter"
             elif not self._is_within_share(arrival):
                 reason = "its request has its share of the receiver"
                 held_back.add(offer.job.group)

@@ -26,6 +26,7 @@ class Shape(NamedTuple):
     tiles: int
     rounds: int
     width: int = 1  # the most tokens in a decode row
+    adapted: bool = False  # some token has a LoRA adapter
 
 
 class LongChunk(NamedTuple):
@@ -71,6 +72,7 @@ class Batch:
     rotary: Tensor  # [tokens] its row in the rotary table: `position`, less after an image
     entry: Tensor  # [tokens] page * page_tokens + offset, where its keys and values go
     scan_index: Tensor  # [tokens] its place when chunks' tokens are ordered round by round
+    adapter: Tensor  # [tokens, if the shape is `adapted`] as in `Lora.place`
 
     row_start: Tensor  # [rows + 1] its first token's index in the batch
     row_seat: Tensor  # [rows]

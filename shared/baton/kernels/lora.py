@@ -4,9 +4,12 @@ The device has a fixed number of places for adapters, counted from 1, so one CUD
 mix of them. Place 0 stands for no adapter.
 """
 
-from typing import NamedTuple
+from __future__ import annotations
 
-from torch import Tensor
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:  # sizing reads this module, and the launcher starts without torch
+    from torch import Tensor
 
 RANK_BLOCK = 16  # ranks are filled up with zeros to a multiple of this, the least that MMA takes
 

@@ -26,7 +26,7 @@ class AdapterPool:
         """Gives each Linear of the model's layers its part of the places."""
         self._model = model
         self._max_rank = max_rank
-        self._linears = [linear for layer in model.body.layers for linear in layer.linears]
+        self._linears = _linears(model)
         rank = max_rank + -max_rank % RANK_BLOCK
         self._shapes = [shape for linear in self._linears for shape in _shapes(linear, rank)]
         size = sum(shape.numel() for shape in self._shapes)
@@ -39,10 +39,6 @@ class AdapterPool:
             rows = torch.tensor([share.outputs for share in linear.shares])
             module = torch.tensor(numbers, dtype=torch.int32).repeat_interleave(rows)
             linear.adapters = LoraStack(a, b, module.to(model.device), blocks)
-
-    @property
-    def nbytes(self) -> int:
-        return self._weights.nbytes
 
     @property
     def largest_file(self) -> int:
@@ -112,6 +108,17 @@ class AdapterPool:
         if not (a.isfinite().all() and b.isfinite().all()):
             raise SetupError(f"Its {factors.module} has numbers that are not finite in {a.dtype}.")
         return len(blocks)
+
+
+def block_bytes(model: Model) -> int:
+    """What a place takes for each block of ranks."""
+    shapes = (shape for linear in _linears(model) for shape in _shapes(linear, RANK_BLOCK))
+    return sum(shape.numel() for shape in shapes) * model.dtype.itemsize
+
+
+def _linears(model: Model) -> list[Linear]:
+    """A draft head runs without adapters."""
+    return [linear for layer in model.body.layers for linear in layer.linears]
 
 
 def _shapes(linear: Linear, rank: int) -> tuple[torch.Size, torch.Size]:

@@ -97,7 +97,8 @@ class Model:
         """Take `residual`, [tokens, hidden], from the embeddings to the last layer's result."""
         body, head, (first, *norms) = self.body, self.draft_head, self._norms
         begun = head.join.begin(residual, ops) if head else residual
-        stream = Residual(Normed(residual, first), norms, body.residual_scale, self.rank, ops)
+        rows = Normed(residual, first, adapter=batch.adapter if batch.shape.adapted else None)
+        stream = Residual(rows, norms, body.residual_scale, self.rank, ops)
         for layer, cache in zip(body.layers, self._caches, strict=False):
             layer.forward(stream, batch, cache, ops)
         if head:

@@ -4,6 +4,7 @@ from collections.abc import Container, Iterator
 
 from baton.cache.memory import Memory
 from baton.cache.tree import Match
+from baton.scheduler.adapters import AdapterPlaces
 from baton.scheduler.budget import is_long, ready_tokens, short_tokens
 from baton.scheduler.fairness import Fairness, by_priority
 from baton.scheduler.prefill import find_leader, follow
@@ -20,6 +21,7 @@ class Admission:
         self,
         memory: Memory,
         shares: Shares,
+        adapters: AdapterPlaces,
         fairness: Fairness,
         seated: list[Sequence],
         step_tokens: int,
@@ -29,6 +31,7 @@ class Admission:
         self.lacks_seat = False
         self._memory = memory
         self._shares = shares
+        self._adapters = adapters
         self._fairness = fairness
         self._seated = seated
         self._most = step_tokens
@@ -62,6 +65,8 @@ class Admission:
         while queue and max(budget, for_short) > 0 and not (sequence := queue.pop()).holding:
             if not self._fairness.leaves_room(sequence):
                 break
+            if not self._adapters.allows(sequence.job.adapter):
+                continue
             if not free_seats and not self._fairness.displaced_by(sequence):
                 self.lacks_seat = True
                 break

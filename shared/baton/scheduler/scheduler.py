@@ -10,6 +10,7 @@ from itertools import chain
 from baton.cache.memory import Holding, Memory
 from baton.cache.tree import Match
 from baton.protocol.messages import Failed, Notice, Output, Started
+from baton.scheduler.adapters import AdapterPlaces
 from baton.scheduler.admission import Admission
 from baton.scheduler.budget import Budget
 from baton.scheduler.drafting import Drafting
@@ -30,6 +31,7 @@ class Scheduler:
         max_sequences: int,
         max_prefill_tokens: int,
         drafting: Drafting | None = None,
+        adapter_places: int = 0,
     ) -> None:
         self.memory = memory
         self.drafting = drafting
@@ -43,6 +45,7 @@ class Scheduler:
         self.shares = Shares(memory, max_sequences)
         self._fairness = Fairness(memory, max_sequences, self.seated, max_prefill_tokens)
         self._budget = Budget(memory, self._fairness, max_prefill_tokens)
+        self.adapters = AdapterPlaces(adapter_places)
         self.prefilled_tokens = 0
         self.preemptions = 0
         self._seats = list(range(max_sequences, 0, -1))
@@ -91,7 +94,10 @@ class Scheduler:
         return self._fairness.in_turn(offered)
 
     def reserve(self, sequence: Sequence, tokens: int, shared: list[int]) -> bool:
-        """Seat a sequence that a peer will fill. `activate` or `unseat` must follow."""
+        """Seat a sequence that a peer will fill. `activate` or `unseat` must follow.
+
+        Its adapter must be one that `adapters` allows.
+        """
         self._fairness.meet(sequence)
         if self._yields(sequence):
             return False
@@ -111,6 +117,7 @@ class Scheduler:
     def _yields(self, arrival: Sequence) -> bool:
         """Among equals a preempted sequence comes first, and others take turns with arrivals."""
         ready = (each for each in self.waiting if each.job.group not in self._held_back)
+        ready = (each for each in ready if self.adapters.allows(each.job.adapter))
         first = next(self._fairness.in_turn(ready), None)
         if first is None or self._fairness.outranks(arrival, first):
             return False
@@ -129,6 +136,7 @@ class Scheduler:
         assert holding
         self.seated.remove(sequence)
         self._seats.append(sequence.seat)
+        self.adapters.give_back(sequence.job.adapter)
         return holding
 
     def settle(self, sequence: Sequence) -> None:
@@ -158,6 +166,7 @@ class Scheduler:
         if victim := self.shares.outgrown(self.seated):
             self._preempt(victim)
         self._hurries = False
+        self.adapters.begin_round()
         self._admit()  # first, so that a sequence that must give way runs no further step
         decodes = self._plan_decodes()
         step, self._next = self._next, Step()
@@ -249,7 +258,7 @@ class Scheduler:
             return
         most = self.max_prefill_tokens
         admission = Admission(
-            self.memory, self.shares, self._fairness, self.seated, most, self.encoded
+            self.memory, self.shares, self.adapters, self._fairness, self.seated, most, self.encoded
         )
         self._held_back = admission.held_back
         for sequence, match in admission.candidates(self.waiting, self._seats):
@@ -292,6 +301,7 @@ class Scheduler:
 
     def _seat(self, sequence: Sequence, holding: Holding, phase: Phase) -> None:
         sequence.holding, sequence.phase, sequence.seat = holding, phase, self._seats.pop()
+        sequence.adapter_place = self.adapters.take(sequence.job.adapter)
         self.seated.append(sequence)
 
     def _spare_pages(self) -> int:

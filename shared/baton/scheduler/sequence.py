@@ -53,6 +53,7 @@ class Sequence:
 
         self.holding: Holding | None = None
         self.seat = 0  # its row in the device's per-sequence buffers
+        self.adapter_place = 0  # where the device has its LoRA adapter, while it is seated
         self.resumes_from: Holding | None = None  # where its state is, while not in its own memory
         self.settled = self.prefill_end  # its journal has the tokens from here on
         self.marks: list[int] = []  # positions still to checkpoint, ascending

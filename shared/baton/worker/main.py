@@ -46,6 +46,9 @@ def run_worker(
 ) -> None:
     """Returns once the worker has drained."""
     threading.excepthook = _end_with_thread
+    for name in engine_options.adapters():
+        if name in (options.served_model_name or (model.model,)):
+            raise SetupError(f"--lora-modules: {name} is the model's own name, so choose another.")
     if options.redis:
         from baton.fleet import redis
 
@@ -86,6 +89,8 @@ def run_worker(
         info = _describe(role, address, source, engine, group)
         info = replace(info, names=options.served_model_name)
         worker = Worker(engine, group, info, options, network)
+        if worker.adapters:
+            worker.adapters.load_flagged(engine_options.adapters().items())
         signal.signal(signal.SIGTERM, lambda *_: worker.post(worker.drain))
         sys.setswitchinterval(SWITCH_INTERVAL_S)
         gc.freeze()  # or a full collection walks all of torch, in the middle of a step

@@ -17,6 +17,7 @@ from baton.handoff.sender import Sender
 from baton.lanes import LaneFull
 from baton.options import WorkerOptions
 from baton.protocol import messages
+from baton.protocol.adapters import AdapterReport, KeepAdapters, ReadAdapter
 from baton.protocol.messages import (
     Cancel,
     Checksum,
@@ -25,6 +26,7 @@ from baton.protocol.messages import (
     Failed,
     Generate,
     Hello,
+    Job,
     Load,
     Migrate,
     Output,
@@ -42,6 +44,7 @@ from baton.protocol.messages import (
 from baton.protocol.peers import Commit, Ended, Offer
 from baton.request_log import note
 from baton.scheduler.sequence import Phase, Sequence
+from baton.worker.adapters import AdapterKeeper
 from baton.worker.checksum import checksum
 from baton.worker.drain import Draining
 from baton.worker.intake import Prepared
@@ -86,6 +89,8 @@ class Worker:
             self.sender = Sender(info, scheduler, self._mover, peers, self.post)
             quarantine = Quarantine(scheduler.memory, self._mover, self.post)
             self.receiver = Receiver(info, scheduler, self._mover, quarantine)
+        held = engine.runner.adapters
+        self.adapters = held and AdapterKeeper(held, group, self.post, self._adapters_in_use)
         self.load = self._measure()
 
     def run(self) -> None:
@@ -143,11 +148,16 @@ class Worker:
             self.router_left(router, self._routers[router])
         self._publish()
         self._routers[router] = send
-        send(Update(self.load, self._scheduler.memory.tree.snapshot()))
+        if self.adapters:
+            self.adapters.router_joined(router)
+        snapshot = self._scheduler.memory.tree.snapshot()
+        send(Update(self.load, snapshot, adapters=self._adapter_news(router)))
 
     def router_left(self, router: str, send: Send) -> None:
         if self._routers.get(router) is send:
             del self._routers[router]
+            if self.adapters:
+                self.adapters.router_left(router)
             if self.receiver:
                 self.receiver.decline(lambda each: each.offer.router == router, CANCELLED)
             for sequence in list(self._scheduler.sequences.values()):
@@ -171,6 +181,8 @@ class Worker:
                 self.drain(role)
             case PushPrefixes(peer) if self._draining:
                 self._draining.name_successor(peer)
+            case ReadAdapter() | KeepAdapters() if self.adapters:
+                self.adapters.obey(router, command)
 
     def generate(self, router: str, command: Generate, prepared: Prepared | str) -> None:
         """A text in place of what was prepared says why the job cannot run."""
@@ -191,6 +203,8 @@ class Worker:
         note(job.request, f"was taken in with {len(sequence.tokens)} tokens, attempt {job.attempt}")
         if self._draining:
             self._give_back(sequence, "the worker is draining")
+        elif not self._holds_adapter(job):  # the router has yet to hear that it was dropped
+            self._give_back(sequence, "the worker does not hold its adapter")
         elif peer and self.sender and sequence.generated + 1 < job.sampling.max_tokens:
             self.sender.send(sequence, peer)
 
@@ -246,9 +260,24 @@ class Worker:
             return "the receiver is draining"
         if offer.job.images and not self.engine.runner.model.vision:
             return "the receiver takes no images"
+        if not self._holds_adapter(offer.job):
+            return "the receiver does not hold its adapter"
         if offer.cargo == "prefix":
             return None if self.info.prefix_caching else "the receiver caches nothing"
         return None if offer.router in self._routers else "the receiver has no link to the router"
+
+    # LoRA adapters.
+
+    def _holds_adapter(self, job: Job) -> bool:
+        return not job.adapter or bool(self.adapters and job.adapter in self.adapters.digests)
+
+    def _adapters_in_use(self) -> set[str]:
+        scheduler, arrivals = self._scheduler, self.receiver.arrivals if self.receiver else {}
+        arriving = (arrival.sequence for arrival in arrivals.values())
+        return {each.job.adapter for each in (*scheduler.waiting, *scheduler.seated, *arriving)}
+
+    def _adapter_news(self, router: str) -> AdapterReport | None:
+        return self.adapters.news_for(router) if self.adapters else None
 
     # Between and during steps.
 
@@ -281,12 +310,17 @@ class Worker:
                 log.error("Too much memory is in quarantine: draining, to be restarted")
                 self.wants_restart = True
                 self.drain()
+        if self.adapters:
+            self.adapters.advance()
         self._publish()
 
     def _publish(self) -> None:
         scheduler, load = self._scheduler, self._measure()
         events, scheduler.memory.tree.events = scheduler.memory.tree.events, []
-        updates = {router: Update(load, events, [], []) for router in self._routers}
+        updates = {
+            router: Update(load, events, [], [], self._adapter_news(router))
+            for router in self._routers
+        }
         for router, item in scheduler.outbox:
             if update := updates.get(router):
                 if isinstance(item, Output):
@@ -300,7 +334,7 @@ class Worker:
         news = events or replace(load, decode_step_s=self.load.decode_step_s) != self.load
         self.load = load
         for router, update in updates.items():
-            if news or update.outputs or update.notices:
+            if news or update.outputs or update.notices or update.adapters:
                 self._routers[router](update)
 
     def _measure(self) -> Load:

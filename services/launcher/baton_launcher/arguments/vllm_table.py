@@ -103,6 +103,10 @@ IGNORED = {
     "--encoder-cache-size --mm-processor-device --mm-tensor-ipc": (
         "A worker's first GPU encodes images, and keeps their embeddings"
     ),
+    "--max-cpu-loras": "Every adapter stays in host memory until it is unloaded",
+    "--lora-dtype --fully-sharded-loras --specialize-active-lora --lora-extra-vocab-size": (
+        "Adapters have the model's dtype, are split as its weights are, and share their graphs"
+    ),
     "--media-io-kwargs --video-pruning-*": "Baton takes no video or audio",
     "--*able-log-* --enable-logging-* --max-log-len --uvicorn-log-level --log-error-stack "
     "--disable-uvicorn-access-log --disable-access-log-for-endpoints --aggregate-engine-logging": (
@@ -120,7 +124,10 @@ REFUSED = {
     "--speculative-model* --num-speculative-tokens --spec-*": (
         "Give the method and the number of drafts in `--speculative-config`"
     ),
-    "--*lora*": "Baton serves no adapters. Merge the adapter into its model, and serve that",
+    "--default-mm-loras --enable-tower-connector-lora": (
+        "An adapter is chosen by `model`, and may not change the vision tower"
+    ),
+    "--lora-target-modules": "Baton applies all of an adapter. Remove it",
     "--kv-offloading-* --cpu-offload-* --offload-*": (
         "Baton keeps weights and pages on the GPU. If they do not fit, it names flags that help"
     ),

@@ -9,6 +9,7 @@ import traceback
 from collections.abc import Callable
 from functools import partial
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -71,6 +72,10 @@ class CommandLoop:
                 self._mover.close_inbound(target, answer)
             case messages.Forget(target):
                 self._mover.forget(target)
+            case messages.HoldAdapter():
+                threading.Thread(target=self._hold, args=(command, answer), daemon=True).start()
+            case messages.DropAdapter(digest) if self._runner.adapters:
+                self._runner.adapters.drop(digest)
             case messages.LoadModel():
                 answer(self._load(command))
             case messages.Allocate(sizes):
@@ -88,6 +93,15 @@ class CommandLoop:
             raise SetupError(f"--require-rdma is set, but on {device} {objection}.")
         self._builder = Builder(resolve(command.model, weights=True), command.engine, self._rank)
         return self._builder.load()
+
+    def _hold(self, command: messages.HoldAdapter, answer: Callable[..., None]) -> None:
+        assert self._runner.adapters
+        try:
+            self._runner.adapters.read(Path(command.folder), command.digest)
+        except Exception as error:  # no file of an adapter may end the worker's streams
+            answer(refusal=str(error) or repr(error))
+        else:
+            answer()
 
     def _start_mover(self, backend: str) -> str | None:
         try:

@@ -65,6 +65,17 @@ class Digest(Struct, tag=True):
     slot: int
 
 
+class HoldAdapter(Struct, tag=True):
+    """Answered once the rank has its share in host memory. Steps go on meanwhile."""
+
+    folder: str
+    digest: str
+
+
+class DropAdapter(Struct, tag=True):
+    digest: str
+
+
 Command = (
     LoadModel
     | Allocate
@@ -77,6 +88,8 @@ Command = (
     | Send
     | Scatter
     | Digest
+    | HoldAdapter
+    | DropAdapter
 )
 
 
