@@ -23,11 +23,11 @@ REAL = needs_qwen_template, pytest.mark.thorough
         pytest.param((True, 2, 2), id="four workers, qwen", marks=REAL),
     ],
 )
-def server(request, qwen_folder):
+def server(request, shallow_folder):
     real, prefill, decode = request.param
     flags = ["--chat-template", QWEN if real else LIKE_QWEN]
     flags += ["--prefill", prefill, "--decode", decode]
-    with serve(qwen_folder, *flags) as server:
+    with serve(shallow_folder, *flags) as server:
         yield server
         server.assert_clean()
 
@@ -72,17 +72,17 @@ class Client:
 
 
 @pytest.mark.parametrize("thinking", [True, False])
-def test_five_chat_turns_reuse_what_they_share(qwen_folder, server, thinking):
+def test_five_chat_turns_reuse_what_they_share(shallow_folder, server, thinking):
     client = Client(server, f"turns {thinking}", chat_template_kwargs={"enable_thinking": thinking})
     messages = [{"role": "system", "content": client.words(60)}]
     for _ in range(5):
         messages.append({"role": "user", "content": client.words(30)})
         messages.append(client.ask(messages))
-    client.check(qwen_folder)
+    client.check(shallow_folder)
 
 
 @pytest.mark.parametrize("reasoning", ["sent back", "dropped", "off"])
-def test_twenty_tool_steps_and_a_user_turn_reuse_what_they_share(qwen_folder, server, reasoning):
+def test_twenty_tool_steps_and_a_user_turn_reuse_what_they_share(shallow_folder, server, reasoning):
     variables = {"enable_thinking": reasoning != "off"}
     client = Client(server, reasoning, tools=[WEATHER], chat_template_kwargs=variables)
     messages = [{"role": "user", "content": client.words(30)}]
@@ -97,7 +97,7 @@ def test_twenty_tool_steps_and_a_user_turn_reuse_what_they_share(qwen_folder, se
     messages += [client.ask(messages), {"role": "user", "content": client.words(30)}]
     client.ask(messages)
     assert client.cached == client.shared
-    client.check(qwen_folder)
+    client.check(shallow_folder)
 
 
 def test_a_reply_sent_back_unchanged_is_not_computed_again(server):
