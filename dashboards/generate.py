@@ -109,6 +109,9 @@ def pools() -> list[Panel]:
     both = "{{role}} {{state}}"
     prefilled = of_each_model(rates("fleet_prefilled_tokens_total"), "role")
     speed = of_each_model(series("fleet_prefill_tokens_per_second"), "role")
+    drafted, accepted = (
+        rate(f"engine_{n}_tokens_total", by="pod") for n in ("drafted", "accepted")
+    )
     links = of_each_model(series("fleet_link_bytes_per_second"), "role")
     return [
         graph("Workers", "short", {both: fleet("workers", "role, state")}),
@@ -158,6 +161,17 @@ def pools() -> list[Panel]:
             "Preemptions",
             "ops",
             {"{{role}}": fleet_rate("preemptions")},
+        ),
+        graph(
+            "Drafts accepted",
+            "percentunit",
+            {"{{pod}}": f"{accepted} / ({drafted} > 0)"},
+            "The share of speculative tokens that were right, on each worker that drafts.",
+        ),
+        graph(
+            "Drafts a second",
+            "short",
+            {kind: total(fleet_rate(f"{kind}_tokens")) for kind in ("drafted", "accepted")},
         ),
         graph(
             "Fleet health",

@@ -39,8 +39,9 @@ def fleet(shallow_folder, tmp_path_factory):
         env, ports, workers = TOKEN | {"BATON_REDIS": redis.url}, {}, {}
         for role in "prefill", "decode":
             ports[role] = free_port()
+            flags = "--http-port", ports[role], "--speculative-config", '{"method": "ngram"}'
             options = {"folder": tmp_path_factory.mktemp(role), "env": env}
-            worker = start_faulty(role, shallow_folder, "--http-port", ports[role], **options)
+            worker = start_faulty(role, shallow_folder, *flags, **options)
             workers[role] = stack.enter_context(worker)
         keys = tmp_path_factory.mktemp("keys") / "keys.yaml"
         tenant = {"name": "team", "keys": [KEY], "max_concurrent_requests": 1000}
@@ -85,6 +86,7 @@ def observed(fleet, tmp_path_factory):
         began = time.monotonic()
         wait_until(lambda: query("up") == [1, 1, 1], 60)
         assert fleet.router.http.post("/v1/completions", json={}).status_code == 400
+        fleet.router.complete([1000] * 100, 24, logit_bias={1000: 100})  # every draft is right
         done = baton(
             *("loadtest", fleet.router.url, "--num-prompts", REQUESTS, "--concurrency", 4),
             *("--input-tokens", "100..600", "--output-tokens", 24, "--vocab", 2048),
@@ -92,7 +94,7 @@ def observed(fleet, tmp_path_factory):
         )
         assert done.returncode == 0, done.stdout + done.stderr
         counted = 'baton_requests_total{outcome="completed"}'
-        wait_until(lambda: query(counted) == [REQUESTS])
+        wait_until(lambda: query(counted) == [REQUESTS + 1])
         report = json.loads((folder / "report.json").read_text())["runs"][0]["summary"]
         yield SimpleNamespace(
             query=lambda text: query(text, f"{int(time.monotonic() - began) + 5}s"), report=report

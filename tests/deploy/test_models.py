@@ -86,13 +86,14 @@ def test_workers_load_what_the_routers_expect_and_say_whose_they_are(two, start)
         assert engine.tensor_parallel_size == (1 if settings is first else 2)
 
 
-def test_adapters_and_speculation_reach_only_their_models_workers():
+def test_adapters_and_speculation_reach_only_their_models_workers(start):
     def flags(pool):
         return [each for each in container(two, pool)["args"] if "lora" in each or "spec" in each]
 
     small = SMALL | {"speculativeConfig": DRAFTS, "lora": LORA}
     two = render({"models": [small], "speculation": False})
     assert flags("prefill") == flags("decode") == ["--no-speculation"]
+    assert not start(two, "decode")[2].speculation
     assert flags(POOLS[2]) == flags(POOLS[3])
     *adapters, drafts = flags(POOLS[3])
     assert json.loads(drafts.removeprefix("--speculative-config=")) == DRAFTS

@@ -16,7 +16,7 @@ overrideGenerationConfig: {}
 defaultChatTemplateKwargs: {}
 routerFlags: {}  # More of the routers' flags, for this model alone: {tool-call-parser: hermes}
 speculation: true  # false never drafts.
-speculativeConfig: {}  # Such as {method: ngram, num_speculative_tokens: 4}. Default: the workers' choice.
+speculativeConfig: {}  # Such as {method: ngram, num_speculative_tokens: 4}. Default: MTP, on a GPU.
 lora:
   enabled: false  # Keep room for adapters that are loaded while serving. `modules` implies it.
   modules: {}  # NAME: a folder that every worker has, or a Hub id.
