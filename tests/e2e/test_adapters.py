@@ -106,8 +106,9 @@ def test_streams_and_names_outlive_every_process_that_was_there_when_they_loaded
 ):
     with contextlib.ExitStack() as stack:
         old = stack.enter_context(start_worker("decode", qwen_folder, "--enable-lora"))
-        new = start_worker("decode", qwen_folder, "--enable-lora")
-        stack.enter_context(new).signal(signal.SIGSTOP)
+        new = stack.enter_context(start_worker("decode", qwen_folder, "--enable-lora"))
+        new.wait_for_output("is ready")
+        new.signal(signal.SIGSTOP)  # so that it joins late, and then at once
         with route(qwen_folder, [old]) as loader:
             assert load(loader, "own", first.folder).status_code == 200
         client = stack.enter_context(route(qwen_folder, [old], "--workers", new.address))
@@ -115,12 +116,10 @@ def test_streams_and_names_outlive_every_process_that_was_there_when_they_loaded
         (stream,) = begin([Stream(client, prompt, 600, model="own")])
         assert load(client, "own", second.folder, load_inplace=True).status_code == 200
 
-        old.signal(signal.SIGSTOP)  # so that the stream lasts until the other has joined
         new.signal(signal.SIGCONT)
-        new.wait_for_output("is ready")
-        old.signal(signal.SIGCONT)
         wait_until(lambda: new.output.count("Loaded the adapter own") == 2)
         old.signal(signal.SIGTERM)
         assert old.wait() == 0
         assert_matches(first.merged, prompt, stream.result())
+        assert 'baton_migrations_total{outcome="ok"} 1' in client.http.get("/metrics").text
         check(client, "own", second.merged, prompt)

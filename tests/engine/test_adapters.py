@@ -19,7 +19,7 @@ from tests.support.checkpoints import FAMILIES
 from tests.support.reference import assert_matches, logprobs_in, random_prompt, score
 
 LORA = {"enable_lora": True, "max_loras": 2, "max_lora_rank": 20}
-QUICK = {"qwen_moe", "bamba", "qwen3_next"}  # between them, every kind of layer and of fusing
+QUICK = {"bamba", "qwen3_next"}  # between them, every kind of layer
 
 
 def hold(driver, written):

@@ -12,8 +12,8 @@ from tests.kernels.harness import DEVICE, ON_GPU, assert_close, normed, randn, r
 HIDDEN, INNER = (2560, 9216) if ON_GPU else (80, 592)
 BLOCKS = [0, 1, 2, 0, 1, 1, 1, 1, 1, 2, 1]  # more places than are multiplied at once
 # As (rows, format). Few rows are shrunk by the product, and the others by a kernel of their own.
-CASES = [(20, "plain"), (3, "int4"), (70, "plain")]
-MORE = [(1, "plain"), (64, "plain"), (300, "plain"), (32, "fp8 rows"), (20, "int4")]
+CASES = [(12, "plain"), (65, "plain")]
+MORE = [(1, "plain"), (3, "int4"), (64, "plain"), (300, "plain"), (32, "fp8 rows"), (20, "int4")]
 MORE += [(1100, form) for form in ("plain", "fp8 rows", "fp8 blocks", "int4") if ON_GPU]
 CASES += [pytest.param(*case, marks=[] if ON_GPU else pytest.mark.thorough) for case in MORE]
 
@@ -76,7 +76,7 @@ def test_adapters_enter_before_swiglu(cuda, rows, form):
     inner = INNER if ON_GPU else 72
     matrix, x = random_matrix(2 * inner, HIDDEN, form), normed(randn(rows, HIDDEN))
     lora = random_lora(
-        rows, HIDDEN, [(0, inner), (int(rows % 3 > 0), inner)]
+        rows, HIDDEN, [(0, inner), (int(rows != 65), inner)]
     )  # or one module for both
     exact = reference.linear_swiglu(exactly(x), matrix, lora)
     assert_close(cuda.linear_swiglu(x, matrix, lora), exact, allowed=tolerance(rows, form))

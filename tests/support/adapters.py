@@ -4,7 +4,6 @@ import contextlib
 import copy
 import shutil
 import warnings
-from functools import cache
 from typing import NamedTuple
 from unittest.mock import patch
 
@@ -65,9 +64,14 @@ def merge(model_folder, adapter, folder):
     return folder
 
 
-@cache
 def adapter_for(model_folder, seed=0, **config):
     """Written once, beside the model."""
     name = "-".join(map(str, [model_folder.name, "adapter", seed, *config.values()]))
-    folder = write_adapter(model_folder, model_folder.with_name(name), seed, **config)
-    return Written(folder, merge(model_folder, folder, folder.with_name(f"{name}-merged")))
+    written = Written(model_folder.with_name(name), model_folder.with_name(f"{name}-merged"))
+    if not written.merged.exists():
+        merge(
+            model_folder,
+            write_adapter(model_folder, written.folder, seed, **config),
+            written.merged,
+        )
+    return written
