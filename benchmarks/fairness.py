@@ -194,7 +194,8 @@ def real(args: argparse.Namespace, flags: list[str]) -> Result:
 
             return asyncio.run(together())
 
-        (steps,) = offer([("", workload(str(args.step_tokens), "1", 10, concurrency=1))], 10)
+        one_step = workload(str(args.step_tokens), "1", args.seconds, concurrency=1)
+        (steps,) = offer([("", one_step)], args.seconds)
         step_s = float(np.median([record.ttft for record in steps if record.first]))
         return compare(offer, args.prompt, args.reply, args.clients, args, step_s)
 

@@ -36,6 +36,12 @@ def test_a_light_tenant_has_the_very_next_step_to_itself():
     assert run(bench, 2) == [{"light": 10}, {"heavy": 128}]
 
 
+def test_of_two_tenants_that_come_together_the_one_that_asks_for_less_is_first():
+    bench = Bench(budget=128)
+    add(bench, HEAVY, 300), add(bench, LIGHT, 10)
+    assert run(bench, 1) == [{"light": 10}]
+
+
 def test_without_tenants_a_step_is_planned_while_a_full_one_runs():
     bench = Bench(budget=128)
     add(bench, Claim(), 2000)

@@ -1,7 +1,7 @@
 """Whose turn it is on a worker: by priority, and then fairly among tenants, by their weights.
 
 Two things are shared. Seats and pages go to the tenant that holds the least of them. A step's
-prompt tokens go to the tenant that has had the fewest, as in start-time fair queueing.
+prompt tokens go to the tenant that has had the fewest, as in weighted fair queueing.
 With one tenant at one priority, all of this is first come, first served.
 """
 
@@ -147,15 +147,21 @@ class Fairness:
         for priority in self._now.keys() - {level.priority for level in found}:
             del self._now[priority]  # nobody waits, so nobody is owed anything
             self._served = {k: v for k, v in self._served.items() if k.priority != priority}
-        turns = sorted(found.values(), key=lambda own: (own[0].level.priority, self._start(own[0])))
+        turns = sorted(found.values(), key=lambda own: (own[0].level.priority, self._finish(own)))
         if turns:
             priority = turns[0][0].level.priority
-            self._now[priority] = max(self._now.get(priority, 0.0), self._start(turns[0][0]))
+            start = min(self._start(own[0]) for own in turns if own[0].level.priority == priority)
+            self._now[priority] = max(self._now.get(priority, 0.0), start)
         return turns
 
     def charge(self, sequence: Sequence, tokens: int) -> None:
         self._now.setdefault(sequence.level.priority, 0.0)
         self._served[sequence.level] = self._start(sequence) + tokens / sequence.job.claim.weight
+
+    def _finish(self, queue: list[Sequence]) -> float:
+        """Where a turn would take it, so that among equals the one that asks for less is first."""
+        tokens = min(sum(each.prefill_end - each.launched for each in queue), self._step_tokens)
+        return self._start(queue[0]) + tokens / queue[0].job.claim.weight
 
     def _start(self, sequence: Sequence) -> float:
         """A tenant that has asked for little is a step ahead, and can save up no more than that."""
