@@ -168,3 +168,28 @@ class WorkerOptions(Struct, frozen=True, kw_only=True):
     numa_bind: Annotated[
         bool, Meta(description="Run on the GPU's NUMA node, unless the CPUs are limited already.")
     ] = True
+    kv_offloading_size: Annotated[
+        Annotated[float, Meta(ge=0, le=2**20)] | None,
+        Meta(
+            description="GiB of host memory for each worker's prefix cache. Default: none, or with "
+            "--disk-cache-dir a share of what is free."
+        ),
+    ] = None
+    disk_cache_dir: Annotated[
+        str | None,
+        Meta(description="Keep prefixes in this folder too, where they outlast restarts."),
+    ] = None
+    disk_cache_size: Annotated[
+        float,
+        Meta(gt=0, le=2**30, description="GiB in that folder, for all workers that share it."),
+    ] = 100.0
+
+    def __post_init__(self) -> None:
+        if self.disk_cache_dir and self.kv_offloading_size == 0:
+            raise ValueError(
+                "--disk-cache-dir works through host memory: raise --kv-offloading-size above 0."
+            )
+
+    @property
+    def offloads(self) -> bool:
+        return bool(self.kv_offloading_size or self.disk_cache_dir)

@@ -40,14 +40,16 @@ def counted(client, name):
     ],
 )
 def test_streams_cross_between_versions_by_handoff_and_by_drain(
-    request, versions, family, router, leaving, staying
+    request, versions, family, router, leaving, staying, tmp_path
 ):
     folder = request.getfixturevalue(f"{family}_folder")
     with contextlib.ExitStack() as stack:
         redis = stack.enter_context(start_redis())
 
         def start(role, version):
-            worker = start_worker(role, folder, "--redis", redis.url, env=versions[version])
+            # The release's routers must not take a tier's cache events for the device's.
+            tiers = ["--disk-cache-dir", tmp_path] if version == "new" else []
+            worker = start_worker(role, folder, "--redis", redis.url, *tiers, env=versions[version])
             return stack.enter_context(worker)
 
         # Every transfer is between two versions: from the prefill worker, and back to its kind.

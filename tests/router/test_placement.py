@@ -3,7 +3,7 @@ from itertools import count
 
 import pytest
 
-from baton.protocol.messages import PoolCount
+from baton.protocol.messages import PoolCount, TierLoad
 from baton.protocol.tokens import pack
 from baton_router.fleet import Fleet
 from baton_router.placement import Demand, Placer
@@ -213,3 +213,44 @@ def test_round_robin_takes_turns_whatever_is_cached():
     plans = [placer.place(Demand(pack(SYSTEM + fresh(9)), 256)) for _ in range(4)]
     assert list(map(route, plans)) == [("p1", "d1"), ("p2", "d2"), ("p1", "d3"), ("p2", "d1")]
     assert not any(plan.push_from for plan in plans)
+
+
+def store(fleet, tier, worker, tokens):
+    fleet.stored[tier].add(worker, next(numbers), "", pack(tokens))
+
+
+@pytest.mark.parametrize("tier", ["host", "disk"])
+def test_a_prompt_goes_to_the_worker_that_can_load_its_prefix(tier):
+    fleet, history = fleet_of(a={}, b={}), fresh(30_000)
+    store(fleet, tier, "b", history)
+    plan = place(fleet, history + fresh(10))
+    assert (route(plan), plan.depth, plan.push_from, plan.follows) == (
+        ("b", "b"),
+        30_000,
+        None,
+        False,
+    )
+    fleet.leave(fleet.workers["b"])
+    assert not len(fleet.stored[tier])
+
+
+def test_a_disk_that_is_measured_to_be_slower_than_computing_attracts_nothing():
+    slow = {"disk": TierLoad(1, 1, 0, bytes_per_s=50e6)}
+    fleet, history = fleet_of(a={}, b={"running": 2, "tiers": slow}), fresh(30_000)
+    store(fleet, "disk", "b", history)
+    plan = place(fleet, history + fresh(10))
+    assert (route(plan), plan.depth) == (("a", "a"), 0)
+
+
+def test_a_prefix_in_a_busy_peers_host_memory_is_pushed():
+    fleet, history = fleet_of(a={}, b={"queued_tokens": 200_000}), fresh(30_000)
+    store(fleet, "host", "b", history)
+    plan = place(fleet, history + fresh(10))
+    assert (route(plan), plan.depth, plan.push_from.id) == (("a", "a"), 30_000, "b")
+
+
+def test_a_push_from_a_peers_device_beats_the_workers_own_disk():
+    fleet, history = fleet_of(a={}, b={"queued_tokens": 200_000}), fresh(30_000)
+    hold(fleet, "b", history)
+    store(fleet, "disk", "a", history)
+    assert place(fleet, history + fresh(10)).push_from.id == "b"

@@ -285,6 +285,7 @@ class World:
         holdings = [each.holding for each in scheduler.seated] + self.exposed
         holdings += [each.resumes_from for each in scheduler.seated if each.resumes_from]
         holdings += [pin for step in steps for pin in step.pins] + [pin for _, pin in self.pushes]
+        holdings += self.other_holdings()
         checkpoints = self.tree.checkpoints.values()
         nodes = {node for each in checkpoints for node in each.node.lineage()}
         for node in nodes:
@@ -303,6 +304,12 @@ class World:
             assert ledger.free == ledger.total - len(held | set(used))
         assert not held_slots & {each.holding.slot for each in scheduler.seated}
 
+    def other_holdings(self):
+        return []
+
+    def end_copies(self):
+        """For a world with tiers."""
+
     def wind_down(self, rng):
         for _ in range(MAX_TURNS):
             for tidy in (self.commit, self.lift, self.pushed, self.depart):
@@ -315,6 +322,7 @@ class World:
             pytest.fail("some sequence never ends")
         for _ in range(4):  # the last settle
             self._half_turn()
+        self.end_copies()
         self.check()
         self.seen["preemptions"] += self.scheduler.preemptions
         for request, sequence in self.sequences.items():

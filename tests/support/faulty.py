@@ -4,6 +4,7 @@ A fault is on while a file of its name exists in the folder that FAULT_FOLDER na
 """
 
 import contextlib
+import errno
 import os
 import signal
 import sys
@@ -65,6 +66,7 @@ def _install(faults):
     from baton.engine.runner import Runner
     from baton.handoff.agent import Agent, TransferError
     from baton.handoff.receiver import Receiver
+    from baton.offload.folder import Folder
 
     layout.MIN_PAGE_TOKENS = int(os.environ.get("FAULT_PAGE_TOKENS", layout.MIN_PAGE_TOKENS))
     doomed = set()
@@ -82,6 +84,23 @@ def _install(faults):
         if step.decodes and faults.strikes("zero_slots"):
             runner.pools.slots.zero_()
         return forward(runner, step)
+
+    @_wrap(Folder, "read")
+    def _(read, folder, *arguments):
+        while faults.strikes("hold_reads"):
+            time.sleep(0.01)
+        read(folder, *arguments)
+
+    @_wrap(Folder, "_add")
+    def _(add, folder, *arguments):
+        if faults.strikes("full_disk"):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        add(folder, *arguments)
+        if faults.strikes("kill_in_write", once=True):
+            (folder.root / "partial").write_bytes(b"half a file")
+            signal.raise_signal(signal.SIGKILL)
+        if faults.strikes("slow_disk"):
+            time.sleep(SLOW_S)
 
     @_wrap(Receiver, "on_offer")
     def _(on_offer, receiver, offer, reply, objection):

@@ -64,7 +64,7 @@ class LocalFleet:
         self.workers: dict[ManagedProcess, Share] = {}
         self._machine = machine
         self._models = {model.name: model for model in models}
-        self._options = options
+        self.options = options
         self._logs = logs
         self._environment = environment
         self._history: list[Share] = []
@@ -95,7 +95,7 @@ class LocalFleet:
         return process
 
     def _assignment(self, share: Share, port: int) -> Assignment:
-        options = replace(self._options, host=LOOPBACK, port=port, served_model_name=(share.model,))
+        options = replace(self.options, host=LOOPBACK, port=port, served_model_name=(share.model,))
         model = self._models[share.model].settings.model
         service = WorkerService(share.role, model, share.engine, options)
         return Assignment(share.name, service, self._logs)

@@ -98,9 +98,14 @@ class Supervisor:
         self._router.child.terminate()
         limit = self.settings.router.drain_timeout + EXIT_GRACE_S
         await asyncio.wait([self._router.child.exited], timeout=limit)
+        if self._fleet.options.disk_cache_dir:
+            log.info("Letting workers write their prefixes to disk")
+            for child in self._children:
+                child.terminate()
+            limit = self._fleet.options.drain_timeout + EXIT_GRACE_S
+            await asyncio.wait([child.exited for child in self._children], timeout=limit)
 
     async def stop(self) -> None:
-        """Workers hold nothing that outlasts their router, so there is nothing to wait for."""
         for child in self._children:
             child.kill()
         await asyncio.gather(*(child.exited for child in self._children))

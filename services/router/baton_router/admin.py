@@ -1,5 +1,6 @@
 """The routes for operators. The API's guard decides who may call them."""
 
+import asyncio
 from collections.abc import Awaitable
 from typing import Annotated, Any, TypeVar
 
@@ -98,6 +99,19 @@ def routes(models: Models) -> APIRouter:
         await _answered(_owner(models, body).adapters.unload(body.lora_name))
         return PlainTextResponse(f"Success: LoRA adapter '{body.lora_name}' removed successfully.")
 
+    @router.post("/reset_prefix_cache")
+    async def reset_prefix_cache() -> Response:
+        own = [(each, worker) for each, worker in models.workers() if not worker.view.foreign]
+        problems = await asyncio.gather(*(each.resets.reset(worker) for each, worker in own))
+        failures = [
+            f"Worker {worker.view.id} may still have prefixes, since {problem}."
+            for (_, worker), problem in zip(own, problems, strict=True)
+            if problem
+        ]
+        if failures:
+            raise HTTPException(409, " ".join(failures))
+        return JSONResponse({"success": True})
+
     @router.get("/metrics")
     async def metrics() -> Response:
         text = generate_latest(models.registry)
@@ -167,5 +181,6 @@ def _describe(dispatcher: Dispatcher, worker: RemoteWorker) -> dict[str, Any]:
         "draining": view.draining,
         "pages": asdict(load["pages"]),
         "slots": asdict(load["slots"]),
+        "tiers": {tier: asdict(each) for tier, each in view.load.tiers.items()},
         "fingerprint": view.info.pairing,
     }

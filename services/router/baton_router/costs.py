@@ -6,7 +6,10 @@ to the streams that it stalls, and to later requests, which wait behind whatever
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import chain
 
+from baton.cache.tiers import MIN_GAIN_TOKENS
+from baton.protocol.messages import Tier
 from baton.protocol.tokens import count
 from baton_router.fleet import Fingerprint, Group, WorkerView
 from baton_router.index import Match
@@ -14,6 +17,7 @@ from baton_router.options import Policy
 from baton_router.speeds import Speeds
 
 TRANSFER_S = 0.002  # the offer and the acknowledgement, whatever the size
+LOAD_S = 0.001  # likewise of a load from one tier into the next
 LATER_REQUESTS = 2  # how many are taken to wait behind each computed token
 COPY_TOKENS = 2  # a second copy of a token in a full cache costs as much as computing this many
 ARRIVING_STREAMS = 0.25  # a long prefill stalls even an idle worker's next stream
@@ -64,6 +68,7 @@ class Estimate:
         demand: Demand,
         group: Group,
         cached: Match,
+        stored: dict[Tier, Match],
         promised: Match,
         policy: Policy,
         speeds: Speeds,
@@ -79,7 +84,8 @@ class Estimate:
         self._demand = demand
         self._pages = cached.pages
         self._promised = promised.pages
-        self._known = max(cached.known, promised.known) if policy == "checkpoints" else 0
+        known = max(each.known for each in (cached, promised, *stored.values()))
+        self._known = known if policy == "checkpoints" else 0
 
         info = self.decoders[0].info
         self._slot_bytes = info.slot_bytes
@@ -96,15 +102,30 @@ class Estimate:
         # Unpriced, a fast link spreads them until the fleet's caches hold no more than one does.
         fullness = 1 - sum([worker.free_share for worker in self.decoders]) / len(self.decoders)
         self._copy_s = COPY_TOKENS * self._token_s * fullness
-        self._deepest = cached.known
+        # A disk's are left out, since workers share it.
+        host = stored["host"]
+        self._deepest = max(cached.known, host.known)
+        self._kept = cached.pages | {
+            name: depth for name, depth in host.pages.items() if depth > cached.pages.get(name, 0)
+        }
+
+        # By worker: the depth that it would load from a tier, and how long that takes.
+        self._loads: dict[str, tuple[int, float]] = {}
+        self._saving_s = self._token_s * (1 + LATER_REQUESTS)  # for each token not computed
+        for tier, match in stored.items():
+            for name, depth in (match.pages if by_pages else match.checkpoints).items():
+                if worker := group.decode.get(name) or group.prefill.get(name):
+                    self._weigh_load(worker, tier, depth, host.pages.get(name, 0))
 
         self._donor: WorkerView | None = None
-        self._donor_depth = 0
-        for name, depth in self._resumable.items() if policy == "checkpoints" else ():
-            if depth > self._donor_depth:
+        self._donor_depth, self._donor_load_s, best = 0, 0.0, 0.0
+        holders = chain(((n, (at, 0.0)) for n, at in self._resumable.items()), self._loads.items())
+        for name, (depth, load_s) in holders if policy == "checkpoints" else ():
+            if (saving_s := depth * self._saving_s - load_s) > best:
                 worker = group.decode.get(name) or group.prefill.get(name)
                 if worker and worker.available and worker.info.can_hand_off:
-                    self._donor, self._donor_depth = worker, depth
+                    self._donor, best = worker, saving_s
+                    self._donor_depth, self._donor_load_s = depth, load_s
         self._push = self._link(self._donor, 1) if self._donor else None
 
     def local(self, decoders: list[WorkerView]) -> Placement:
@@ -129,11 +150,11 @@ class Estimate:
             for worker in prefillers
         ]
         _, sender = _cheapest(costs, prefillers)
-        transfer_s, pages = self._link(sender, self._demand.n), self._pages
+        transfer_s, pages, kept = self._link(sender, self._demand.n), self._pages, self._kept
         costs = [
             self._decode_s(worker)
-            + transfer_s(worker, self.length - (held := pages.get(worker.id, 0)))
-            + self._copy_s * (self._deepest - held)
+            + transfer_s(worker, self.length - pages.get(worker.id, 0))
+            + self._copy_s * (self._deepest - kept.get(worker.id, 0))
             for worker in decoders
         ]
         cost, receiver = _cheapest(costs, decoders)
@@ -150,15 +171,32 @@ class Estimate:
         # The fixed cost stalls no stream, since the streams decode in the same step.
         price = token_s * (1 + stalled) + self._token_s * LATER_REQUESTS
         held, depth, push_s = self._pages.get(worker.id, 0), self._resumable.get(worker.id, 0), 0.0
-        if self._promised:
-            depth = max(depth, self._promised.get(worker.id, 0))
-        if self._push and self._donor_depth > depth:
-            transfer_s = self._push(worker, self._donor_depth - held)
-            pays = transfer_s < (self._donor_depth - depth) * price
+        depth, load_s = self._loads.get(worker.id) or (depth, 0.0)
+        if self._promised and (promised := self._promised.get(worker.id, 0)) >= depth:
+            depth, load_s = promised, 0.0
+        if self._push and self._donor_depth >= depth and worker is not self._donor:
+            transfer_s = self._donor_load_s + self._push(worker, self._donor_depth - held)
+            pays = transfer_s < load_s + (self._donor_depth - depth) * price
             if pays and worker.info.prefix_caching and worker.info.can_hand_off:
-                depth, push_s = self._donor_depth, transfer_s
-        cost = wait_s + push_s + fixed_s + (self.length - depth) * price
-        return cost + self._copy_s * (self._deepest - held), depth, push_s
+                depth, push_s, load_s = self._donor_depth, transfer_s, 0.0
+        cost = wait_s + load_s + push_s + fixed_s + (self.length - depth) * price
+        return cost + self._copy_s * (self._deepest - self._kept.get(worker.id, 0)), depth, push_s
+
+    def _weigh_load(self, worker: WorkerView, tier: Tier, depth: int, in_host: int) -> None:
+        """Note it, if it beats the worker's nearer tiers. A disk's goes through host memory."""
+        nearer, nearer_s = self._loads.get(worker.id) or (self._resumable.get(worker.id, 0), 0.0)
+        if depth - nearer < MIN_GAIN_TOKENS:
+            return
+
+        def copy_s(tier: Tier, held: int) -> float:
+            size = self._slot_bytes + max(depth - held, 0) * self._token_bytes
+            return LOAD_S + size * self._speeds.tier_byte_s(worker, tier)
+
+        load_s = copy_s("host", self._pages.get(worker.id, 0))
+        if tier == "disk":
+            load_s += copy_s("disk", in_host)
+        if load_s - nearer_s < (depth - nearer) * self._saving_s:
+            self._loads[worker.id] = depth, load_s
 
     def _decode_s(self, worker: WorkerView) -> float:
         cost = worker.sequences * self._stream_s - TIE_S * worker.free_share
@@ -182,7 +220,8 @@ class Estimate:
         self, cost: float, prefill: WorkerView, decode: WorkerView, stalled: float
     ) -> Placement:
         _, depth, push_s = self._prefill_s(prefill, stalled)
-        follows = not push_s and depth > self._resumable.get(prefill.id, 0)
+        own, _ = self._loads.get(prefill.id) or (self._resumable.get(prefill.id, 0), 0.0)
+        follows = not push_s and depth > own
         branches = depth + MIN_BRANCH_TOKENS <= self._known < self.length - 1
         return Placement(
             cost,

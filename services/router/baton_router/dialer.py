@@ -25,7 +25,9 @@ class Dialer:
     async def run(self) -> None:
         """Serve whichever worker answers at the address, until cancelled."""
         token = self._models.options.fleet_token
-        hello = Hello(VERSION, token, self._models.id, "router", checks_names=True)
+        hello = Hello(
+            VERSION, token, self._models.id, "router", checks_names=True, knows_tiers=True
+        )
         retry_s, complaint = MIN_RETRY_S, ""
         while True:
             try:

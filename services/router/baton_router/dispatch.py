@@ -8,6 +8,7 @@ from time import monotonic
 from baton.protocol.adapters import Adapter
 from baton.protocol.messages import (
     Adopted,
+    CacheReset,
     Cancel,
     Checksummed,
     Claim,
@@ -34,6 +35,7 @@ from baton_router.options import RouterOptions
 from baton_router.records.record import RequestRecord
 from baton_router.reply import ReplyQueue
 from baton_router.requests import Requests
+from baton_router.resets import Resets
 from baton_router.sequence import RemoteWorker, RoutedSequence
 
 log = logging.getLogger(__name__)
@@ -52,6 +54,7 @@ class Dispatcher:
         self.workers: dict[str, RemoteWorker] = {}
         self.metrics = Metrics(self.fleet)
         self.requests = Requests(options, self.fleet, self.workers, self.metrics)
+        self.resets = Resets()
         live = self.requests.live.values()
         self.adapters = Adapters(self.names, lambda: (each.generation.adapter for each, _ in live))
         self.metrics.live.set_function(self.requests.live.__len__)
@@ -138,6 +141,7 @@ class Dispatcher:
             else:
                 self._recover(sequence, worker)
         self.requests.pushes.abandon(worker)
+        self.resets.abandon(worker)
 
     def update(self, worker: RemoteWorker, update: Update) -> None:
         now, view, live = monotonic(), worker.view, self.requests.live
@@ -149,6 +153,8 @@ class Dispatcher:
         if update.adapters:
             self.adapters.report(worker, update.adapters)
         self.fleet.apply(view, update.cache)
+        for tier, events in update.tiers.items():
+            self.fleet.apply(view, events, tier)
         for notice in update.notices:
             self._notice(worker, notice, now)
         for output in update.outputs:
@@ -213,6 +219,9 @@ class Dispatcher:
     def _notice(self, worker: RemoteWorker, notice: Notice, now: float) -> None:
         if isinstance(notice, Pushed):
             self.requests.pushes.finish(notice.id, notice.ok)
+            return
+        if isinstance(notice, CacheReset):
+            self.resets.finish(notice.id, notice.ok)
             return
         assert not isinstance(notice, Checksummed), "a router asks for no checksum"
         entry = self.requests.live.get(notice.request)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 
 from baton.loading.identity import Identity, differences
-from baton.protocol.messages import Cached, CacheEvent, Load, Peer, WorkerInfo
+from baton.protocol.messages import TIERS, Cached, CacheEvent, Load, Peer, Tier, WorkerInfo
 from baton_router.index import PrefixIndex
 from baton_router.trials import Trust
 
@@ -99,7 +99,8 @@ class Fleet:
         self.workers: dict[str, WorkerView] = {}  # those that serve it
         self.foreign: dict[str, WorkerView] = {}  # the others, which are only listed
         self.groups: dict[Fingerprint, Group] = {}
-        self.cached = PrefixIndex()
+        self.cached = PrefixIndex()  # on the devices
+        self.stored = {tier: PrefixIndex() for tier in TIERS}
         # Prompts that are placed and not yet prefilled, each filed under its sequence's number.
         self.promised = PrefixIndex()
 
@@ -123,15 +124,18 @@ class Fleet:
         del (group.decode if view.info.role == "decode" else group.prefill)[view.id]
         if not group.decode and not group.prefill:
             del self.groups[view.fingerprint]
-        self.cached.forget(view.id)
-        self.promised.forget(view.id)
+        for index in self.cached, self.promised, *self.stored.values():
+            index.forget(view.id)
 
-    def apply(self, view: WorkerView, events: Iterable[CacheEvent]) -> None:
+    def apply(
+        self, view: WorkerView, events: Iterable[CacheEvent], tier: Tier | None = None
+    ) -> None:
+        index = self.stored[tier] if tier else self.cached
         for event in events:
             if isinstance(event, Cached):
-                self.cached.add(view.id, event.id, event.salt, event.tokens, event.base)
+                index.add(view.id, event.id, event.salt, event.tokens, event.base)
             else:
-                self.cached.remove(view.id, event.id)
+                index.remove(view.id, event.id)
 
     def why_unused(self, view: WorkerView) -> str | None:
         """What keeps a healthy worker from ever getting a request, if anything does."""

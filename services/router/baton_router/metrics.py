@@ -12,7 +12,7 @@ from prometheus_client.core import (
     Metric,
 )
 
-from baton.protocol.messages import Load, Role
+from baton.protocol.messages import TIERS, Load, Role
 from baton_router.fleet import Fleet, WorkerView
 from baton_router.sequence import RoutedSequence
 
@@ -62,6 +62,8 @@ class Metrics:
         self._preempted = self._count("fleet_preemptions", "Sequences preempted.", role=ROLES)
         self._drafted = self._count("fleet_drafted_tokens", "Drafts checked.", role=ROLES)
         self._accepted = self._count("fleet_accepted_tokens", "Drafts accepted.", role=ROLES)
+        self._loaded = self._count("fleet_tier_loaded_tokens", "Loaded from a tier.", tier=TIERS)
+        self._tier_errors = self._count("fleet_tier_errors", "Failed reads and writes.", tier=TIERS)
 
         self.live = Gauge("baton_sequences", "This router's sequences.", registry=self.registry)
         self.queued = Gauge(
@@ -105,6 +107,10 @@ class Metrics:
         if after.drafted_tokens > before.drafted_tokens:
             self._drafted.labels(role).inc(after.drafted_tokens - before.drafted_tokens)
             self._accepted.labels(role).inc(after.accepted_tokens - before.accepted_tokens)
+        for tier, now in after.tiers.items():
+            if (earlier := before.tiers.get(tier, now)) != now:
+                self._loaded.labels(tier).inc(max(now.loaded_tokens - earlier.loaded_tokens, 0))
+                self._tier_errors.labels(tier).inc(max(now.errors - earlier.errors, 0))
 
     def collect(self) -> Iterator[Metric]:
         yield CounterMetricFamily("baton_generated_tokens", "Tokens of replies.", self._tokens)
@@ -122,6 +128,23 @@ class Metrics:
             "baton_fleet_fingerprints", "Groups that cannot be paired.", len(self._fleet.groups)
         )
         yield from self._collect_pools()
+        yield from self._collect_tiers()
+
+    def _collect_tiers(self) -> Iterator[Metric]:
+        full = GaugeMetricFamily(
+            "baton_fleet_tier_used_ratio", "How full a tier is, on average.", labels=["tier"]
+        )
+        rate = GaugeMetricFamily(
+            "baton_fleet_tier_bytes_per_second", "The slowest worker's loads.", labels=["tier"]
+        )
+        views = self._fleet.workers.values()
+        for tier in TIERS:
+            loads = [view.load.tiers[tier] for view in views if tier in view.load.tiers]
+            total = sum(load.total_bytes for load in loads)
+            full.add_metric([tier], sum(load.used_bytes for load in loads) / (total or 1))
+            if rates := [load.bytes_per_s for load in loads if load.bytes_per_s]:
+                rate.add_metric([tier], min(rates))
+        yield from (full, rate)
 
     def _collect_pools(self) -> Iterator[Metric]:
         by_state, by_role = ["role", "state"], ["role"]

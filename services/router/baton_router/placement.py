@@ -3,6 +3,7 @@
 from itertools import count as counter
 from operator import attrgetter
 
+from baton.protocol.messages import TIERS
 from baton.protocol.tokens import count, cut
 from baton_router.costs import Demand, Estimate, Placement
 from baton_router.fleet import Fleet, WorkerView
@@ -26,16 +27,19 @@ class Placer:
     def place(self, demand: Demand) -> Placement | None:
         """The cheapest placement, or None if no decode worker can take the demand now."""
         cached = promised = Match()
+        stored = dict.fromkeys(TIERS, cached)
         length = count(demand.tokens)
         if demand.use_cache:
             # The last token is always computed, for its logits.
             prefix = cut(demand.tokens, 0, length - 1)
             cached = self._fleet.cached.match(demand.salt, prefix)
+            stored = {t: each.match(demand.salt, prefix) for t, each in self._fleet.stored.items()}
             if self._policy == "checkpoints":
                 promised = self._fleet.promised.match(demand.salt, prefix)
-        self._speeds.begin(self._fleet.workers.values(), length, length - cached.known)
+        known = max(each.known for each in (cached, *stored.values()))
+        self._speeds.begin(self._fleet.workers.values(), length, length - known)
         estimates = [
-            Estimate(demand, group, cached, promised, self._policy, self._speeds)
+            Estimate(demand, group, cached, stored, promised, self._policy, self._speeds)
             for group in self._fleet.groups.values()
             if any(
                 w.available

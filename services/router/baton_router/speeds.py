@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterable
 from statistics import median_low
 
+from baton.protocol.messages import Tier
 from baton_router.fleet import WorkerView
 from baton_router.trials import Trials
 
@@ -10,6 +11,7 @@ from baton_router.trials import Trials
 DEFAULT_TOKEN_S = 1 / 50_000
 DEFAULT_STEP_S = 0.005
 DEFAULT_LINK_BYTES_PER_S = 10e9
+DEFAULT_TIER_BYTES_PER_S = {"host": 20e9, "disk": 2e9}
 
 
 class Speeds:
@@ -34,6 +36,10 @@ class Speeds:
         if sender.link_trust in self._link_trials.due:
             return 0.0
         return 1 / (sender.load.link_bytes_per_s or DEFAULT_LINK_BYTES_PER_S)
+
+    def tier_byte_s(self, worker: WorkerView, tier: Tier) -> float:
+        load = worker.load.tiers.get(tier)
+        return 1 / ((load and load.bytes_per_s) or DEFAULT_TIER_BYTES_PER_S[tier])
 
     def end(self, prefill: WorkerView, senders: Iterable[WorkerView]) -> None:
         self.prefill_trials.end([prefill.prefill_trust])

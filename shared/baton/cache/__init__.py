@@ -1,1 +1,1 @@
-"""A model's cache layout, page and slot accounting, and the prefix tree. No torch."""
+"""The cache layout, page and slot accounting, the prefix tree, the tiers' policy. No torch."""

@@ -28,6 +28,9 @@ class Ledger:
     def available(self) -> int:
         return len(self._free) + self.cached
 
+    def is_free(self, id: int) -> bool:
+        return not self.users[id] and not self._holds[id]
+
     def count(self) -> PoolCount:
         return PoolCount(self.total, self.free, self.cached, self.quarantined)
 

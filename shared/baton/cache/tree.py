@@ -5,8 +5,9 @@ has checkpoints too, without a slot: there they are just the units of eviction.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from operator import attrgetter
 from typing import Self
 
@@ -15,7 +16,6 @@ from baton.cache.ledger import Ledger
 from baton.cache.radix import RadixNode
 from baton.cache.ranking import Ranking
 from baton.protocol.messages import Cached, CacheEvent, Evicted
-from baton.protocol.tokens import count, cut
 
 # A checkpoint's retention halves this many times while the whole cache turns over once.
 HALVINGS_PER_TURNOVER = 4
@@ -43,7 +43,8 @@ class Node(RadixNode):
 
     def absorb(self, head: Self) -> None:
         if head.end % self.tree.layout.page_tokens:
-            self.tree.pages.drop([head.pages.pop()])
+            self.tree.pages.drop(head.pages[-1:])
+            del head.pages[-1:]
         self.pages = head.pages + self.pages
 
 
@@ -84,6 +85,7 @@ class PrefixTree:
         self.slots = slots
         self.events: list[CacheEvent] = []
         self.checkpoints: dict[int, Checkpoint] = {}
+        self.on_filed: Callable[[Checkpoint, bytes], None] | None = None  # a new one, its tokens
         self._roots: dict[str, Node] = {}
         self._ranked = Ranking()
         self._leaves = Ranking()  # only these free pages
@@ -111,7 +113,7 @@ class PrefixTree:
             if wanted and checkpoint.id in self.checkpoints:
                 self._touch(checkpoint)
 
-    def file(self, salt: str, tokens: bytes, pages: Sequence[int], slot: int) -> None:
+    def file(self, salt: str, tokens: bytes, pages: Sequence[int], slot: int) -> Checkpoint:
         """Keep `slot` as the state after exactly `tokens`, unless the tree has that state."""
         if salt not in self._roots:
             self._roots[salt] = Node()
@@ -125,7 +127,7 @@ class PrefixTree:
                 self._leaves.discard(node.parent.checkpoint.id)
         if node.checkpoint:
             self._touch(node.checkpoint)
-            return
+            return node.checkpoint
         self._last_id += 1
         self._tick()
         node.checkpoint = Checkpoint(self._last_id, node, salt, slot, self._clock)
@@ -134,7 +136,10 @@ class PrefixTree:
             self.slots.hold([slot])
         for checkpoint in (node.checkpoint, *_nearest_below(node)):
             self._appraise(checkpoint)
-        self.events.append(_announce(node.checkpoint, tokens))
+        self.events.append(_announce(node.checkpoint))
+        if self.on_filed:
+            self.on_filed(node.checkpoint, tokens)
+        return node.checkpoint
 
     def evict(self, checkpoint: Checkpoint) -> None:
         node = checkpoint.node
@@ -171,21 +176,32 @@ class PrefixTree:
         """Free one slot. For a checkpoint that saves `saving` tokens, evict only a lesser one."""
         if self.slots.free:
             return True
-        if not self.slots.cached:
-            return False
+        victim = self.victim(saving) if self.slots.cached else None
+        if victim:
+            self.evict(victim)
+        return victim is not None
+
+    def victim(self, saving: int | None = None) -> Checkpoint | None:
+        """The least checkpoint whose slot is not in use, unless it beats one that saves so much."""
         ranked = (self.checkpoints[id] for id in self._ranked)
-        victim = next(each for each in ranked if not self.slots.users[each.slot])
-        if saving is not None and victim.retention > self._clock + self._worth(saving):
+        victim = next((each for each in ranked if not self.slots.users[each.slot]), None)
+        if victim and saving is not None and victim.retention > self._clock + self._worth(saving):
             # Time passes for a refused checkpoint too, or a stale cache would keep out all others.
             self._tick()
-            return False
-        self.evict(victim)
-        return True
+            return None
+        return victim
+
+    def deepest_first(self) -> list[Checkpoint]:
+        """In this order they can be evicted with no merging of nodes."""
+        return sorted(self.checkpoints.values(), key=attrgetter("node.end"), reverse=True)
+
+    def take_events(self) -> list[CacheEvent]:
+        events, self.events = self.events, []
+        return events
 
     def snapshot(self) -> list[CacheEvent]:
         """The events that build this tree from nothing."""
-        shallow_first = sorted(self.checkpoints.values(), key=attrgetter("node.end"))
-        return [_announce(checkpoint, checkpoint.tokens()) for checkpoint in shallow_first]
+        return [_announce(checkpoint) for checkpoint in reversed(self.deepest_first())]
 
     def _tick(self) -> None:
         self._clock += HALVINGS_PER_TURNOVER / max(len(self.checkpoints), HALVINGS_PER_TURNOVER)
@@ -224,9 +240,8 @@ def _nearest_below(node: Node) -> Iterator[Checkpoint]:
             stack.extend(below.children.values())
 
 
-def _announce(checkpoint: Checkpoint, tokens: bytes) -> Cached:
-    assert count(tokens) == checkpoint.node.end
+def _announce(checkpoint: Checkpoint) -> Cached:
     base = _base_of(checkpoint.node)
-    if base is None:
-        return Cached(checkpoint.id, 0, checkpoint.salt, tokens)
-    return Cached(checkpoint.id, base.id, checkpoint.salt, cut(tokens, base.node.end))
+    nodes = takewhile(lambda node: not base or node is not base.node, checkpoint.node.lineage())
+    tokens = b"".join(node.tokens for node in reversed(list(nodes)))
+    return Cached(checkpoint.id, base.id if base else 0, checkpoint.salt, tokens)

@@ -15,6 +15,8 @@ VERSION = 1
 
 Role = Literal["prefill", "decode"]
 Finish = Literal["stop", "length"]
+Tier = Literal["host", "disk"]  # of the cache, below the device
+TIERS: tuple[Tier, ...] = ("host", "disk")
 
 
 class ThinkingBudget(Struct, frozen=True):
@@ -110,6 +112,7 @@ class WorkerInfo(Struct, frozen=True, kw_only=True):
     draft_head: str = ""  # the cache's layout with the head's part, if it runs one
     names: tuple[str, ...] = ()  # its --served-model-name
     can_switch: bool = False  # it knows the command Switch
+    can_reset: bool = False  # and ResetCache
 
     @property
     def pairing(self) -> dict[str, str]:
@@ -125,6 +128,7 @@ class Hello(Struct, tag=True):
     sender: str  # the id that the router or worker made at its start
     kind: Literal["router", "worker"]
     checks_names: bool = False  # it uses a worker only for the model that the worker names
+    knows_tiers: bool = False  # it reads `Update.tiers`
 
 
 class Welcome(Struct, tag=True):
@@ -195,6 +199,12 @@ class PushPrefixes(Struct, tag="Bequeath"):
     peer: Peer
 
 
+class ResetCache(Struct, tag=True):
+    """Forget every prefix, in every tier. Answered by CacheReset."""
+
+    id: int
+
+
 class Ping(Struct, tag=True, omit_defaults=True):
     """Sent every HEARTBEAT_S. A worker drops a router, and its sequences, that stays silent."""
 
@@ -213,6 +223,7 @@ Command = (
     | Drain
     | Switch
     | PushPrefixes
+    | ResetCache
     | Ping
     | ReadAdapter
     | KeepAdapters
@@ -304,7 +315,22 @@ class Checksummed(Struct, tag=True):
     digest: str
 
 
-Notice = Started | PromptScored | Adopted | Stayed | Returned | Failed | Pushed | Checksummed
+class CacheReset(Struct, tag=True):
+    id: int
+    ok: bool  # false if files could not be deleted
+
+
+Notice = (
+    Started
+    | PromptScored
+    | Adopted
+    | Stayed
+    | Returned
+    | Failed
+    | Pushed
+    | Checksummed
+    | CacheReset
+)
 
 
 class Cached(Struct, tag=True, array_like=True):
@@ -334,6 +360,14 @@ class PoolCount(Struct, frozen=True, array_like=True):
     quarantined: int
 
 
+class TierLoad(Struct, frozen=True):
+    total_bytes: int
+    used_bytes: int  # of a folder, by all the workers that share it
+    loaded_tokens: int  # that it has spared the worker from computing, since the worker's start
+    bytes_per_s: float  # measured, into the tier above. 0 until there is a measurement
+    errors: int = 0
+
+
 class Load(Struct, frozen=True, kw_only=True):
     running: int  # sequences that hold memory, arriving and leaving ones included
     waiting: int
@@ -351,6 +385,7 @@ class Load(Struct, frozen=True, kw_only=True):
     prefill_fixed_s: float = 0.0  # what a step costs however few tokens it has
     decode_step_s: float
     link_bytes_per_s: float  # of this worker's own writes
+    tiers: dict[Tier, TierLoad] = {}
     draining: bool = False
     stalled: bool = False  # one step has taken longer than --stall-timeout
 
@@ -358,7 +393,7 @@ class Load(Struct, frozen=True, kw_only=True):
 class Update(Struct, tag=True):
     """One for each step that concerns the router, and at least one every HEARTBEAT_S.
 
-    Apply `adapters` and `cache`, then `notices`, then `outputs`.
+    Apply `adapters`, `cache` and `tiers`, then `notices`, then `outputs`.
     """
 
     load: Load
@@ -366,6 +401,8 @@ class Update(Struct, tag=True):
     notices: list[Notice] = []
     outputs: list[Output] = []
     adapters: AdapterReport | None = None
+    # Apart from `cache`, where an older router would take them for the device's. Ids are by tier.
+    tiers: dict[Tier, list[CacheEvent]] = {}
 
 
 Report = Welcome | Refusal | Update

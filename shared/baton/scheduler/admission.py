@@ -7,6 +7,7 @@ from baton.cache.tree import Match
 from baton.scheduler.adapters import AdapterPlaces
 from baton.scheduler.budget import is_long, ready_tokens, short_tokens
 from baton.scheduler.fairness import Fairness, by_priority
+from baton.scheduler.fetching import Fetching
 from baton.scheduler.prefill import find_leader, follow
 from baton.scheduler.sequence import Level, Sequence
 from baton.scheduler.shares import Shares, step_back
@@ -26,6 +27,7 @@ class Admission:
         seated: list[Sequence],
         step_tokens: int,
         encoded: Container[bytes],
+        fetching: Fetching | None,
     ) -> None:
         self.held_back: set[str] = set()  # groups that have their share
         self.lacks_seat = False
@@ -36,6 +38,7 @@ class Admission:
         self._seated = seated
         self._most = step_tokens
         self._encoded = encoded
+        self._fetching = fetching
         self._prefilling = [sequence for sequence in seated if sequence.prefilling]
         self._awaiting = sum(self._awaits_image(s, s.launched) for s in self._prefilling)
 
@@ -72,6 +75,8 @@ class Admission:
                 break
             if sequence.job.group in self.held_back:
                 continue
+            if self._fetching and self._fetching.is_under_way(sequence):
+                continue
             if budget <= 0 and is_long(sequence, sequence.found, self._most):
                 continue
             if self._awaiting >= AWAITING_IMAGES and self._awaits_image(sequence, sequence.found):
@@ -81,12 +86,13 @@ class Admission:
                 if leader.prefilling and leader.computed < position:
                     continue
             match = self._match(sequence)
-            if sequence.awaits or (budget <= 0 and is_long(sequence, match.resume, self._most)):
+            if sequence.awaits or (budget <= 0 and is_long(sequence, sequence.found, self._most)):
                 continue
             whole = match.pages[: match.resume // self._memory.layout.page_tokens]
-            if self._shares.allows(sequence, len(sequence.tokens), whole, self._seated):
+            if not self._shares.allows(sequence, len(sequence.tokens), whole, self._seated):
+                self.held_back.add(sequence.job.group)
+            elif not (self._fetching and self._fetching.defers(sequence, match, len(free_seats))):
                 return sequence, match
-            self.held_back.add(sequence.job.group)
         queue.clear()
         return None
 
@@ -111,11 +117,13 @@ class Admission:
         prefix, has_slot = sequence.packed(-1), bool(self._memory.layout.slot)
         match = self._memory.tree.match(sequence.job.salt, prefix)
         sequence.found = match.resume
+        if self._fetching:
+            self._fetching.look(sequence, prefix, match)
         # To wait for one of a worse priority would be to take that priority.
         leaders = [s for s in self._prefilling if s.level.priority <= sequence.level.priority]
-        if found := find_leader(sequence, prefix, match.resume, leaders, has_slot):
+        if found := find_leader(sequence, prefix, sequence.found, leaders, has_slot):
             leader, shared = found
             match.shared = max(match.shared, shared)
-            if position := follow(leader, shared, match.resume, has_slot):
+            if position := follow(leader, shared, sequence.found, has_slot):
                 sequence.awaits, sequence.found = (leader, position), position
         return match

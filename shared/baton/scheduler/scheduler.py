@@ -4,10 +4,11 @@ Memory goes back only when no step in flight touches it. That one rule is what l
 of a handoff give free memory to NIXL, which knows nothing of CUDA streams.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import chain
 
 from baton.cache.memory import Holding, Memory
+from baton.cache.tiers import Tiers
 from baton.cache.tree import Match
 from baton.protocol.messages import Failed, Notice, Output, Started
 from baton.scheduler.adapters import AdapterPlaces
@@ -15,6 +16,7 @@ from baton.scheduler.admission import Admission
 from baton.scheduler.budget import Budget
 from baton.scheduler.drafting import Drafting
 from baton.scheduler.fairness import Fairness
+from baton.scheduler.fetching import Fetching
 from baton.scheduler.marks import choose_marks
 from baton.scheduler.prefill import mark_branch
 from baton.scheduler.sequence import Phase, Sequence
@@ -34,6 +36,7 @@ class Scheduler:
         adapter_places: int = 0,
     ) -> None:
         self.memory = memory
+        self.tiers: Tiers | None = None
         self.drafting = drafting
         self.row_tokens = 1 + (drafting.most if drafting else 0)  # the most in a decode row
         self.max_prefill_tokens = max_prefill_tokens
@@ -66,7 +69,9 @@ class Scheduler:
         self.waiting.append(sequence)
         self._fairness.meet(sequence)
         if not sequence.scores_prompt:
-            sequence.found = self.memory.tree.match(sequence.job.salt, sequence.packed(-1)).resume
+            salt, prefix = sequence.job.salt, sequence.packed(-1)
+            stored, _ = self.tiers.look(salt, prefix) if self.tiers else (0, 0)
+            sequence.found = max(self.memory.tree.match(salt, prefix).resume, stored)
         for other in self.seated if self._keeps_slots else ():
             if other.launched < other.prefill_end and other.prefilling:
                 mark_branch(other, sequence)
@@ -152,6 +157,22 @@ class Scheduler:
     def is_settled(self, slot: int) -> bool:
         return slot not in self._settling
 
+    def restore(self, salt: str, tokens: bytes, then: Callable[[], None]) -> None:
+        """Call `then` once the device has what the tiers can give it of `tokens`."""
+        if self.tiers:
+            self.tiers.restore(salt, tokens, self._spare_pages, then)
+        else:
+            then()
+
+    def forget_prefixes(self, done: Callable[[bool], None]) -> None:
+        """In every tier. Sequences keep their memory, and go on filing checkpoints."""
+        for checkpoint in self.memory.tree.deepest_first():
+            self.memory.tree.evict(checkpoint)
+        if self.tiers:
+            self.tiers.clear(done)
+        else:
+            done(True)
+
     def queued_tokens(self) -> int:
         queued = sum(len(sequence.tokens) - sequence.found for sequence in self.waiting)
         behind = [each for each in self.seated if each.computed < each.prefill_end]
@@ -161,6 +182,8 @@ class Scheduler:
 
     def plan(self) -> Step | None:
         """The next step, or None if there is nothing to run yet. Steps are confirmed in order."""
+        if self.tiers:
+            self.tiers.advance()
         if self._budget.is_blocked:
             return None
         if victim := self.shares.outgrown(self.seated):
@@ -222,6 +245,8 @@ class Scheduler:
             assert sequence.holding
             if self.memory.grow(sequence.holding):
                 return True
+            if self.tiers and self.tiers.unpin():
+                continue
             if self._room_is_coming():
                 break
             self._preempt(self._fairness.least_deserving())
@@ -242,6 +267,8 @@ class Scheduler:
         if not (victim := self._fairness.displaced_by(sequence)):
             return False
         self._hurries = True
+        if self.tiers and self.tiers.unpin():
+            return True
         if self._room_is_coming():
             return False
         self._preempt(victim)
@@ -257,8 +284,16 @@ class Scheduler:
         if not self.waiting:
             return
         most = self.max_prefill_tokens
+        fetching = Fetching(self.tiers, self._spare_pages) if self.tiers else None
         admission = Admission(
-            self.memory, self.shares, self.adapters, self._fairness, self.seated, most, self.encoded
+            self.memory,
+            self.shares,
+            self.adapters,
+            self._fairness,
+            self.seated,
+            most,
+            self.encoded,
+            fetching,
         )
         self._held_back = admission.held_back
         for sequence, match in admission.candidates(self.waiting, self._seats):
@@ -277,7 +312,8 @@ class Scheduler:
             return False
         length = len(sequence.tokens)
         allocated = self.memory.resume(match, length, self._spare_pages())
-        if allocated is None and not self.seated and not self._settling:
+        is_stuck = allocated is None and not self.seated and not self._settling
+        if is_stuck and not (self.tiers and self.tiers.holds_memory):
             # It fits only in the room that the page it would copy takes up.
             match = Match()
             allocated = self.memory.resume(match, length)
@@ -286,6 +322,9 @@ class Scheduler:
         holding, sequence.resumes_from = allocated
         self._fairness.passes(sequence, self._pending())
         self.memory.tree.credit(match, sequence.job.hints)
+        if self.tiers and match.resume:
+            self.tiers.credit(sequence.job.salt, sequence.packed(-1), match, sequence.job.hints)
+        sequence.fetches = 0
         self.waiting.remove(sequence)
         self._seat(sequence, holding, Phase.RUNNING)
         sequence.prefill_end = sequence.settled = length

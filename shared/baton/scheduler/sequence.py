@@ -5,6 +5,7 @@ from collections.abc import Container
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
+from baton.cache.fetch import Fetch
 from baton.cache.memory import Holding
 from baton.protocol.messages import Finish, Job
 from baton.protocol.tokens import unpack
@@ -59,6 +60,8 @@ class Sequence:
         self.marks: list[int] = []  # positions still to checkpoint, ascending
         self.marked = 0  # the deepest checkpoint that it resumed from or has launched
         self.awaits: tuple[Sequence, int] | None = None  # who is computing its prefix, to where
+        self.fetch: Fetch | None = None  # of its prefix, from a tier
+        self.fetches = 0  # since it began to wait
         self.repeats_from = 0  # how far back a lookup last found its newest tokens
         self.processor: Any = None  # the sampler's own notes, which it can rebuild from the tokens
 

@@ -48,6 +48,9 @@ class Draining:
         if self._scheduler.sequences:
             self._busy_at = now
             return False
+        tiers = self._scheduler.tiers
+        if tiers and tiers.has_unwritten and not self.next_role:
+            return False
         if (self._unpushed and not self.next_role) or (self._sender and self._sender.departures):
             return now - self._busy_at > PUSHING_S
         if self.next_role:

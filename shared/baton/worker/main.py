@@ -49,6 +49,11 @@ def run_worker(
     for name in engine_options.adapters():
         if name in (options.served_model_name or (model.model,)):
             raise SetupError(f"--lora-modules: {name} is the model's own name, so choose another.")
+    if options.offloads and not engine_options.enable_prefix_caching:
+        raise SetupError(
+            "--kv-offloading-size and --disk-cache-dir extend the prefix cache: "
+            "leave out --no-enable-prefix-caching."
+        )
     if options.redis:
         from baton.fleet import redis
 
@@ -169,6 +174,7 @@ def _describe(
         identity=identify(source),
         features=FEATURES,
         can_switch=True,
+        can_reset=True,
         draft_head=layout.describe() if runner.model.draft_head else "",
         weight_bytes=runner.model.weight_bytes * group.rank.degree,
     )

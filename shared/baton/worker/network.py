@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import uvloop
 from msgspec import Struct
+from msgspec.structs import replace
 
 from baton.handoff.peer_connection import keep_pinging
 from baton.options import WorkerOptions
@@ -109,7 +110,7 @@ class Network:
             connection.send(Welcome(worker.info, restores_jobs=True))
             serve = self._serve_router if hello.kind == "router" else self._serve_peer
             async with asyncio.TaskGroup() as tasks:
-                await serve(worker, connection, hello.sender, Intake(preparer, tasks))
+                await serve(worker, connection, hello, Intake(preparer, tasks))
         except* (ConnectionError, TimeoutError):
             pass
         finally:
@@ -126,14 +127,15 @@ class Network:
         return None
 
     async def _serve_router(
-        self, worker: "Worker", connection: Connection, router: str, intake: Intake
+        self, worker: "Worker", connection: Connection, hello: Hello, intake: Intake
     ) -> None:
+        router = hello.sender
         latest: Update | None = None
 
         def deliver(update: Update) -> None:
             nonlocal latest
             latest = update
-            connection.send(update)
+            connection.send(update if hello.knows_tiers else replace(update, tiers={}))
 
         def take(command: Generate) -> None:
             def generate(prepared: Prepared | str) -> None:
@@ -174,10 +176,11 @@ class Network:
             worker.post(partial(worker.router_left, router, send))
 
     async def _serve_peer(
-        self, worker: "Worker", connection: Connection, sender: str, intake: Intake
+        self, worker: "Worker", connection: Connection, hello: Hello, intake: Intake
     ) -> None:
         if worker.receiver is None:
             return
+        sender = hello.sender
         reply: Callable[[Struct], Any] = partial(self.loop.call_soon_threadsafe, connection.send)
 
         def hear(message: Offer | Commit | Ended, prepared: Prepared = None) -> None:

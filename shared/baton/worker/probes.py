@@ -30,6 +30,13 @@ _GAUGES = {
     "draining": "1 while the worker drains.",
     "stalled": "1 while a step is over --stall-timeout.",
 }
+_BY_TIER: dict[str, tuple[type[GaugeMetricFamily | CounterMetricFamily], str]] = {
+    "total_bytes": (GaugeMetricFamily, "The size of a tier of the prefix cache."),
+    "used_bytes": (GaugeMetricFamily, "What it holds."),
+    "bytes_per_s": (GaugeMetricFamily, "Measured rate of loading from it."),
+    "loaded_tokens": (CounterMetricFamily, "Prompt tokens loaded from it, and so not computed."),
+    "errors": (CounterMetricFamily, "Reads and writes that failed."),
+}
 
 
 class Probes(Collector):
@@ -59,6 +66,11 @@ class Probes(Collector):
             for state in pool.__struct_fields__:
                 gauge.add_metric([state], getattr(pool, state))
             yield gauge
+        for field, (family, text) in _BY_TIER.items():
+            metric = family(f"baton_engine_tier_{field}", text, labels=["tier"])
+            for tier, tier_load in load.tiers.items():
+                metric.add_metric([tier], getattr(tier_load, field))
+            yield metric
 
     def _load(self) -> Load | None:
         return self.worker.with_health(self.worker.load) if self.worker else None

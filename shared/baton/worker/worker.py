@@ -19,6 +19,7 @@ from baton.options import WorkerOptions
 from baton.protocol import messages
 from baton.protocol.adapters import AdapterReport, KeepAdapters, ReadAdapter
 from baton.protocol.messages import (
+    CacheReset,
     Cancel,
     Checksum,
     Command,
@@ -34,6 +35,7 @@ from baton.protocol.messages import (
     Push,
     Pushed,
     PushPrefixes,
+    ResetCache,
     Returned,
     Role,
     Stayed,
@@ -51,6 +53,7 @@ from baton.worker.intake import Prepared
 from baton.worker.network import Network
 from baton.worker.ranks.group import RankGroup
 from baton.worker.ranks.movers import GroupMovers
+from baton.worker.tiers import Offloader
 
 log = logging.getLogger(__name__)
 
@@ -91,6 +94,10 @@ class Worker:
             self.receiver = Receiver(info, scheduler, self._mover, quarantine)
         held = engine.runner.adapters
         self.adapters = held and AdapterKeeper(held, group, self.post, self._adapters_in_use)
+        self._offloader = None
+        if options.offloads:
+            self._offloader = Offloader(engine, group, options, info.pairing, self.post)
+        self._tiers = scheduler.tiers.trees if scheduler.tiers else {}
         self.load = self._measure()
 
     def run(self) -> None:
@@ -121,6 +128,8 @@ class Worker:
     def close(self) -> None:
         if self._mover:
             self._mover.close()
+        if self._offloader:
+            self._offloader.close()
 
     def with_health(self, load: Load) -> Load:
         """Safe on any thread: a stalled engine cannot say so itself."""
@@ -151,7 +160,8 @@ class Worker:
         if self.adapters:
             self.adapters.router_joined(router)
         snapshot = self._scheduler.memory.tree.snapshot()
-        send(Update(self.load, snapshot, adapters=self._adapter_news(router)))
+        tiers = {tier: tree.snapshot() for tier, tree in self._tiers.items()}
+        send(Update(self.load, snapshot, adapters=self._adapter_news(router), tiers=tiers))
 
     def router_left(self, router: str, send: Send) -> None:
         if self._routers.get(router) is send:
@@ -175,6 +185,8 @@ class Worker:
                 self._push(tokens, salt, peer, partial(self._pushed, router, id))
             case Checksum():
                 self._scheduler.outbox.append((router, checksum(self.engine, self._group, command)))
+            case ResetCache(id):
+                self._scheduler.forget_prefixes(partial(self._was_reset, router, id))
             case Drain():
                 self.drain()
             case Switch(role) if role != self.info.role:
@@ -226,10 +238,18 @@ class Worker:
             self._scheduler.outbox.append((sequence.router, stayed))
 
     def _push(self, tokens: bytes, salt: str, peer: Peer, pushed: Callable[[bool], None]) -> None:
-        if self.sender:
+        def push() -> None:
+            assert self.sender
             self.sender.push(tokens, salt, peer, pushed)
+            self._wake()  # an idle worker would otherwise sleep before it makes the offer
+
+        if self.sender:
+            self._scheduler.restore(salt, tokens, push)
         else:
             pushed(False)
+
+    def _was_reset(self, router: str, id: int, ok: bool) -> None:
+        self._scheduler.outbox.append((router, CacheReset(id, ok)))
 
     def _pushed(self, router: str, id: int, ok: bool) -> None:
         self._scheduler.outbox.append((router, Pushed(id, ok)))
@@ -316,9 +336,10 @@ class Worker:
 
     def _publish(self) -> None:
         scheduler, load = self._scheduler, self._measure()
-        events, scheduler.memory.tree.events = scheduler.memory.tree.events, []
+        events = scheduler.memory.tree.take_events()
+        tiers = {tier: tree.take_events() for tier, tree in self._tiers.items() if tree.events}
         updates = {
-            router: Update(load, events, [], [], self._adapter_news(router))
+            router: Update(load, events, [], [], self._adapter_news(router), tiers)
             for router in self._routers
         }
         for router, item in scheduler.outbox:
@@ -331,7 +352,7 @@ class Worker:
                     update.notices.append(item)
         scheduler.outbox.clear()
         # The step time moves a little on every step, which alone is not worth a message.
-        news = events or replace(load, decode_step_s=self.load.decode_step_s) != self.load
+        news = events or tiers or replace(load, decode_step_s=self.load.decode_step_s) != self.load
         self.load = load
         for router, update in updates.items():
             if news or update.outputs or update.notices or update.adapters:
@@ -355,5 +376,6 @@ class Worker:
             prefill_fixed_s=rates.prefill.fixed_s,
             decode_step_s=rates.decode_step_s,
             link_bytes_per_s=self._mover.bytes_per_s if self._mover else 0.0,
+            tiers=self._offloader.measure() if self._offloader else {},
             draining=self._draining is not None,
         )

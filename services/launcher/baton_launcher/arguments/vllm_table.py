@@ -53,6 +53,7 @@ IGNORED = {
     "--enable-request-id-headers": "It is always on",
     "--pipeline-parallel-size=1 --decode-context-parallel-size=1 "
     "--prefill-context-parallel-size=1 --nnodes=1 --node-rank=0 --cpu-offload-gb=0 "
+    "--kv-offloading-backend=native "
     "--scheduling-policy=fcfs|priority --logprobs-mode=raw_logprobs --response-role=assistant "
     "--runner=auto|generate --task=auto|generate --convert=auto|none "
     "--tokenizer-mode=auto|hf|slow --config-format=auto|hf": "It is what Baton does anyway",
@@ -128,8 +129,9 @@ REFUSED = {
         "An adapter is chosen by `model`, and may not change the vision tower"
     ),
     "--lora-target-modules": "Baton applies all of an adapter. Remove it",
-    "--kv-offloading-* --cpu-offload-* --offload-*": (
-        "Baton keeps weights and pages on the GPU. If they do not fit, it names flags that help"
+    "--kv-offloading-backend": "Baton has its own tiers: see `--disk-cache-dir`",
+    "--cpu-offload-* --offload-*": (
+        "Baton keeps weights on the GPU. If they do not fit, it names flags that help"
     ),
     "--kv-transfer-config --kv-events-config": (
         "Use `--prefill N --decode N`, which need no connector and no proxy"

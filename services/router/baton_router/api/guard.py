@@ -12,7 +12,8 @@ from baton_router.tenants.directory import Directory
 from baton_router.tenants.keys_file import DEFAULT, digest
 
 OPEN_PATHS = frozenset({"/health", "/ready", "/metrics"})
-ADMIN_PATHS = "/admin", "/v1/load_lora_adapter", "/v1/unload_lora_adapter"  # as they begin
+# As they begin.
+ADMIN_PATHS = "/admin", "/v1/load_lora_adapter", "/v1/unload_lora_adapter", "/reset_prefix_cache"
 
 # A proxy on this machine, or a web page in its browser, calls from loopback on another's behalf.
 _RELAYED = (b"forwarded", b"x-forwarded-for", b"x-real-ip", b"origin")

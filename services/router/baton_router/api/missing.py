@@ -32,9 +32,7 @@ _LACKING = {
         "/sleep /wake_up /is_sleeping /pause /resume /is_paused /update_weights /collective_rpc "
         "/v1/fine_tuning"
     ),
-    "to start from an empty cache, send a new `cache_salt`": (
-        "/reset_prefix_cache /reset_mm_cache /reset_encoder_cache"
-    ),
+    "use /reset_prefix_cache, or send a new `cache_salt`": "/reset_mm_cache /reset_encoder_cache",
     "use /health or /ready": "/ping /readyz /healthz",
     "see /v1/models, /metrics and /admin/workers": "/version /server_info /load",
     "it has no profiler that a request can start": "/start_profile /stop_profile",

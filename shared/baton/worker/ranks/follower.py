@@ -25,6 +25,7 @@ from baton.handoff.reslice import scatter
 from baton.handoff.write import Write
 from baton.lifeline import die_with_parent
 from baton.loading.source import resolve
+from baton.offload.copier import RankCopier
 from baton.parallel.collectives import join_group
 from baton.worker.checksum import head_digests
 from baton.worker.hardware import Hardware
@@ -36,6 +37,7 @@ from baton.worker.ranks import messages
 class CommandLoop:
     _runner: RankRunner
     _mover: Mover
+    _copier: RankCopier
 
     def __init__(self, channel: Connection, store: int) -> None:
         self._channel = channel
@@ -49,7 +51,9 @@ class CommandLoop:
             try:
                 self._obey(command, partial(self._answer, number))
             except SetupError as error:
-                if not isinstance(command, messages.LoadModel | messages.Allocate):
+                if not isinstance(
+                    command, messages.LoadModel | messages.Allocate | messages.OpenBlocks
+                ):
                     raise  # the first rank is inside a collective, and would never look
                 self._answer(number, refusal=str(error))
 
@@ -76,6 +80,11 @@ class CommandLoop:
                 threading.Thread(target=self._hold, args=(command, answer), daemon=True).start()
             case messages.DropAdapter(digest) if self._runner.adapters:
                 self._runner.adapters.drop(digest)
+            case messages.OpenBlocks(count):
+                self._copier = RankCopier(self._runner.pools, count)
+                answer(self._copier.blocks.descriptor)
+            case messages.CopyBlocks(copy, loads):
+                self._copier.copy(copy, loads, lambda _: answer())
             case messages.LoadModel():
                 answer(self._load(command))
             case messages.Allocate(sizes):

@@ -2,6 +2,7 @@
 
 from msgspec import Raw, Struct
 
+from baton.cache.tiers import Copy
 from baton.engine.rank_runner import RunStep
 from baton.engine.sizing import Sizes
 from baton.options import EngineOptions, ModelOptions, WorkerOptions
@@ -76,6 +77,19 @@ class DropAdapter(Struct, tag=True):
     digest: str
 
 
+class OpenBlocks(Struct, tag=True):
+    """Take the rank's share of the host tier. Answered with the descriptor of that memory."""
+
+    count: int
+
+
+class CopyBlocks(Struct, tag=True):
+    """Answered once the copy has ended. Steps go on meanwhile."""
+
+    copy: Copy
+    loads: bool  # from host memory, or else to it
+
+
 Command = (
     LoadModel
     | Allocate
@@ -88,6 +102,8 @@ Command = (
     | Send
     | Scatter
     | Digest
+    | OpenBlocks
+    | CopyBlocks
     | HoldAdapter
     | DropAdapter
 )

@@ -1,0 +1,1 @@
+"""The memory and the files behind the cache's tiers. `baton.cache` decides what goes there."""
