@@ -3,7 +3,8 @@
 python benchmarks/scaling.py PROFILE MOONCAKE_TRACE CASE [FLEET...]
 
 CASE is one of CASES. With no fleet, it prints what one unlimited cache would reuse.
-A FLEET is PREFILL+DECODE:POLICY:FIRST_RATE, such as 6+2:pages-only:25.
+A FLEET is PREFILL+DECODE:POLICY:FIRST_RATE, such as 6+2:pages-only:25. It may go on with the
+GiB of host memory for each worker, and then those of a shared disk: 0+8:checkpoints:25:128:4096.
 """
 
 import sys
@@ -50,9 +51,12 @@ def reusable_share(workload: Workload) -> float:
 
 
 def measure(profile: str, options: WorkloadOptions, fleet: str) -> None:
-    sizes, policy, first = fleet.split(":")
+    sizes, policy, first, *tiers = fleet.split(":")
     prefill, decode = map(int, sizes.split("+"))
-    workers = WorkerModelOptions(profile=profile, routing_policy=policy)
+    host, disk, *_ = *map(float, tiers), 0, 0
+    workers = WorkerModelOptions(
+        profile=profile, routing_policy=policy, kv_offloading_size=host, disk_cache_size=disk
+    )
     rate, outcomes = float(first), set()
     while len(outcomes) < 2:
         workload = Workload(replace(options, request_rate=rate))
@@ -61,7 +65,7 @@ def measure(profile: str, options: WorkloadOptions, fleet: str) -> None:
         run, summary = outcome.run, outcome.run.summary
         figures = ", ".join(f"{each.metric} {each.measured:.3g}" for each in run.slo[:2])
         print(
-            f"{sizes} {policy} at {rate:.4g}/s {'held' if run.held else 'missed'}: {figures}; "
+            f"{fleet} at {rate:.4g}/s {'held' if run.held else 'missed'}: {figures}; "
             f"{summary.requests} requests, sent at {summary.sent_rate:.4g}/s, "
             f"{outcome.prefilled_tokens / 1e6:.1f} M computed, {summary.cached_share:.1%} cached, "
             f"decode budget {setup.budgets['decode']}",

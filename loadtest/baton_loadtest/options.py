@@ -150,6 +150,19 @@ class WorkerModelOptions(Struct, frozen=True, kw_only=True):
     state_slots: Annotated[
         Count | None, Meta(description="Each worker's slots. Default: as profiled.")
     ] = None
+    kv_offloading_size: Annotated[
+        float,
+        Meta(ge=0, le=2**16, description="GiB of host memory for each worker's prefix cache."),
+    ] = 0.0
+    host_gb_per_s: Annotated[
+        Positive, Meta(description="Gigabytes a second between a GPU and host memory, each way.")
+    ] = 25.0
+    disk_cache_size: Annotated[
+        float, Meta(ge=0, le=2**16, description="GiB of a disk cache that all workers share.")
+    ] = 0.0
+    disk_gb_per_s: Annotated[
+        Positive, Meta(description="Gigabytes a second that the disk reads, and that it writes.")
+    ] = 3.0
 
 
 class PlanOptions(Struct, frozen=True, kw_only=True):

@@ -161,3 +161,16 @@ def test_the_plan_fails_for_an_slo_that_no_fleet_can_hold(run_plan):
     assert found == (1, "No fleet of up to 4 workers holds the SLO.")
     with pytest.raises(SetupError, match="A request has 1152 tokens, and a worker takes 640"):
         run_plan({"decode": 1}, {"kv_cache_tokens": 640})
+
+
+@pytest.mark.parametrize("prefill", [0, 1])
+def test_tiers_spare_a_cramped_fleet_from_computing_histories_again(prefill):
+    def computed(**workers):
+        flags = AGENTS | {"prefixes": 12, "concurrency": 12, "num_prompts": 60}
+        return simulate(*prepare(workers=workers, **flags), prefill, 1).prefilled_tokens
+
+    ideal, cramped = computed(), {"kv_cache_tokens": 24_000}
+    assert computed(**cramped) > 2 * ideal
+    assert computed(**cramped, kv_offloading_size=32) <= 1.05 * ideal
+    assert computed(**cramped, kv_offloading_size=1.5) > 1.5 * ideal
+    assert computed(**cramped, kv_offloading_size=1.5, disk_cache_size=64) <= 1.05 * ideal

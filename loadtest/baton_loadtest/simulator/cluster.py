@@ -16,6 +16,7 @@ from baton_loadtest.record import Record
 from baton_loadtest.simulator.engine import TOKEN, Launch
 from baton_loadtest.simulator.events import Clock
 from baton_loadtest.simulator.setup import Setup
+from baton_loadtest.simulator.tiers import SimulatedDisk
 from baton_loadtest.simulator.worker import SimulatedWorker
 from baton_loadtest.workload import Conversation, Turn, Workload
 from baton_router.fleet import Fleet, WorkerView
@@ -62,6 +63,9 @@ class Cluster:
         self._setup = setup
         self._fleet = Fleet()
         options = setup.options
+        self.disk = None
+        if options.disk_cache_size:
+            self.disk = SimulatedDisk(setup.layout, options, self.clock)
         self._placer = Placer(self._fleet, options.routing_policy, options.local_prefill_tokens)
         self._numbers = counter(1)
         self._authors = ("simulated" + "+" * number for number in counter())
@@ -107,9 +111,9 @@ class Cluster:
         if not (view := self._fleet.workers.get(worker.id)):
             return
         view.report(worker.load())
-        if events := worker.memory.tree.events:
-            self._fleet.apply(view, events)
-            events.clear()
+        self._fleet.apply(view, worker.memory.tree.take_events())
+        for tier, tree in worker.scheduler.tiers.trees.items() if worker.scheduler.tiers else ():
+            self._fleet.apply(view, tree.take_events(), tier)
         if view.draining and not view.sequences:
             self._fleet.leave(view)
             del self.workers[worker.id]

@@ -25,6 +25,8 @@ class Setup:
         self.layout = layout = CacheLayout(profile.paged, profile.slot)
         if not layout.paged or any(t.dtype not in DTYPE_BYTES for t in layout.paged + layout.slot):
             raise SetupError("The profile's cache layout is not valid: run `baton profile` anew.")
+        if options.disk_cache_size and not options.kv_offloading_size:
+            raise SetupError("A disk works through host memory: give --kv-offloading-size too.")
         self.pages = layout.pages_for(options.kv_cache_tokens or 0) or profile.pages
         self.slots = (options.state_slots or profile.slots) if layout.slot else 0
         self.seats = min(profile.max_num_seqs, self.slots or profile.max_num_seqs)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING
 
 from baton.cache.memory import Memory
@@ -11,6 +12,7 @@ from baton.scheduler.scheduler import Scheduler
 from baton.scheduler.sequence import Phase, Sequence
 from baton_loadtest.simulator.engine import TOKEN, Launch, SimulatedEngine
 from baton_loadtest.simulator.setup import Setup
+from baton_loadtest.simulator.tiers import SimulatedTiers
 
 if TYPE_CHECKING:
     from baton_loadtest.simulator.cluster import Cluster
@@ -58,6 +60,12 @@ class SimulatedWorker:
         self._accepted_jobs = 0
         self._departures: list[_Handoff] = []
         self._offers: list[_Handoff] = []  # that wait for room here
+        self._tiers = None
+        if setup.options.kv_offloading_size:
+            compute_s = self.engine.rates.prefill.seconds
+            self._tiers = SimulatedTiers(
+                self.scheduler, setup.options, self._clock, cluster.disk, compute_s, self._freed
+            )
 
     def load(self) -> Load:
         scheduler, rates = self.scheduler, self.engine.rates
@@ -75,6 +83,7 @@ class SimulatedWorker:
             prefill_fixed_s=rates.prefill.fixed_s,
             decode_step_s=rates.decode_step_s,
             link_bytes_per_s=self._bytes_per_s,
+            tiers=self._tiers.measure() if self._tiers else {},
         )
 
     def generate(self, job: Job, receiver: "SimulatedWorker | None") -> None:
@@ -88,6 +97,9 @@ class SimulatedWorker:
 
     def push(self, tokens: bytes, receiver: "SimulatedWorker", then: Callable[[], None]) -> None:
         """Copy the deepest resumable prefix of `tokens`, if the receiver has room for it."""
+        self.scheduler.restore("", tokens, partial(self._push, tokens, receiver, then))
+
+    def _push(self, tokens: bytes, receiver: "SimulatedWorker", then: Callable[[], None]) -> None:
         match, layout = self.memory.tree.match("", tokens), self._layout
         job = Job(
             request=f"prefix-{id(then)}",
@@ -191,6 +203,6 @@ class SimulatedWorker:
 
     def _freed(self) -> None:
         self._accept_offers()
-        if self.scheduler.waiting:
+        if self.scheduler.waiting or (self.scheduler.tiers and self.scheduler.tiers.holds_memory):
             self.engine.wake()
         self._cluster.report(self)
