@@ -133,6 +133,13 @@ worker:
   startupSeconds: 1800  # To download, load and compile.
   stallSeconds: 60  # A step that takes longer fails the liveness probe.
   sharedMemory: 2Gi  # /dev/shm, which UCX and NCCL use. What they fill counts as the pod's memory.
+  # Host memory for each worker's prefix cache. It is added to the memory in `resources`.
+  hostCacheGiB: 0
+  diskCache:
+    # Any volume source that user 10001 can write to, such as a hostPath on a local SSD. Prefixes
+    # there outlast pods. It needs hostCacheGiB, and it holds users' prompts.
+    volume: {}
+    sizeGiB: 100  # For all the workers that share the volume.
   capabilities: []
   args: []
   resources:

@@ -1,3 +1,15 @@
+{{/* Takes (list QUANTITY GIB), and gives their sum as a quantity. */}}
+{{- define "baton.plusGiB" -}}
+{{- $given := kindIs "string" (first .) | ternary (first .) (toJson (first .)) }}
+{{- $number := regexFind "^[0-9.]+" $given }}
+{{- $units := dict "" 1 "k" 1e3 "M" 1e6 "G" 1e9 "T" 1e12 "Ki" 1024 "Mi" 1048576 "Gi" 1073741824 "Ti" 1099511627776 }}
+{{- $unit := get $units (trimPrefix $number $given) }}
+{{- if not (and $number $unit) }}
+{{- fail (printf "hostCacheGiB cannot be added to the memory %s: write that like 16Gi." $given) }}
+{{- end }}
+{{- printf "%dMi" (add (divf (mulf $number $unit) 1048576 | ceil | int64) (mul (last .) 1024)) }}
+{{- end }}
+
 {{- define "baton.workerPod" -}}
 {{- $model := index . 1 }}
 {{- $pool := index . 2 }}
@@ -16,6 +28,16 @@
 {{- end }}
 {{- end }}
 {{- $resources = merge $resources (dict "limits" (dict $pool.gpuResource $degree)) }}
+{{- end }}
+{{- $disk := $pool.diskCache | default dict }}
+{{- if $pool.hostCacheGiB }}
+{{- range $amounts := pick $resources "requests" "limits" }}
+{{- with $amounts.memory }}
+{{- $_ := set $amounts "memory" (include "baton.plusGiB" (list . $pool.hostCacheGiB)) }}
+{{- end }}
+{{- end }}
+{{- else if $disk.volume }}
+{{- fail (printf "The %s pool's diskCache works through host memory: set hostCacheGiB." $pool.component) }}
 {{- end }}
 {{- with $pool.runtimeClassName }}
 runtimeClassName: {{ quote . }}
@@ -45,6 +67,13 @@ containers:
       {{- end }}
       {{- if $pool.requireRdma }}
       - --require-rdma
+      {{- end }}
+      {{- with $pool.hostCacheGiB }}
+      - --kv-offloading-size={{ int64 . }}
+      {{- end }}
+      {{- if $disk.volume }}
+      - --disk-cache-dir=/prefixes
+      - --disk-cache-size={{ int64 ($disk.sizeGiB | default 100) }}
       {{- end }}
       {{- range $pool.args }}
       - {{ quote . }}
@@ -83,10 +112,16 @@ containers:
       {{- include "baton.fleetMounts" $ | nindent 6 }}
       {{- include "baton.weightsMount" $.Values.weights | nindent 6 }}
       - {name: shm, mountPath: /dev/shm}
+      {{- if $disk.volume }}
+      - {name: prefixes, mountPath: /prefixes}
+      {{- end }}
 volumes:
   {{- include "baton.fleetVolumes" $ | nindent 2 }}
   {{- include "baton.volume" (list "weights" $.Values.weights.volume) | nindent 2 }}
   {{- include "baton.volume" (list "cache" $.Values.kernelCache.volume) | nindent 2 }}
+  {{- with $disk.volume }}
+  {{- include "baton.volume" (list "prefixes" .) | nindent 2 }}
+  {{- end }}
   - {name: shm, emptyDir: {medium: Memory, sizeLimit: {{ $pool.sharedMemory }}}}
 {{- end }}
 
