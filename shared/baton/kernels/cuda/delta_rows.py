@@ -1,9 +1,9 @@
-"""Gated DeltaNet for decode rows, from the convolution to the gated norm.
+"""Gated DeltaNet for decode rows.
 
 Writing the state back would double a step's largest traffic, so a row only appends to its journal.
 One read of the slot and the journal then gives the state S for all its tokens, drafts included.
 
-One kernel does all that needs no S, and leaves each token's update and output in the form
+The kernel here does all that needs no S, and leaves each token's update and output in the form
 b + S p. A second streams S through. As one kernel, the many small steps kept memory idle.
 """
 
@@ -13,44 +13,34 @@ import triton.language as tl
 from torch import Tensor
 
 from baton.kernels.batch import Batch
+from baton.kernels.cuda.delta_state import apply_state
 from baton.kernels.cuda.launch import launch, release, silu, softplus, wait
 from baton.kernels.cuda.rows import lanes, row_span
 from baton.kernels.cuda.window import convolved, load_tokens, open_window
 from baton.kernels.interface import DeltaNetSpec, RecurrentMemory
-
-PREPARE_WARPS, APPLY_WARPS = 1, 8
 
 
 def run_rows(
     x: Tensor, spec: DeltaNetSpec, memory: RecurrentMemory, batch: Batch, out: Tensor
 ) -> None:
     heads, dim, width = spec.value_heads, spec.key_dim, lanes(batch)
-    grid = heads, batch.shape.rows
-    # For each token, b and then p: of its update, and of its output.
+    # Every b and then every p: of each token's update, and of its output.
     terms = x.new_empty((batch.shape.rows, heads, 2, width, 2, dim), dtype=torch.float32)
-    rows = batch.row_start, batch.row_seat, batch.row_slot, batch.row_journaled, x.stride(0)
-    sizes = {"HEADS": heads, "DIM": dim, "STEPS": memory.decays.shape[-1], "LANES": width}
-    sizes["KEY_HEADS"] = spec.key_heads
     launch(
         _prepare_terms,
-        grid,
-        *(x, terms, spec.conv, spec.decay_rate, spec.dt_bias),
-        *(memory.window, memory.ring, memory.keys, memory.decays),
-        *(memory.keys.stride(0), memory.window.stride(0), memory.ring.stride(0), *rows),
-        **sizes,
+        (heads, batch.shape.rows),
+        *(x, terms, spec.conv, spec.decay_rate, spec.dt_bias, *memory[1:]),
+        *(memory.keys.stride(0), memory.window.stride(0), memory.ring.stride(0), x.stride(0)),
+        *(batch.row_start, batch.row_seat, batch.row_slot, batch.row_journaled),
+        KEY_HEADS=spec.key_heads,
+        HEADS=heads,
+        DIM=dim,
+        STEPS=memory.decays.shape[-1],
+        LANES=width,
         RING=memory.ring.shape[1],
-        num_warps=PREPARE_WARPS,
+        num_warps=1,
     )
-    launch(
-        _apply_state,
-        grid,
-        *(x[:, spec.channels :], terms, out, spec.norm, spec.eps),
-        *(memory.state, memory.keys, memory.updates, memory.decays),
-        *(memory.state.stride(0), memory.updates.stride(0), *rows),
-        **sizes,
-        num_warps=APPLY_WARPS,
-        maxnreg=min(1024 // APPLY_WARPS, 255),  # two programs to a processor
-    )
+    apply_state(x[:, spec.channels :], terms, spec, memory, batch, out)
 
 
 @triton.jit
@@ -60,9 +50,15 @@ def gates(b, a, decay_rate, dt_bias):
 
 
 @triton.jit
+def _recall(p, keys, updates, fades):
+    """What the journal's entries add to S p."""
+    return tl.sum((fades * tl.sum(keys * p[None, :], 1))[:, None] * updates, 0)
+
+
+@triton.jit
 def _prepare_terms(
-    x, terms, conv, decay_rate, dt_bias, windows, rings, all_keys, all_decays,
-    seat_stride, window_stride, ring_stride, row_start, row_seat, row_slot, row_journaled, x_stride,
+    x, terms, conv, decay_rate, dt_bias, windows, rings, all_keys, all_updates, all_decays,
+    seat_stride, window_stride, ring_stride, x_stride, row_start, row_seat, row_slot, row_journaled,
     KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr, STEPS: tl.constexpr,
     LANES: tl.constexpr, RING: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
@@ -78,9 +74,15 @@ def _prepare_terms(
     at_q, at_k = key_head * DIM + d, (KEY_HEADS + key_head) * DIM + d
     at_v = (2 * KEY_HEADS + head) * DIM + d
     window, ring = windows + slot * window_stride, rings + seat * ring_stride
-    new_keys = all_keys + seat * seat_stride + (key_head * STEPS + steps) * DIM + d
-    new_decays = all_decays + seat * seat_stride + head * STEPS + steps
-    decayed = tl.load(new_decays - 1, steps > 0, other=0.0)
+    keys = all_keys + seat * seat_stride + key_head * STEPS * DIM + d
+    decays = all_decays + seat * seat_stride + head * STEPS
+    decayed = tl.load(decays + steps - 1, steps > 0, other=0.0)
+    if LANES == 1:
+        j = tl.arange(0, STEPS)
+        updates = all_updates + seat * seat_stride + head * STEPS * DIM + d
+        past_keys = tl.load(keys[None, :] + j[:, None] * DIM, j[:, None] < steps, other=0.0)
+        past_updates = tl.load(updates[None, :] + j[:, None] * DIM, j[:, None] < steps, other=0.0)
+        fades = tl.exp(decayed - tl.load(decays + j, j < steps, other=0.0))
     qs, q_taps = open_window(window, ring, conv, at_q, steps, CHANNELS, RING)
     ks, k_taps = open_window(window, ring, conv, at_k, steps, CHANNELS, RING)
     vs, v_taps = open_window(window, ring, conv, at_v, steps, CHANNELS, RING)
@@ -115,62 +117,21 @@ def _prepare_terms(
             update, update_p = update - by_k * u, update_p - by_k * p
             answer, answer_p = answer + by_q * u, answer_p + by_q * p
         update, update_p, overlap = beta * update, beta * update_p, tl.sum(q * k)
+        answer, answer_p = answer + overlap * update, answer_p + overlap * update_p
         earlier += ((k, total, update, update_p),)  # type: ignore[assignment]
+        if LANES == 1:  # for more, the second kernel's tensor cores read the journal
+            update += _recall(update_p, past_keys, past_updates, fades)
+            answer += _recall(answer_p, past_keys, past_updates, fades)
+            update_p, answer_p = tl.exp(decayed) * update_p, tl.exp(decayed) * answer_p
 
         result = terms + ((row * HEADS + head) * 2 * LANES + lane) * 2 * DIM + d
         tl.store(result, update)
-        tl.store(result + DIM, answer + overlap * update)
+        tl.store(result + DIM, answer)
         tl.store(result + 2 * LANES * DIM, update_p)
-        tl.store(result + 2 * LANES * DIM + DIM, answer_p + overlap * update_p)
+        tl.store(result + 2 * LANES * DIM + DIM, answer_p)
         newest, real = ring + (steps + lane & RING - 1) * CHANNELS, lane < count
         tl.store(newest + at_q, qs[3 + lane], real & leads)
         tl.store(newest + at_k, ks[3 + lane], real & leads)
         tl.store(newest + at_v, vs[3 + lane], real)
-        tl.store(new_keys + lane * DIM, k, real & leads)
-        tl.store(new_decays + lane, decayed + total, real)
-
-
-@triton.jit
-def _apply_state(
-    z, terms, out, norm, eps, states, all_keys, all_updates, all_decays, slot_stride, seat_stride,
-    row_start, row_seat, row_slot, row_journaled, z_stride,
-    KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr, STEPS: tl.constexpr,
-    LANES: tl.constexpr, OVERLAP: tl.constexpr,
-):  # fmt: skip
-    head, row = tl.program_id(0), tl.program_id(1)
-    seat, slot = tl.load(row_seat + row).to(tl.int64), tl.load(row_slot + row).to(tl.int64)
-    steps = tl.load(row_journaled + row)
-    start, count = row_span(row_start, row)
-    if count == 0:
-        wait(OVERLAP)
-        return
-    e, d, j = tl.arange(0, DIM)[:, None], tl.arange(0, DIM)[None, :], tl.arange(0, STEPS)
-    cells = states + slot * slot_stride + (head * DIM + e) * DIM + d
-    keys = all_keys + seat * seat_stride + head // (HEADS // KEY_HEADS) * STEPS * DIM
-    updates = all_updates + seat * seat_stride + head * STEPS * DIM + e
-    decays = all_decays + seat * seat_stride + head * STEPS
-    state = tl.load(cells, eviction_policy="evict_first")
-    past_keys = tl.load(keys + j[:, None] * DIM + d, j[:, None] < steps, other=0.0)
-    past_updates = tl.load(updates + j[None, :] * DIM, j[None, :] < steps, other=0.0)
-    decayed = tl.load(decays + steps - 1, steps > 0, other=0.0)
-    fades = tl.exp(decayed - tl.load(decays + j[:, None], j[:, None] < steps, other=0.0))
-    gains = tl.load(norm + e)
-    wait(OVERLAP)
-    release(OVERLAP)
-
-    TILE: tl.constexpr = min(LANES, 4)  # more would not fit beside the state on a small card
-    for first in tl.range(0, count if LANES > TILE else 1, TILE, num_stages=1):
-        lane, both = (
-            first + tl.arange(0, TILE)[None, :],
-            2 * first + tl.arange(0, 2 * TILE)[None, :],
-        )
-        own = terms + ((row * HEADS + head) * 4 * LANES + both) * DIM + e
-        p, b = tl.load(own + 2 * LANES * DIM), tl.load(own)
-        gate = tl.load(z + (start + lane) * z_stride + head * DIM + e, lane < count, other=0.0)
-        found = b + tl.exp(decayed) * tl.dot(state, p)
-        found = tl.dot(past_updates, fades * tl.dot(past_keys, p), found)
-        update, answer = found.reshape(DIM, TILE, 2).split()
-        tl.store(updates + (steps + lane) * DIM, update, lane < count)
-        answer *= tl.rsqrt(tl.sum(answer * answer, 0) / DIM + eps)[None, :]
-        answer *= gains * silu(gate.to(tl.float32))
-        tl.store(out + ((start + lane) * HEADS + head) * DIM + e, answer, lane < count)
+        tl.store(keys + (steps + lane) * DIM, k, real & leads)
+        tl.store(decays + steps + lane, decayed + total, real)
