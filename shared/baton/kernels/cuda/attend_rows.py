@@ -12,11 +12,11 @@ import triton.language as tl
 from torch import Tensor
 
 from baton.kernels.batch import Batch
-from baton.kernels.cuda.launch import launch, release, wait
+from baton.kernels.cuda.launch import chip, launch, release, wait
 from baton.kernels.cuda.pages import in_order, load_queries, loadable, widen
 from baton.kernels.cuda.rows import lanes, row_span
 
-STAGES = 2, 3  # for 16-bit pages, and for FP8
+DEEP_ROWS = 16  # from here on, a third stage of 16-bit pages pays where it fits
 MAX_QUERIES = 32  # to a program, unless one token's heads are more
 FLOOR = tl.constexpr(-1e30)  # under any score. With -inf, a query that sees nothing would be NaN
 
@@ -51,7 +51,7 @@ def attend_rows(
         WORDS=keys.shape[3],
         PAGE=keys.shape[1],
         BLOCK=64,
-        num_stages=STAGES[keys.shape[3] < dim],
+        num_stages=2 + (keys.shape[3] < dim or (chip().hopper and shape.rows >= DEEP_ROWS)),
     )
     launch(
         _merge_spans,

@@ -144,13 +144,13 @@ def _add_parts(
     ACTIVE: tl.constexpr, WIDTH: tl.constexpr, TILE: tl.constexpr, TILES: tl.constexpr,
     OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    wait(OVERLAP)
-    release(OVERLAP)
     row, tile = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILES + tl.arange(0, TILES)
     at = tile[:, None] * TILE + tl.arange(0, TILE)[None, :]
-    total = tl.load(residual + row * WIDTH + at, at < WIDTH, other=0.0).to(tl.float32)
     if squares is not None:
         gains = tl.load(norm + at, at < WIDTH)
+    wait(OVERLAP)
+    release(OVERLAP)
+    total = tl.load(residual + row * WIDTH + at, at < WIDTH, other=0.0).to(tl.float32)
     for place in tl.static_range(ACTIVE):
         pair = row * ACTIVE + place
         share = tl.load(shares + pair) * scale

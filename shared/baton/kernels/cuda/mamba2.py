@@ -17,8 +17,7 @@ BLOCK_TOKENS = 32
 SCAN_WARPS = 1
 # Rows of a head's state that one program takes.
 SCAN_BAND = 16
-UPDATE_BAND = 32
-UPDATE_WARPS = 2
+UPDATE_CELLS = 8192  # of the state, to a program of two warps
 
 
 def mamba2(x: Tensor, spec: Mamba2Spec, memory: RecurrentMemory, batch: Batch) -> Tensor:
@@ -52,7 +51,7 @@ def mamba2(x: Tensor, spec: Mamba2Spec, memory: RecurrentMemory, batch: Batch) -
             num_stages=2,  # on an H100, one is a quarter slower and three take over twice as long
         )
     if batch.shape.rows:
-        band = min(UPDATE_BAND, spec.head_dim)
+        band = min(UPDATE_CELLS // spec.state_dim, spec.head_dim)
         launch(
             _update,
             (spec.inner // band, batch.shape.rows),
@@ -62,7 +61,7 @@ def mamba2(x: Tensor, spec: Mamba2Spec, memory: RecurrentMemory, batch: Batch) -
             BAND=band,
             STEPS=memory.decays.shape[-1],
             LANES=lanes(batch),
-            num_warps=UPDATE_WARPS,
+            num_warps=2,
         )
     return out
 

@@ -67,6 +67,9 @@ def _plain(problem: Problem) -> Tiling:
     height = tile_rows(min(problem.rows, FEW_ROWS))
     if problem.adds:
         return Tiling(height, 64, 128, 4 if height <= 32 else 3, 4, 512)
+    small = problem.depth <= 1024 and problem.outputs <= 64 * chip().processors
+    if small and height <= 16 and chip().hopper:
+        return Tiling(height, 64, 256, 3, 4, 512, early=not problem.gated)
     if problem.gated and (height > 16 or not chip().hopper):
         return Tiling(height, 128, 64, 4, 4, 256)
     return Tiling(height, 128 if problem.gated else 64, 128, 3, 4, 256)
@@ -74,7 +77,9 @@ def _plain(problem: Problem) -> Tiling:
 
 def _in_fp8(problem: Problem) -> Tiling:
     if problem.rows > 256 or (problem.rows > 128 and not problem.adds):
-        return Tiling(128, 128, PACKED_RUN, 3, 8, 256)
+        tiling = Tiling(128, 128, PACKED_RUN, 3, 8, 256)
+        alone = chip().hopper and _programs(problem, tiling) <= chip().processors
+        return tiling._replace(stages=5) if alone else tiling
     if problem.adds:
         return Tiling(64, 64, _packed_depth(problem.depth), 3, 4, 128)
     return Tiling(*((128, 64, PACKED_RUN, 3) if problem.gated else (64, 64, PACKED_RUN, 4)), 4, 256)
