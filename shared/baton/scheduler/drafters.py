@@ -25,7 +25,8 @@ class HeadDrafter:
 class Lookup:
     """Guesses that a sequence goes on as it did where its last tokens came before.
 
-    The tokens of a step in flight are unknown, so it guesses those too, and drafts what follows.
+    The tokens of a step in flight are unknown, so it guesses those too, and drafts what follows:
+    that step will give one token, and one more for each of its drafts that the guess agrees with.
     """
 
     def __init__(self, shortest: int, longest: int) -> None:
@@ -39,11 +40,16 @@ class Lookup:
             sequence.repeats_from = back
         if not back:
             return NO_DRAFTS
-        unknown = position + 1 - len(tokens)
+        unknown = int(position >= len(tokens))
+        for draft in sequence.guessed[: max(position - len(tokens), 0)]:
+            if draft != tokens[(unknown - 1) % back - back]:
+                break
+            unknown += 1
         guesses = [tokens[(unknown + ahead) % back - back] for ahead in range(most)]
         if min(guesses) < 0:  # an image's
             return NO_DRAFTS
-        return Drafts(most, tuple(guesses), kind=(length, unknown > 1))
+        sequence.guessed = tuple(guesses)
+        return Drafts(most, sequence.guessed, kind=(length, unknown > 1))
 
     def _search(self, sequence: Sequence) -> tuple[int, int]:
         """The longest earlier match of the last tokens, and how far back its latest copy is."""

@@ -63,6 +63,7 @@ class Sequence:
         self.fetch: Fetch | None = None  # of its prefix, from a tier
         self.fetches = 0  # since it began to wait
         self.repeats_from = 0  # how far back a lookup last found its newest tokens
+        self.guessed: tuple[int, ...] = ()  # what it last offered
         self.processor: Any = None  # the sampler's own notes, which it can rebuild from the tokens
 
     @property
