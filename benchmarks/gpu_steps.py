@@ -1,16 +1,18 @@
 """Times an engine's steps on a GPU, without HTTP, and shows which kernels the time goes to.
 
     python benchmarks/gpu_steps.py MODEL [--rows 1,32] [--prompts 1024] [--kernels]
-        [--context 24000] [--quantization fp8] [--kv-cache-dtype fp8]
+        [--context 24000] [--quantization fp8] [--kv-cache-dtype fp8] [--speculative-config JSON]
 
 Weights are random. A decode step's limit is the time to read the weights, and each row's slot and
 pages, once at the bandwidth that a large sum reaches on the same GPU. Of a layer's experts, it
 counts those that the rows choose if they choose evenly and independently: exact for one row.
+A step with drafts has all that it may have, and is set against the same limit.
 """
 
 import argparse
 import gc
 import itertools
+import json
 import logging
 import random
 import statistics
@@ -62,14 +64,16 @@ def show_kernels(engine: Engine, steps: int) -> None:
         spent[event.name] += end - max(start, last or start)
         calls[event.name] += 1
         last = end
-    for name, micros in spent.most_common(14):
+    for name, micros in spent.most_common(20):
         print(f"    {micros / 1e3:9.3f} ms {calls[name]:6} x {name[:60]}")
 
 
 def time_decode(engine: Engine, rows: int, context: int, bandwidth: float, kernels: bool) -> None:
     model, seconds = engine.runner.model, {}
     for name, temperature in (("sampled", 0.7), ("greedy", 0.0)):
-        sampling = Sampling(max_tokens=6 * STEPS, temperature=temperature, top_p=0.9)
+        sampling = Sampling(
+            max_tokens=6 * STEPS * model.row_tokens, temperature=temperature, top_p=0.9
+        )
         sequences = [submit(engine, context - STEPS // 2, sampling) for _ in range(rows)]
         while not all(sequence.generated > 2 for sequence in sequences):
             if not engine.step():
@@ -129,6 +133,7 @@ def main() -> None:
     parser.add_argument("--quantization")
     parser.add_argument("--kv-cache-dtype", default="auto")
     parser.add_argument("--gpu-memory-utilization", type=float, default=0.9)
+    parser.add_argument("--speculative-config", type=json.loads, default={})
     parser.add_argument("--kernels", action="store_true")
     arguments = parser.parse_args()
     logging.basicConfig(level=logging.INFO, format="%(message)s")
@@ -140,7 +145,10 @@ def main() -> None:
         quantization=arguments.quantization,
         kv_cache_dtype=arguments.kv_cache_dtype,
     )
-    options = EngineOptions(gpu_memory_utilization=arguments.gpu_memory_utilization)
+    options = EngineOptions(
+        gpu_memory_utilization=arguments.gpu_memory_utilization,
+        speculative_config=arguments.speculative_config,
+    )
     engine = RankGroup(options).start_engine(resolve(model, weights=True))
     gc.freeze()  # as in a worker
     for rows in arguments.rows:

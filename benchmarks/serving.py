@@ -212,6 +212,15 @@ WORKLOADS = {
     work.__name__: work
     for work in (closed, prefill, mixed, reuse, agents, grammar, image, long, drain)
 }
+
+
+def drafting(length: float) -> list[str]:
+    """Three drafts from the MTP head, of which so many are accepted as give `length` tokens."""
+    config = {"method": "mtp", "num_speculative_tokens": 3, "rejection_sample_method": "synthetic"}
+    config["synthetic_acceptance_length"] = length
+    return ["--prefill", "0", "--speculative-config", json.dumps(config)]
+
+
 FLEETS = {
     "colocated": (
         ["--prefill", "0"],
@@ -225,6 +234,9 @@ FLEETS = {
         ["agents"],
     ),
     "int4": (["--prefill", "0", "--quantization", "int4"], ["closed", "prefill"]),
+    "mtp": (drafting(3.0), ["closed", "prefill", "agents", "reuse"]),
+    "fp8-mtp": ([*drafting(3.0), "--quantization", "fp8"], ["closed", "prefill", "agents"]),
+    "mtp-rejected": (drafting(1.0), ["closed"]),
 }
 
 

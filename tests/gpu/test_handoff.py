@@ -4,9 +4,13 @@ import random
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
+import torch
+
+from tests.gpu.conftest import QWEN
 from tests.gpu.matching import assert_match_in_bf16
+from tests.support.draft_heads import build_with_head
 from tests.support.faulty import start_faulty
-from tests.support.reference import random_prompt
+from tests.support.reference import random_prompt, score
 from tests.support.servers import route, serve, wait_until
 
 SPLIT = ("--prefill", 1, "--local-prefill-tokens", 0, "--dtype", "bfloat16")
@@ -29,6 +33,19 @@ def test_handed_off_sequences_match_while_four_slots_are_reused_at_once(wide_qwe
     assert all(reply.prefill_id for reply in replies)
     assert len({len(reply.tokens) for reply in replies}) > 10
     assert_match_in_bf16(wide_qwen, prompts, replies)
+
+
+def test_fp8_pages_and_a_draft_heads_state_are_handed_off(tmp_path):
+    folder, prompts = build_with_head(tmp_path, **QWEN), [random_prompt(n) for n in (1, 70, 700)]
+    flags = *SPLIT, "--max-num-seqs", 4, "--state-slots", 16, "--kv-cache-tokens", 8192
+    flags += "--max-num-batched-tokens", 128, "--quantization", "fp8", "--kv-cache-dtype", "fp8"
+    with serve(folder, *flags) as client:
+        replies = client.complete_all(prompts, 100)
+        assert client.total("accepted_tokens") > 0.15 * client.total("drafted_tokens") > 0
+    for prompt, reply in zip(prompts, replies, strict=True):
+        exact = score(folder, prompt, reply.tokens, device="cuda")
+        assert reply.prefill_id
+        assert (torch.tensor(reply.logprobs) - torch.tensor(exact)).abs().mean() < 0.1
 
 
 def test_streams_migrate_with_steps_in_their_journals_and_resume_from_the_cache(

@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.checkpoints import QWEN_EXPERTS, build_qwen
 
-QUIET = 0.03  # of each layer's result, beside the embedding
+QUIET = 0.08  # each layer's result, beside the embedding
 
 
 def add_head(folder):
@@ -15,12 +15,13 @@ def add_head(folder):
     from safetensors.torch import load_file, save_file
 
     tensors, noise = load_file(folder / "model.safetensors"), torch.Generator().manual_seed(2)
-    for name, tensor in tensors.items():
-        if any(part in name for part in (".o_proj", ".out_proj", ".down_proj")):
-            tensor *= QUIET
     prefix = next(name for name in tensors if "embed_tokens" in name).partition("embed")[0]
     table = tensors[f"{prefix}embed_tokens.weight"]
     hidden = table.shape[1]
+    quiet = QUIET * 3 / hidden**0.5
+    for name, tensor in tensors.items():
+        if any(part in name for part in (".o_proj", ".out_proj", ".down_proj")):
+            tensor *= quiet
 
     # The model's last block, shuffled, so that the head is no copy of it.
     for name in [name for name in tensors if name.startswith(f"{prefix}layers.3.")]:
@@ -29,7 +30,7 @@ def add_head(folder):
         tensors[name.replace(f"{prefix}layers.3.", "mtp.layers.0.")] = shuffled
     of_token, of_output = 0.2 * torch.randn((2, hidden), generator=noise)
     passing = torch.diag(table.std() / (1 + of_token))
-    mixing = QUIET * torch.randn((hidden, hidden), generator=noise) / hidden**0.5
+    mixing = quiet * torch.randn((hidden, hidden), generator=noise) / hidden**0.5
     tensors["mtp.fc.weight"] = torch.cat([passing, mixing], dim=1)
     tensors["mtp.pre_fc_norm_embedding.weight"] = of_token
     tensors["mtp.pre_fc_norm_hidden.weight"] = of_output
