@@ -5,7 +5,7 @@ from pathlib import Path
 from matplotlib import pyplot
 
 DOCS = Path(__file__).parent.parent / "docs"
-SERIES = {"Baton": "#0b6e4f", "Baton, split": "#6fb59c", "vLLM, best of four runs": "#8a94a0"}
+SERIES = {"Baton, FP8 + MTP": "#0b6e4f", "vLLM, FP8 + MTP": "#8a94a0"}
 PANELS = {"closed": "Output tokens per second", "prefill": "Time to first token, ms"}
 
 
