@@ -163,6 +163,13 @@ class WorkerModelOptions(Struct, frozen=True, kw_only=True):
     disk_gb_per_s: Annotated[
         Positive, Meta(description="Gigabytes a second that the disk reads, and that it writes.")
     ] = 3.0
+    acceptance_length: Annotated[
+        Annotated[float, Meta(ge=1)] | None,
+        Meta(
+            description="Speculate: the mean tokens that a sequence gains in a step with all the "
+            "drafts that were profiled. Default: no drafts."
+        ),
+    ] = None
 
 
 class PlanOptions(Struct, frozen=True, kw_only=True):

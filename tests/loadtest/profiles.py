@@ -1,7 +1,7 @@
 """A made-up profile whose step times follow a formula, so that tests know the right answers."""
 
 from baton.cache.layout import CacheTensor
-from baton_loadtest.simulator.profile import Profile, RequestTime, StepTime, Work
+from baton_loadtest.simulator.profile import Profile, RequestTime, Speculation, StepTime, Work
 from baton_loadtest.simulator.timing import chunk_work
 
 LAUNCH_S = 0.001
@@ -10,7 +10,20 @@ REQUEST_S = 0.003
 
 def step_s(work):
     attention_s = 1e-8 * (work.context + work.history) + 3e-10 * work.pairs
-    return 0.004 + 2e-5 * work.rows + 1.2e-5 * work.tokens + attention_s
+    depth = work.drafts and work.drafts / work.rows
+    drafts_s = depth * (4e-4 + 1e-9 * work.context) + 4e-5 * work.drafts
+    return 0.004 + 2e-5 * work.rows + 1.2e-5 * work.tokens + attention_s + drafts_s
+
+
+def drafting_profile():
+    works = [
+        Work(rows, rows * context, drafts=rows * depth)
+        for rows in (1, 8, 64, 256)
+        for context in (200, 2500)
+        for depth in (1, 3)
+    ]
+    steps = [StepTime(work, step_s(work)) for work in works]
+    return made_up_profile(speculation=Speculation("mtp", 3, 768), drafted_steps=steps)
 
 
 def made_up_profile(**changes):

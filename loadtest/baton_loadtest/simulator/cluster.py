@@ -125,7 +125,7 @@ class Cluster:
         self._fleet.workers[worker.id].release(self._requests[request].number)
 
     def deliver(self, outputs: list[Output], launch: Launch) -> None:
-        """Each output is the last token of `launch.steps`."""
+        """Each output has the tokens of the last of `launch.steps`."""
         now, steps = self.clock.now, launch.steps
         for output in outputs:
             request = self._requests[output.request]
@@ -138,7 +138,8 @@ class Cluster:
             else:
                 record.heard(now, steps)
             if output.finish:
-                record.ended, record.output_tokens = now, output.position + 1 - record.prompt_tokens
+                record.ended = now
+                record.output_tokens = output.position + len(output.tokens) - record.prompt_tokens
                 if request.target:
                     request.target.release(request.number)
                 del self._requests[output.request]

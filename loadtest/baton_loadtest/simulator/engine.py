@@ -1,7 +1,8 @@
 """The engine's loop around the production scheduler, with a profile in place of the device.
 
 Nearly all steps only decode, and change nothing but lengths. So a run of them is one event: the
-scheduler plans the first and confirms the last. News from outside cuts the run short.
+scheduler plans the first and confirms the last. News from outside cuts the run short. All steps
+of a run have the drafts of its first, and the drafting policy learns from its last.
 """
 
 import math
@@ -9,16 +10,19 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
+
 from baton.engine.rates import fit_steps
 from baton.protocol.tokens import pack
 from baton.scheduler.scheduler import Scheduler
 from baton.scheduler.step import Sampled, Step
 from baton_loadtest.simulator.events import Clock
 from baton_loadtest.simulator.profile import Work
-from baton_loadtest.simulator.timing import Timing, chunk_work
+from baton_loadtest.simulator.setup import Setup
+from baton_loadtest.simulator.timing import chunk_work
 
 TOKEN = 1  # of every reply
-MAX_RUN = 64  # steps; at most a page's tokens, so that a run needs one new page at most
+MAX_RUN = 64  # tokens of a row; at most a page's, so that a run needs one new page at most
 _SAMPLED = Sampled([TOKEN])
 _PACKED = pack([TOKEN])
 
@@ -40,12 +44,12 @@ class SimulatedEngine:
     def __init__(
         self,
         scheduler: Scheduler,
-        timing: Timing,
+        setup: Setup,
         clock: Clock,
-        overlap: bool,
         attend: Callable[[Launch | None], None],
     ) -> None:
         """`attend` gets each launch once it is confirmed, and None after planning."""
+        timing = setup.timing
         self.rates = fit_steps(
             lambda tokens: timing.step_s(chunk_work(0, tokens)), scheduler.max_prefill_tokens
         )
@@ -53,7 +57,9 @@ class SimulatedEngine:
         self._scheduler = scheduler
         self._timing = timing
         self._clock = clock
-        self._overlap = overlap
+        self._overlap = setup.profile.overlap
+        self._draft_chance = setup.draft_chance
+        self._random = np.random.default_rng(0)
         self._attend = attend
         self._launches: deque[Launch] = deque()
         self._turn_due = False
@@ -92,36 +98,48 @@ class SimulatedEngine:
         """Make a decode step stand for all until a reply ends or memory runs out."""
         decodes, memory = launch.step.decodes, self._scheduler.memory
         last = [s.job.prompt_len + s.job.sampling.max_tokens - at for s, at, *_ in decodes]
-        steps = min(min(last) - 1, MAX_RUN)
+        width = self._scheduler.row_tokens
+        steps = max(min(min(last) - 1, MAX_RUN) // width, 1)
+        if steps == 1:
+            return
         size = memory.layout.page_tokens
         rooms = [
             (len(s.holding.pages) * size - at, s.holding) for s, at, *_ in decodes if s.holding
         ]
-        short = [holding for room, holding in rooms if room < steps]
+        short = [holding for room, holding in rooms if room < steps * width]
         if len(short) > memory.pages.available:
-            steps = min(room for room, _ in rooms)
+            steps = max(min(room for room, _ in rooms) // width, 1)
         else:
             for holding in short:
                 memory.grow(holding)
         launch.steps, work = steps, launch.work
-        launch.step_s = self._timing.decode_s(work.rows, work.context + work.rows * (steps - 1) / 2)
+        context = work.context + (work.rows + work.drafts * self._draft_chance) * (steps - 1) / 2
+        launch.step_s = self._timing.decode_s(work.rows, context, work.drafts)
 
     def _finish(self, launch: Launch) -> None:
         if not self._launches or self._launches[0] is not launch:
             return  # it was cut short, and has ended already
         self._launches.popleft()
         step, work = launch.step, launch.work
-        if skipped := launch.steps - 1:
-            tokens = _PACKED * skipped
-            for sequence in step.sequences():
-                sequence.tokens.frombytes(tokens)
-                sequence.launched += skipped
-                sequence.computed += skipped
-                sequence.settled += skipped
-        self.rates.add(work.tokens, work.rows, launch.step_s)
+        earlier, results = [launch.steps - 1] * work.rows, [_SAMPLED] * work.rows
+        seconds = launch.step_s
+        if work.drafts:
+            # A row gains tokens up to its first wrong draft.
+            reach = self._random.geometric(1 - self._draft_chance, (launch.steps, work.rows))
+            gained = np.minimum(reach, [1 + decode.drafts.length for decode in step.decodes])
+            earlier = gained[:-1].sum(0).tolist()
+            results = [Sampled([TOKEN] * tokens) for tokens in gained[-1].tolist()]
+            seconds /= 1 if work.chunks else float(gained.mean())  # as a real engine reports it
+        if launch.steps > 1:
+            for sequence, tokens in zip(step.sequences(), earlier, strict=True):
+                sequence.tokens.frombytes(_PACKED * tokens)
+                sequence.launched += tokens
+                sequence.computed += tokens
+                sequence.settled += tokens
+        self.rates.add(work.tokens, work.rows, seconds)
         if work.chunks:
             self.prefill_s += launch.step_s
-        self._scheduler.confirm(step, [_SAMPLED] * (work.rows + work.chunks))
+        self._scheduler.confirm(step, results + [_SAMPLED] * work.chunks)
         self._turn_due = True
         self._attend(launch)
         self._turn(was_idle=bool(work.chunks))

@@ -137,6 +137,14 @@ def plan(
     setup = Setup(read_profile(workers.profile), workers, workload)
     output = Output(wanted, [workers.profile, options.scenario, options.trace, options.prompts])
     output.say(f"Simulated: {name_of(options)}, {setup.profile.model} on {setup.profile.device}.")
+    if speculation := setup.profile.speculation:
+        length = workers.acceptance_length
+        output.say(
+            f"Up to {speculation.row_drafts} drafts by {speculation.method}, at an acceptance "
+            f"length of {length:g}."
+            if length
+            else "No drafts are made: give --acceptance-length to simulate them."
+        )
     output.say(f"Decode workers have --max-num-batched-tokens {setup.budgets['decode']}.\n")
 
     if fleet.decode:

@@ -1,12 +1,13 @@
 """What `baton profile` measured of one model on one device. It keeps timings, not a fit to them."""
 
 from pathlib import Path
-from typing import Self
+from typing import Annotated, Literal, Self
 
 import msgspec
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from baton.cache.layout import CacheTensor
+from baton.loading.speculation import MAX_DRAFTS
 from baton.scheduler.step import Step
 from baton_loadtest.files import find, read_json
 
@@ -23,10 +24,12 @@ class Work(Struct, array_like=True):
     tokens: int = 0  # of the chunks
     history: int = 0  # tokens before the chunks, which they attend to
     pairs: int = 0  # of a chunk's token and a token that it attends to
+    drafts: int = 0  # in all the rows
 
     @classmethod
     def of(cls, step: Step) -> Self:
         work = cls(len(step.decodes), sum([decode.position for decode in step.decodes]))
+        work.drafts = step.drafts
         for chunk in step.chunks:
             work.chunks += 1
             work.tokens += chunk.end - chunk.start
@@ -48,6 +51,12 @@ class RequestTime(Struct, array_like=True):
     seconds: float
 
 
+class Speculation(Struct):
+    method: Literal["mtp", "ngram"]
+    row_drafts: Annotated[int, Meta(ge=1, le=MAX_DRAFTS)]  # the most for a sequence
+    step_drafts: Annotated[int, Meta(ge=1)]  # and for all of a step's
+
+
 class Profile(Struct, kw_only=True):
     version: int = VERSION
     model: str
@@ -63,6 +72,8 @@ class Profile(Struct, kw_only=True):
     steps: list[StepTime]  # each launched behind another
     lone_steps: list[StepTime]  # each on an idle engine, so with the host's time to launch it
     requests: list[RequestTime] = []
+    speculation: Speculation | None = None
+    drafted_steps: list[StepTime] = []  # apart, since a release that knows no drafts may read this
 
     def write(self, path: Path) -> None:
         """One timing to a line."""

@@ -4,7 +4,10 @@ from itertools import islice
 
 from baton.cache.layout import DTYPE_BYTES, CacheLayout
 from baton.errors import SetupError
+from baton.loading.speculation import SpeculativeConfig
 from baton.protocol.messages import Role
+from baton.scheduler.drafters import HeadDrafter
+from baton.scheduler.drafting import Drafting
 from baton_loadtest.options import WorkerModelOptions
 from baton_loadtest.simulator.profile import Profile
 from baton_loadtest.simulator.timing import Timing, chunk_work
@@ -31,10 +34,40 @@ class Setup:
         self.slots = (options.state_slots or profile.slots) if layout.slot else 0
         self.seats = min(profile.max_num_seqs, self.slots or profile.max_num_seqs)
         self.max_model_len = min(profile.max_model_len, self.pages * layout.page_tokens)
+        self.draft_chance = self._draft_chance()
         self.budgets: dict[Role, int] = {
             "prefill": profile.max_num_batched_tokens,
             "decode": options.max_num_batched_tokens or self._gentle_budget(workload),
         }
+
+    def drafting(self) -> Drafting | None:
+        """A worker's own. Every row is offered drafts, as by a head: a reply here has no text."""
+        if not (speculation := self.profile.speculation) or not self.options.acceptance_length:
+            return None
+        drafting = Drafting(HeadDrafter(), speculation.row_drafts, speculation.step_drafts)
+        drafting.costs = self.timing.draft_costs()
+        return drafting
+
+    def _draft_chance(self) -> float:
+        """That a draft is accepted, if those before it are."""
+        if not (length := self.options.acceptance_length):
+            return 0.0
+        if not (speculation := self.profile.speculation):
+            raise SetupError(
+                "--acceptance-length needs a profile with drafts: run `baton profile` with the "
+                "--speculative-config that the workers will have."
+            )
+        drafts = speculation.row_drafts
+        if length > drafts + 1:
+            raise SetupError(
+                f"--acceptance-length is at most {drafts + 1}: the profile has {drafts} drafts."
+            )
+        config = SpeculativeConfig(
+            method=speculation.method,
+            num_speculative_tokens=drafts,
+            synthetic_acceptance_length=length,
+        )
+        return config.synthetic_chance or 0.0
 
     def _gentle_budget(self, workload: Workload) -> int:
         """The most prompt tokens in a step that still leave its streams within the SLO.

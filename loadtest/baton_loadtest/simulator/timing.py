@@ -1,7 +1,7 @@
 """How long any step takes, from a fit to the steps in a profile.
 
 A step's time is a curve over its size, through the sizes that were measured, plus a price for
-each token that attention reads.
+each token that attention reads. Drafts add two more curves: for a row's first, and for each other.
 """
 
 from bisect import bisect_right
@@ -10,7 +10,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from baton.errors import SetupError
-from baton_loadtest.simulator.profile import Profile, Work
+from baton.scheduler.drafting import DraftCosts
+from baton_loadtest.simulator.profile import Profile, StepTime, Work
 
 
 class Timing:
@@ -22,6 +23,7 @@ class Timing:
         if not decodes or not prefills or min(self._rows[:1] + self._tokens[:1], default=0) < 1:
             raise SetupError("The profile lacks decode or prefill steps: run `baton profile` anew.")
         times = [each.seconds for each in profile.steps + profile.lone_steps]
+        times += [each.seconds for each in profile.drafted_steps]
         if min(times + [each.seconds for each in profile.requests]) <= 0:
             raise SetupError("The profile has a time of 0 or less: run `baton profile` anew.")
 
@@ -49,15 +51,47 @@ class Timing:
                 table.append([1, each.prompt_tokens])
                 rest.append(each.seconds - self.step_s(work) - self.launch_s(work))
             self._request_s = _fit(table, rest, [each.seconds for each in profile.requests])
+        if profile.speculation:
+            self._fit_drafts(profile.drafted_steps)
 
-    def decode_s(self, rows: int, context: float) -> float:
-        return _curve(self._rows, self._decode_s, rows) + context * self._context_s
+    def _fit_drafts(self, steps: list[StepTime]) -> None:
+        if not steps or any(not 0 < each.work.rows <= each.work.drafts for each in steps):
+            raise SetupError("The profile lacks steps with drafts: run `baton profile` anew.")
+        sizes = self._drafted_rows = sorted({each.work.rows for each in steps})
+        table, rest = [], []
+        for each in steps:
+            rows, context = each.work.rows, each.work.context
+            depth, weights = each.work.drafts / rows, _weights(sizes, rows)
+            table.append([*weights, *(weight * (depth - 1) for weight in weights), context * depth])
+            rest.append(each.seconds - self.decode_s(rows, context))
+        *prices, self._draft_context_s = _fit(table, rest, [each.seconds for each in steps])
+        self._first_s, self._further_s = prices[: len(sizes)], prices[len(sizes) :]
+
+    def draft_costs(self) -> DraftCosts:
+        """As a worker finds them when it starts, which is with no context."""
+        plain = [self.decode_s(rows, 0) for rows in self._drafted_rows]
+        first, further = (np.divide(each, plain) for each in (self._first_s, self._further_s))
+        return DraftCosts(tuple(self._drafted_rows), tuple(first), tuple(further))
+
+    def decode_s(self, rows: int, context: float, drafts: int = 0) -> float:
+        plain_s = _curve(self._rows, self._decode_s, rows) + context * self._context_s
+        return plain_s + self._drafts_s(rows, context, drafts)
+
+    def _drafts_s(self, rows: int, context: float, drafts: int) -> float:
+        if not drafts:
+            return 0.0
+        depth, sizes = drafts / rows, self._drafted_rows
+        further_s = _curve(sizes, self._further_s, rows) * max(depth - 1, 0)
+        return (
+            _curve(sizes, self._first_s, rows) + further_s + context * depth * self._draft_context_s
+        )
 
     def step_s(self, work: Work) -> float:
         if not work.chunks:
-            return self.decode_s(work.rows, work.context) if work.rows else 0.0
+            return self.decode_s(work.rows, work.context, work.drafts) if work.rows else 0.0
         extra_s = sum([n * price for n, price in zip(_extras(work), self._extra_s, strict=True)])
         size_s = _curve(self._tokens, self._prefill_s, work.rows + work.tokens)
+        extra_s += self._drafts_s(work.rows, work.context, work.drafts)
         return size_s + extra_s + work.context * self._context_s
 
     def launch_s(self, work: Work) -> float:

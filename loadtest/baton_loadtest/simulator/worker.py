@@ -34,10 +34,8 @@ class SimulatedWorker:
         layout = self._layout = setup.layout
         self.id = id
         self.memory = Memory(layout, setup.pages, setup.slots)
-        self.scheduler = Scheduler(self.memory, setup.seats, setup.budgets[role])
-        self.engine = SimulatedEngine(
-            self.scheduler, setup.timing, cluster.clock, setup.profile.overlap, self._attend
-        )
+        self.scheduler = Scheduler(self.memory, setup.seats, setup.budgets[role], setup.drafting())
+        self.engine = SimulatedEngine(self.scheduler, setup, cluster.clock, self._attend)
         self.info = WorkerInfo(
             id=id,
             role=role,

@@ -53,10 +53,7 @@ def _draft_costs(engine: Engine, drafting: Drafting) -> DraftCosts:
 
 def _time_decodes(engine: Engine, rows: int, drafts: int) -> float:
     reply = min((TIMED_STEPS + 4) * (1 + drafts), engine.runner.sizes.max_model_len - 1)
-    drafting = None
-    if drafts:
-        guesser = HeadDrafter() if engine.runner.model.draft_head else _Guesser()
-        drafting = Drafting(guesser, drafts, rows * drafts)
+    drafting = fixed_drafting(engine, rows, drafts)
     scratch = _scratch(engine, [[row % PROMPT_IDS] for row in range(rows)], reply, drafting)
     while scratch.scheduler.queued_tokens():
         scratch.step()
@@ -70,6 +67,14 @@ def _time_decodes(engine: Engine, rows: int, drafts: int) -> float:
     while scratch.step():
         pass
     return median(times)
+
+
+def fixed_drafting(
+    engine: Engine, rows: int, drafts: int, chance: float | None = None
+) -> Drafting | None:
+    """For timing: every row gets so many drafts, whatever becomes of them."""
+    guesser = HeadDrafter() if engine.runner.model.draft_head else _Guesser()
+    return Drafting(guesser, drafts, rows * drafts, chance) if drafts else None
 
 
 class _Guesser:
