@@ -1,7 +1,12 @@
+import json
+
 import pytest
 
 from baton.errors import SetupError
 from baton.loading.schemes import Format, read_scheme, scheme_on_load
+from baton.loading.source import resolve
+from baton.options import ModelOptions
+from benchmarks.shapes import SHAPES
 
 FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True}
@@ -42,6 +47,29 @@ def scheme(fields):
 def test_any_other_format_is_refused_by_name(fields, name):
     with pytest.raises(SetupError, match=f"it is quantized with .*{name}, which"):
         scheme(fields)
+
+
+@pytest.mark.parametrize(
+    ("fields", "name"),
+    [
+        (compressed(W4, kv_cache_scheme={"type": "int", "num_bits": 8}), "int8"),
+        (compressed(W4, kv_cache_scheme={"type": "float", "num_bits": 4}), "float4"),
+        ({"quant_method": "modelopt", "kv_cache_quant_algo": "NVFP4"}, "NVFP4"),
+        (compressed(W4, kv_cache_scheme={"type": "float", "num_bits": 8}), None),
+        (compressed(W4, kv_cache_scheme=None), None),
+        ({"quant_method": "modelopt", "kv_cache_scheme": "FP8"}, None),
+    ],
+)
+def test_fp8_pages_are_refused_where_the_scales_are_another_formats(tmp_path, fields, name):
+    config = SHAPES["llama-3.1-8b"] | {"quantization_config": fields}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert resolve(ModelOptions(model=str(tmp_path)), weights=False).scheme
+    fp8 = ModelOptions(model=str(tmp_path), kv_cache_dtype="fp8")
+    if name:
+        with pytest.raises(SetupError, match=f"scales for {name}, not .* drop --kv-cache-dtype"):
+            resolve(fp8, weights=False)
+    else:
+        assert resolve(fp8, weights=False).scheme
 
 
 def test_modelopts_own_file_counts_where_the_config_is_silent():

@@ -7,7 +7,7 @@ its own tensors. The lists serve only where there are none: for sizing, and for 
 import fnmatch
 import re
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from baton.errors import SetupError
@@ -33,6 +33,7 @@ class Scheme:
     rules: tuple[Rule, ...]  # the first that matches counts
     fixed_zero: int | None = None  # GPTQ's, in place of the stored ones
     zero_offset: int = 0  # what GPTQ's stored zeros are short by
+    foreign_kv: str | None = None  # what its scales for keys and values are for, if not FP8
 
     @property
     def formats(self) -> set[Format]:
@@ -66,12 +67,12 @@ def read_scheme(model: str, configs: Iterable[Fields], modelopt: Fields) -> Sche
         return None
     try:
         if modelopt:
-            return _modelopt(modelopt.get("quantization", modelopt))
+            fields = modelopt.get("quantization", modelopt) | {"quant_method": "modelopt"}
         assert fields
         method = str(fields.get("quant_method", "an unnamed method")).lower()
         if method not in _READERS:
             raise _Unsupported(method)
-        return _READERS[method](fields)
+        return replace(_READERS[method](fields), foreign_kv=_foreign_kv(fields))
     except _Unsupported as error:
         raise SetupError(
             f"{model} is quantized with {error}, which Baton does not load. It loads {_SUPPORTED}, "
@@ -91,6 +92,22 @@ def scheme_on_load(model: str, stored: Scheme | None, flag: str | None) -> Schem
             "or give it the 16-bit checkpoint."
         )
     return None
+
+
+def check_pages(model: str, stored: Scheme | None, flag: str) -> None:
+    """Scales for another format would be taken as FP8's, and spoil the keys without an error."""
+    if flag != "auto" and stored and stored.foreign_kv:
+        raise SetupError(
+            f"{model} has its KV cache's scales for {stored.foreign_kv}, not for FP8: "
+            f"drop --kv-cache-dtype {flag}."
+        )
+
+
+def _foreign_kv(fields: Fields) -> str | None:
+    declared = fields.get("kv_cache_scheme") or fields.get("kv_cache_quant_algo") or "none"
+    if isinstance(declared, dict):  # with compressed-tensors' defaults
+        declared = f"{declared.get('type', 'int')}{declared.get('num_bits', 8)}"
+    return None if str(declared).lower() in ("none", "fp8", "float8") else str(declared)
 
 
 def _expect(method: str, fields: Fields, **allowed: tuple[Any, ...]) -> None:

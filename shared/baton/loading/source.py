@@ -17,7 +17,7 @@ from baton.errors import SetupError
 from baton.loading.architectures import architecture_of
 from baton.loading.images import ImageSettings
 from baton.loading.overrides import override
-from baton.loading.schemes import Scheme, read_scheme, scheme_on_load
+from baton.loading.schemes import Scheme, check_pages, read_scheme, scheme_on_load
 from baton.options import ModelOptions
 
 log = logging.getLogger(__name__)
@@ -85,6 +85,7 @@ def resolve(options: ModelOptions, *, weights: bool) -> ModelSource:
     modelopt = read_json(folder / "hf_quant_config.json")
     scheme = read_scheme(options.model, [config, text_config], modelopt)
     scheme_on_load(options.model, scheme, options.quantization)
+    check_pages(options.model, scheme, options.kv_cache_dtype)
     text_config = _DEFAULTS.get(architecture, {}) | text_config
     max_model_len = _max_model_len(options, text_config)
     sees = config.get("vision_config") and not options.language_model_only
