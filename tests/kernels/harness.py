@@ -44,6 +44,10 @@ def randn(*shape, dtype=DTYPE, scale=1.0):
     return (torch.randn(shape, device=DEVICE) * scale).to(dtype)
 
 
+def exactly(x):
+    return Normed(x.values.to(torch.float32, copy=True), x.norm)
+
+
 # By name: (bits, rows and columns of a block).
 FORMATS = {"fp8 rows": (8, 1, WHOLE), "fp8 blocks": (8, 128, 128), "int4": (4, 1, 128)}
 FORMATS |= {"fp8 small blocks": (8, 64, 64), "int4 small groups": (4, 1, 32), "plain": None}

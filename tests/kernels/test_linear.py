@@ -2,27 +2,14 @@ import pytest
 import torch
 
 from baton.kernels import reference
-from baton.kernels.interface import Normed
 from baton.kernels.matrix import Matrix
-from tests.kernels.harness import DEVICE, ON_GPU, assert_close, normed, randn
+from tests.kernels.harness import DEVICE, ON_GPU, assert_close, exactly, normed, randn
 
 ROWS = [1, 7, 16, 30, 64, 100, 1100] if ON_GPU else [1, 20, 70]
 # (hidden, inner): the second pair is no multiple of any tile.
 SIZES = [(2560, 9216), (576, 1552)] if ON_GPU else [(64, 512), (80, 272)]
 
 pytestmark = [pytest.mark.parametrize("rows", ROWS), pytest.mark.parametrize("sizes", SIZES)]
-
-
-@pytest.fixture
-def cuda():
-    from baton.kernels import cuda
-
-    torch.manual_seed(0)
-    return cuda
-
-
-def exactly(x):
-    return Normed(x.values.to(torch.float32, copy=True), x.norm)
 
 
 def test_normed_products_match_the_reference(cuda, rows, sizes):

@@ -4,10 +4,17 @@ import pytest
 import torch
 
 from baton.kernels import reference
-from baton.kernels.interface import Normed
 from baton.kernels.lora import RANK_BLOCK, Lora, LoraStack
 from baton.kernels.matrix import Matrix
-from tests.kernels.harness import DEVICE, ON_GPU, assert_close, normed, randn, random_matrix
+from tests.kernels.harness import (
+    DEVICE,
+    ON_GPU,
+    assert_close,
+    exactly,
+    normed,
+    randn,
+    random_matrix,
+)
 
 HIDDEN, INNER = (2560, 9216) if ON_GPU else (80, 592)
 BLOCKS = [0, 1, 2, 0, 1, 1, 1, 1, 1, 2, 1]  # more places than are multiplied at once
@@ -16,14 +23,6 @@ CASES = [(12, "plain"), (65, "plain")]
 MORE = [(1, "plain"), (3, "int4"), (64, "plain"), (300, "plain"), (32, "fp8 rows"), (20, "int4")]
 MORE += [(1100, form) for form in ("plain", "fp8 rows", "fp8 blocks", "int4") if ON_GPU]
 CASES += [pytest.param(*case, marks=[] if ON_GPU else pytest.mark.thorough) for case in MORE]
-
-
-@pytest.fixture
-def cuda():
-    from baton.kernels import cuda
-
-    torch.manual_seed(0)
-    return cuda
 
 
 def random_lora(rows, inputs, runs):
@@ -43,10 +42,6 @@ def random_lora(rows, inputs, runs):
     place[200:] = 0
     blocks = torch.tensor(BLOCKS, dtype=torch.int32, device=DEVICE)
     return Lora(LoraStack(a, b, module, blocks), place.int())
-
-
-def exactly(x):
-    return Normed(x.values.to(torch.float32, copy=True), x.norm)
 
 
 def tolerance(rows, form):

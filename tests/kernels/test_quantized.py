@@ -9,7 +9,6 @@ import triton
 import triton.language as tl
 
 from baton.kernels import reference
-from baton.kernels.interface import Normed
 from baton.kernels.matrix import FP8, pack, to_fp8
 from tests.kernels.harness import (
     DEVICE,
@@ -17,6 +16,7 @@ from tests.kernels.harness import (
     FORMATS,
     ON_GPU,
     assert_close,
+    exactly,
     normed,
     randn,
     random_matrix,
@@ -26,18 +26,6 @@ QUANTIZED = [name for name, form in FORMATS.items() if form]
 # (hidden, inner). 576 and 320 are no whole number of runs, and 384 is an odd number of them.
 SIZES = [(2560, 9216), (576, 384)] if ON_GPU else [(320, 128)]
 ROUNDED_ROWS = 7e-2  # rows in FP8 have three bits of mantissa
-
-
-@pytest.fixture
-def cuda():
-    from baton.kernels import cuda
-
-    torch.manual_seed(0)
-    return cuda
-
-
-def exactly(x):
-    return Normed(x.values.to(torch.float32, copy=True), x.norm)
 
 
 def check_products(cuda, rows, hidden, inner, form, allowed=None, change=lambda matrix: matrix):
