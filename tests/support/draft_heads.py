@@ -3,11 +3,16 @@
 Their next token depends mostly on the last one, which the head passes through as the model does.
 """
 
+import json
+
 import pytest
 
 from tests.support.checkpoints import QWEN_EXPERTS, build_qwen
 
 QUIET = 0.08  # each layer's result, beside the embedding
+
+MTP_FLAGS = "--speculative-config", json.dumps({"method": "mtp"})
+LOOKUP_FLAGS = "--speculative-config", json.dumps({"method": "ngram"})
 
 
 def add_head(folder):
@@ -24,10 +29,12 @@ def add_head(folder):
             tensor *= quiet
 
     # The model's last block, shuffled, so that the head is no copy of it.
-    for name in [name for name in tensors if name.startswith(f"{prefix}layers.3.")]:
+    config = json.loads((folder / "config.json").read_text())
+    last = f"{prefix}layers.{config.get('text_config', config)['num_hidden_layers'] - 1}."
+    for name in [name for name in tensors if name.startswith(last)]:
         flat = tensors[name].flatten()
         shuffled = flat[torch.randperm(len(flat), generator=noise)].view_as(tensors[name])
-        tensors[name.replace(f"{prefix}layers.3.", "mtp.layers.0.")] = shuffled
+        tensors[name.replace(last, "mtp.layers.0.")] = shuffled
     of_token, of_output = 0.2 * torch.randn((2, hidden), generator=noise)
     passing = torch.diag(table.std() / (1 + of_token))
     mixing = quiet * torch.randn((hidden, hidden), generator=noise) / hidden**0.5
@@ -43,6 +50,36 @@ def add_head(folder):
 
 def build_with_head(folder, **overrides):
     return add_head(build_qwen(folder, tie_word_embeddings=False, **overrides))
+
+
+HEAD_FORMS = ["experts apart", "experts stacked"]
+HEAD_FORMS += [
+    f"{kind}, {head} head" for kind in ("FP8", "4 bits") for head in ("plain", "rounded")
+]
+
+
+def store_head(form, folder, target):
+    """A copy of a checkpoint in one of HEAD_FORMS, and a plain one with the same weights."""
+    from safetensors.torch import load_file
+
+    from tests.support import quantized
+
+    def with_head_of(tensors, body):
+        own = load_file(body / "model.safetensors")
+        kept = {name: each for name, each in own.items() if not name.startswith("mtp.")}
+        kept |= {name: each for name, each in tensors.items() if name.startswith("mtp.")}
+        return quantized.copy_with(body, target / "mixed", kept)
+
+    if form == "experts apart":  # as in Qwen3.5, whose other experts are stacked
+        return with_head_of(quantized.tensors_of(folder), folder), folder
+    if form == "experts stacked":
+        return folder, folder
+    kind, head = form.split(", ")
+    writer = quantized.PUBLISHED[{"FP8": "qwen-fp8", "4 bits": "gptq-symmetric"}[kind]][1]
+    stored, twin = writer(folder, target / "quantized")
+    if head == "plain head":
+        stored = with_head_of(load_file(twin / "model.safetensors"), stored)
+    return stored, twin
 
 
 def draft_logits(folder, tokens, drafts):
