@@ -212,6 +212,14 @@ def test_a_string_may_hold_any_tag_but_a_line_that_is_its_own_closing_tag(holds)
     assert json.loads(parser.end(xml_call("f", a=value))[1][1]) == {"a": value}
 
 
+@pytest.mark.parametrize("most", [200, 2000])
+def test_a_string_with_a_long_limit_can_be_closed(holds, most):
+    schema = {"properties": {"a": {"type": "string", "minLength": 1, "maxLength": most}}}
+    assert fits(holds, schema, a="short") and fits(holds, schema, a="x" * most)
+    for wrong in "", "x" * (most + 1), "x\n</parameter>\ny":
+        assert not fits(holds, schema, a=wrong)
+
+
 def test_all_of_holds_arguments_to_each_of_its_parts(holds):
     one = {"properties": {"n": {"minimum": 2}, "s": {"pattern": "a"}}, "required": ["s"]}
     two = {"properties": {"n": {"type": "integer", "maximum": 3}, "s": {"maxLength": 2}}}

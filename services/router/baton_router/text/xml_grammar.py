@@ -189,7 +189,9 @@ class XmlArguments:
         text, lone_end = self._lark.lexeme(" & ".join(limits) or ANY), quote(VALUE_END[1:])
         # An empty value may do without its line. No value goes on after a line that is the tag.
         closed = f'({text} {_END} | ({text} & "") {lone_end})'
-        return [*texts, f"{closed} & ~(({ANY} {_END} | {lone_end}) /(?s:.+)/)"]
+        # With `.+` for the bytes after it, llguidance would search all of a `maxLength` for a way
+        # to go on that is not UTF-8, and give up.
+        return [*texts, f'{closed} & ~(({ANY} {_END} | {lone_end}) (~""))']
 
 
 def takes_other_keys(branch: Branch) -> bool:
