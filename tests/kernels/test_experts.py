@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from baton.kernels import reference
-from baton.kernels.interface import ExpertsSpec, ExpertStack, Norm, Normed
+from baton.kernels.interface import ExpertsSpec, ExpertStack, Norm, Normed, Routing
 from baton.kernels.matrix import Matrix, stack
 from tests.kernels.harness import DEVICE, DTYPE, ON_GPU, assert_close, normed, randn, random_matrix
 
@@ -31,7 +31,9 @@ def make_spec(hidden, inner, routed, per_token, shared, gated, wide=None):
     stacks = [plain(0, routed + shared, inner)]
     if wide:
         stacks = [plain(0, routed, inner), plain(routed, shared, wide)]
-    return ExpertsSpec(routed, per_token, not wide, gated, router, stacks)
+    return ExpertsSpec(
+        routed, per_token, Routing(renormalize=not wide), gated, router[None], stacks
+    )
 
 
 def decisive_rows(spec, rows):
@@ -39,7 +41,7 @@ def decisive_rows(spec, rows):
     popularity = 1 / torch.arange(1, spec.routed + 1, device=DEVICE).expand(rows, -1)
     chosen = popularity.multinomial(spec.per_token)
     leaning = 1 + torch.rand(*chosen.shape, 1, device=DEVICE)
-    return (leaning * spec.router[chosen]).sum(1).to(DTYPE)
+    return (leaning * spec.router[0, chosen]).sum(1).to(DTYPE)
 
 
 def run(ops, spec, x):

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 from torch import Tensor
 
@@ -131,16 +131,31 @@ class ExpertStack(NamedTuple):
         return self.first + len(self.down.values)
 
 
+@dataclass(frozen=True, slots=True)
+class Routing:
+    """How the router's scores for a token become the weights of the experts that it chooses."""
+
+    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    renormalize: bool = True  # the chosen experts' weights add up to 1
+    scale: float = 1.0  # and are then multiplied by this
+    groups: int = 1  # of neighbouring experts. A group is as good as the sum of its two best
+    top_groups: int = 1  # that a token may choose from
+    float32: bool = False  # the router's weights and scores are not rounded to the model's dtype
+
+
 @dataclass(slots=True)
 class ExpertsSpec:
     """One layer. The routed experts come first, and every token uses all that follow them."""
 
     routed: int
-    per_token: int  # of the routed ones, weighted by the softmax of their scores
-    renormalize: bool  # that softmax is over the chosen experts, and not over all
+    per_token: int  # of the routed ones
+    routing: Routing
     gated: bool  # the others are weighted by the sigmoid of score number `routed`, or else by 1
-    router: Tensor  # [scores, hidden]
+    # [terms, scores, hidden] in the model's dtype. A second term has what float32 weights lose in
+    # the first, so that tensor cores give their scores.
+    router: Tensor
     stacks: Sequence[ExpertStack]
+    bias: Tensor | None = None  # [routed] float32, added to the weights only to choose by them
 
     @property
     def total(self) -> int:

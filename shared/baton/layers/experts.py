@@ -4,21 +4,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import chain, groupby
 
-import torch
-import torch.nn.functional as F
-
 from baton.errors import SetupError
 from baton.kernels.batch import Batch
-from baton.kernels.interface import ExpertsSpec, ExpertStack, Kernels, Norm
+from baton.kernels.interface import ExpertsSpec, ExpertStack, Kernels, Norm, Routing
 from baton.kernels.matrix import Matrix, stack
 from baton.layers.layer import Cache, Layer
 from baton.layers.linear import Linear, Share
 from baton.layers.mlp import MLPConfig
 from baton.layers.residual import Residual
+from baton.layers.routing import load_bias, load_router
 from baton.loading.weights import Weights
 from baton.parallel.rank import Rank
-
-ALIGNED_SCORES = 8  # or cuBLAS takes a slow kernel for the router
 
 
 @dataclass(frozen=True)
@@ -28,7 +24,7 @@ class ExpertsConfig:
     routed: int
     per_token: int
     expert: MLPConfig  # where they are stored one by one, under `experts.N`
-    renormalize: bool = True  # the chosen experts' weights add up to 1
+    routing: Routing = Routing()  # noqa: RUF009
     router: str = "gate"
     stacked: tuple[str, str] = ("experts.gate_up_proj", "experts.down_proj")  # or else so
     shared: MLPConfig | None = None
@@ -53,12 +49,11 @@ class Experts(Layer):
         if config.shared_gate:
             scores[config.shared_gate] = 1
         hidden = config.expert.hidden
-        rows = [weights.unrounded().matrix(name, (count, hidden)) for name, count in scores.items()]
-        router = torch.cat([matrix.widened(weights.dtype) for matrix in rows])
-        router = F.pad(router, (0, 0, 0, -len(router) % ALIGNED_SCORES))
+        router = load_router(weights, scores, hidden, config.routing)
+        bias = load_bias(weights, config.router, config.routed, config.routing)
         gated = config.shared_gate is not None
         self.spec = ExpertsSpec(
-            config.routed, config.per_token, config.renormalize, gated, router, stacks
+            config.routed, config.per_token, config.routing, gated, router, stacks, bias
         )
 
         # In a step with adapters the shared expert runs apart, as Linears over the same weights.
@@ -73,7 +68,7 @@ class Experts(Layer):
             share = Share(
                 weights.prefix + config.shared_gate, (1, hidden), [range(1)], range(hidden)
             )
-            self._gate = Linear([Matrix(router[config.routed :][:1])], shares=[share])
+            self._gate = Linear([Matrix(router[0, config.routed :][:1])], shares=[share])
         self.linears = [*chain(*self._shared), *filter(None, [self._gate])]
 
     def forward(self, stream: Residual, batch: Batch, cache: Cache, ops: Kernels) -> None:

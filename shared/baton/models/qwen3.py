@@ -1,6 +1,6 @@
 """Qwen3, dense or with experts: Llama's layers, with a norm on each head's query and key."""
 
-from baton.kernels.interface import Norm
+from baton.kernels.interface import Norm, Routing
 from baton.layers.attention import Attention, AttentionConfig
 from baton.layers.experts import Experts, ExpertsConfig
 from baton.layers.layer import Layer
@@ -44,7 +44,7 @@ def feed_forward(config: Config, weights: Weights, norm: Norm, depth: int) -> La
         routed=config.num_experts,
         per_token=config.num_experts_per_tok,
         expert=MLPConfig(hidden, config.moe_intermediate_size),
-        renormalize=config.norm_topk_prob if hasattr(keys, "norm_topk_prob") else True,
+        routing=Routing(renormalize=not hasattr(keys, "norm_topk_prob") or config.norm_topk_prob),
         shared=MLPConfig(hidden, config.shared_expert_intermediate_size) if shares else None,
         shared_gate="shared_expert_gate" if shares else None,
     )

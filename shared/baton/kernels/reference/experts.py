@@ -10,7 +10,7 @@ from baton.kernels.reference.linear import normalize, product, swiglu
 
 def add_experts(out: Normed, x: Normed, spec: ExpertsSpec, scale: float) -> None:
     normed = normalize(x)
-    shares = _shares(F.linear(normed, spec.router).float(), spec)
+    shares = expert_shares(normed, spec)
     total = torch.zeros_like(normed, dtype=torch.float32)
     for stack in spec.stacks:
         own = shares[:, stack.first : stack.end]
@@ -21,10 +21,23 @@ def add_experts(out: Normed, x: Normed, spec: ExpertsSpec, scale: float) -> None
     out.values.add_(total, alpha=scale)
 
 
-def _shares(scores: Tensor, spec: ExpertsSpec) -> Tensor:
+def expert_shares(normed: Tensor, spec: ExpertsSpec) -> Tensor:
     """[rows, experts]: the weight of each expert's result, which is 0 where it is not chosen."""
-    best, chosen = scores[:, : spec.routed].softmax(-1).topk(spec.per_token)
-    shares = scores.new_zeros((len(scores), spec.total))
-    shares.scatter_(1, chosen, best / best.sum(-1, keepdim=True) if spec.renormalize else best)
+    routing = spec.routing
+    dtype = torch.float32 if routing.float32 else normed.dtype
+    scores = F.linear(normed.to(dtype), spec.router.sum(0, dtype=dtype)).float()
+    routed = scores[:, : spec.routed]
+    weights = routed.softmax(-1) if routing.scoring == "softmax" else routed.sigmoid()
+    merit = weights if spec.bias is None else weights + spec.bias
+    if routing.top_groups < routing.groups:
+        grouped = merit.unflatten(1, (routing.groups, -1))
+        worst = grouped.topk(2).values.sum(-1).argsort(descending=True)[:, routing.top_groups :]
+        grouped = grouped.scatter(1, worst[..., None].expand(-1, -1, grouped.shape[2]), -torch.inf)
+        merit = grouped.flatten(1)
+    chosen = merit.topk(spec.per_token).indices
+    best = weights.gather(1, chosen)
+    if routing.renormalize:
+        best /= best.sum(-1, keepdim=True) + 1e-20
+    shares = scores.new_zeros((len(scores), spec.total)).scatter_(1, chosen, best * routing.scale)
     shares[:, spec.routed :] = scores[:, spec.routed, None].sigmoid() if spec.gated else 1
     return shares
