@@ -4,6 +4,8 @@ from typing import Annotated, Any, Literal
 
 from msgspec import DecodeError, Meta, Struct, field, json
 
+LEAST_SHARE, MOST_SHARE = 0.001, 1_000_000
+
 
 class ModelOptions(Struct, frozen=True, kw_only=True):
     """Which weights to serve. The router and every worker of a fleet get the same ones."""
@@ -47,6 +49,10 @@ class EngineOptions(Struct, frozen=True, kw_only=True):
             ge=1, le=64, description="GPUs, or CPU processes, that a worker splits the model over."
         ),
     ] = 1
+    rank_shares: Annotated[
+        str | None,
+        Meta(description="How much of the model each of those takes, as in 2,1,1. Default: equal."),
+    ] = None
     dtype: Annotated[
         Literal["auto", "float32", "bfloat16", "float16"],
         Meta(description="Of weights and pages. `auto`: float32 on a CPU, the model's on a GPU."),
@@ -100,6 +106,27 @@ class EngineOptions(Struct, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         if self.adapters() and not self.enable_lora:
             raise ValueError("--lora-modules needs --enable-lora.")
+        self.shares()
+
+    def shares(self) -> tuple[float, ...]:
+        """One for each rank, or none if they are equal."""
+        if self.rank_shares is None:
+            return ()
+        try:
+            shares = tuple(map(float, self.rank_shares.split(",")))
+        except ValueError:
+            shares = ()
+        if not shares or not all(LEAST_SHARE <= share <= MOST_SHARE for share in shares):
+            raise ValueError(
+                f"--rank-shares {self.rank_shares}: give numbers from {LEAST_SHARE} to "
+                f"{MOST_SHARE} with commas between them, such as 2,1,1."
+            )
+        if len(shares) != self.tensor_parallel_size:
+            raise ValueError(
+                f"--rank-shares {self.rank_shares} is for --tensor-parallel-size {len(shares)}, "
+                f"which is {self.tensor_parallel_size}: give one share for each rank."
+            )
+        return shares
 
     def adapters(self) -> dict[str, str]:
         """The path of each name in `lora_modules`."""

@@ -17,7 +17,7 @@ from tests.support.servers import serve
 
 def test_host_memory_is_pinned():
     layout = CacheLayout((CacheTensor("keys", "bfloat16", 1, (64,)),))
-    copier = RankCopier(Pools(layout, 1, 0, 1, torch.device("cuda")), 8)
+    copier = RankCopier(Pools(layout, 1, 0, 1, torch.device("cuda")), 8, layout.page_bytes)
     assert copier._host.is_pinned()
     copier.close()
 

@@ -4,6 +4,7 @@ import torch
 from baton.kernels import reference
 from baton.kernels.interface import AttentionSpec
 from baton.layers.attention import attention_layout
+from baton.parallel.rank import Part
 from tests.kernels.harness import (
     DTYPE_NAME,
     ON_GPU,
@@ -41,7 +42,7 @@ def test_attention_matches_the_reference(heads, kv_heads, dim, qwen, padded, fp8
     spec.first_position = first
     if fp8:
         spec.key_scale, spec.value_scale = 0.5, 0.03
-    layout = attention_layout(kv_heads, dim, "float8_e4m3fn" if fp8 else DTYPE_NAME)
+    layout = attention_layout(Part(kv_heads, dim), "float8_e4m3fn" if fp8 else DTYPE_NAME)
     traffic = Traffic(layout, budget=3000 if ON_GPU else 150, pages=512, width=width)
     for number, length in enumerate((1, 59, 9000, 128, 700) if ON_GPU else (1, 59, 191)):
         traffic.add([number] * length, 3 + number + 2 * width)

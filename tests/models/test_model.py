@@ -2,7 +2,6 @@ import pytest
 import torch
 
 from baton.cache.layout import union
-from baton.errors import SetupError
 from baton.layers.attention import attention_layout
 from baton.layers.delta_net import DeltaNetConfig
 from baton.layers.mamba2 import Mamba2Config
@@ -46,15 +45,10 @@ def test_the_meta_device_gives_the_sizes_without_the_weights(family, request):
     assert 0.9 < real.weight_bytes / (folder / "model.safetensors").stat().st_size <= 1
 
 
-def test_a_degree_that_does_not_suit_the_heads_is_refused(bamba_folder):
-    with pytest.raises(SetupError, match="size 3 does not suit the model's 8 Mamba heads"):
-        load(bamba_folder, Rank(0, 3))
-
-
 def test_kinds_of_layer_with_different_pages_and_state_mix_in_one_layout():
     delta = DeltaNetConfig(8, Part(1, 4), Part(2, 4), 4, 0).layout("float32", 1)
     mamba = Mamba2Config(8, Part(3, 4), Part(1, 5), 4, 0).layout("float32", 1)
-    wide, narrow = attention_layout(2, 8, "float32"), attention_layout(1, 8, "float32")
+    wide, narrow = attention_layout(Part(2, 8), "float32"), attention_layout(Part(1, 8), "float32")
     layout, names = union([delta, wide, mamba, delta, narrow])
     shapes = {placed.tensor.name: placed.shape for placed in layout.in_page + layout.in_slot}
     assert len(shapes) == 8

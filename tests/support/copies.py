@@ -33,7 +33,7 @@ def assert_copies_round_trip(device, heads, pages):
         saved = pools.pages.cpu().clone(), pools.slots.cpu().clone()
         sources, targets = places(pages, 2 * pages), places(pages, 2 * pages)
         blocks = places(pages + blocks_per_slot(layout), 3 * pages)
-        copier = RankCopier(pools, 3 * pages)
+        copier = RankCopier(pools, 3 * pages, layout.page_bytes)
         copier.copy(
             Copy(list(zip(sources, blocks, strict=False)), 1, blocks[pages:]), False, ended.put
         )

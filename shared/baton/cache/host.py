@@ -4,22 +4,28 @@ A block is as large as a page, and a slot takes several. So pages and checkpoint
 budget, in whatever proportion the traffic asks for.
 """
 
-from baton.cache.layout import CacheLayout
+from baton.cache.layout import ALIGNMENT, CacheLayout
 from baton.cache.memory import Holding, Memory
 from baton.cache.tree import Checkpoint, Match
+from baton.parallel.rank import Rank
 
 
-def blocks_per_slot(layout: CacheLayout) -> int:
-    return -(-layout.slot_bytes // layout.page_bytes)
+def blocks_per_slot(*shards: CacheLayout) -> int:
+    return -(-sum(each.slot_bytes for each in shards) // sum(each.page_bytes for each in shards))
 
 
 class HostCache:
-    def __init__(self, layout: CacheLayout, size: int, degree: int = 1) -> None:
+    def __init__(self, layout: CacheLayout, size: int, rank: Rank | None = None) -> None:
         """`size` is in bytes, over all ranks. Each rank has its share of every block."""
-        own = layout.shard(degree)
         self.layout = layout
-        self.block_bytes = own.page_bytes * degree
-        self._per_slot = blocks_per_slot(own)
+        self.shards = [layout.shard(each) for each in (rank or Rank()).all()]
+        self._per_slot = blocks_per_slot(*self.shards)
+        # A rank that has more of the slot than of the page needs wider blocks than its pages.
+        unit = max(self._per_slot, 1) * ALIGNMENT
+        self.rank_block_bytes = [
+            max(own.page_bytes, -(-own.slot_bytes // unit) * ALIGNMENT) for own in self.shards
+        ]
+        self.block_bytes = sum(self.rank_block_bytes)
         blocks = size // self.block_bytes
         self._memory = Memory(layout, blocks, blocks // max(self._per_slot, 1))
         self._slot_blocks: dict[int, list[int]] = {}

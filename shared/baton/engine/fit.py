@@ -33,7 +33,7 @@ Options = TypeVar("Options", ModelOptions, EngineOptions)
 
 
 def footprint(model: Model, source: ModelSource) -> Footprint:
-    layout, itemsize = model.layout.shard(model.rank.degree), model.dtype.itemsize
+    layout, itemsize = model.layout.shard(model.rank), model.dtype.itemsize
     return Footprint(
         weights=model.weight_bytes + model.body.rotation.nbytes,
         page=layout.page_bytes,
@@ -139,7 +139,7 @@ class Fit:
             helping = helping or list(itertools.islice(together, 1))
         degrees = [n for n in (2, 4, 8) if n > self._options.tensor_parallel_size]
         for degree in degrees if self._memory.on_gpu else ():
-            if self._helps({"tensor_parallel_size": degree, "workers": 1}):
+            if self._helps({"tensor_parallel_size": degree, "rank_shares": None, "workers": 1}):
                 helping.append(f"--tensor-parallel-size {degree} on {degree} such GPUs a worker")
                 break
         if not helping:
@@ -195,7 +195,7 @@ class Fit:
             )
             device = torch.device("cuda" if self._memory.on_gpu else "cpu")
             dtype = choose_dtype(source, options.dtype, device)
-            meta, rank = torch.device("meta"), Rank(0, degree)
+            meta, rank = torch.device("meta"), Rank(0, degree, options.shares())
             built = load_model(source, meta, dtype, rank, speculation=speculation)
             self._footprints[key] = footprint(built, source)
         return self._footprints[key]

@@ -22,7 +22,8 @@ class Pools:
         self.layout = layout  # of the whole model; the pools hold this rank's share
         self.rank = rank or Rank()
         self.views: dict[str, Tensor] = {}
-        own = layout.shard(self.rank.degree)
+        self.arrangement = layout.arrangement(self.rank)
+        self.own = own = layout.shard(self.rank)
         self.pages = self._allocate(own.in_page, pages, device)
         self.slots = self._allocate(own.in_slot, slots, device)
         self.journals = self._allocate(own.in_journal, seats, device)

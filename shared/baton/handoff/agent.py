@@ -101,7 +101,8 @@ class Agent:
                 f"NIXL cannot register the pools ({error}): see `ulimit -l`, and {_ADVICE[backend]}"
             ) from error
         addresses = pools.pages.data_ptr(), pools.slots.data_ptr()
-        self.target = Target(name, self._agent.getLocalMD(), gpu, *addresses)
+        heads = pools.arrangement[pools.rank.index]
+        self.target = Target(name, self._agent.getLocalMD(), gpu, *addresses, heads=heads)
 
     def meet(self, target: Target) -> None:
         self._call(self._agent.loadRemoteMD, target.metadata)

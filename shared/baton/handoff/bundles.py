@@ -1,4 +1,4 @@
-"""Which bytes go from which rank to which, between two workers of unequal degrees.
+"""Which bytes go from which rank to which, between two workers whose ranks hold different heads.
 
 Heads are the innermost axes of a page, so writing them to their places would take thousands of
 tiny pieces. Instead each sending rank gathers what it has of one receiving rank's page or slot
@@ -7,11 +7,10 @@ exactly, and the receiver puts their bytes in order before it uses them.
 """
 
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import groupby
 
-from baton.cache.layout import CacheLayout, Placed, span
-from baton.parallel.rank import Rank
+from baton.cache.layout import Arrangement, CacheLayout, HeadRun, Heads, Placed, span
 
 
 @dataclass(frozen=True)
@@ -41,34 +40,29 @@ class Bundle:
 
 
 @lru_cache(maxsize=256)
-def bundles(layout: CacheLayout, senders: int, receiver: Rank, slot: bool) -> list[Bundle]:
-    """One for each sending rank, perhaps empty, of a slot or else of a page."""
-    wholes, sources, targets = (
-        each.in_slot if slot else each.in_page
-        for each in (layout, layout.shard(senders), layout.shard(receiver.degree))
+def bundles(
+    layout: CacheLayout, senders: Arrangement, receiver: Heads, index: int, slot: bool
+) -> list[Bundle]:
+    """One for each sending rank, perhaps empty, of a slot or else of a page of rank `index`."""
+    targets, *sources = (
+        each.in_slot if slot else each.in_page for each in map(layout.holding, (receiver, *senders))
     )
-    ranks = Rank(0, senders).all()
-    pieces: dict[Rank, list[Piece]] = {rank: [] for rank in ranks}
-    for whole, source, target in zip(wholes, sources, targets, strict=True):
-        source_at = target_at = 0
-        for heads, width in whole.head_bytes:
-            wanted = receiver.holds(heads)
-            holders = [_holder(head, heads, ranks, receiver) for head in wanted]
-            for sender, run in groupby(zip(holders, wanted, strict=True), lambda pair: pair[0]):
-                taken = [head for _, head in run]
-                start = source_at + sender.holds(heads).index(taken[0]) * width
-                place = target_at + wanted.index(taken[0]) * width
-                pieces[sender].append(Piece(source, start, target, place, len(taken) * width))
-            source_at += len(ranks[0].holds(heads)) * width
-            target_at += len(wanted) * width
+    pieces: list[list[Piece]] = [[] for _ in senders]
+    for target, *placed in zip(targets, *sources, strict=True):
+        for wanted, *held in zip(target.runs, *(each.runs for each in placed), strict=True):
+            for sender, run in groupby(wanted.heads, partial(_holder, held, index)):
+                first, *more = run
+                source_at, width = held[sender].at(first), (1 + len(more)) * wanted.width
+                piece = Piece(placed[sender], source_at, target, wanted.at(first), width)
+                pieces[sender].append(piece)
 
     found: list[Bundle] = []
-    for own in pieces.values():
+    for own in pieces:
         found.append(Bundle(tuple(own), sum(each.size for each in found), span(targets)))
     return found
 
 
-def _holder(head: int, heads: int, senders: list[Rank], receiver: Rank) -> Rank:
+def _holder(held: list[HeadRun], receiver: int, head: int) -> int:
     """Of the ranks with a copy of the head, each serves its share of the receivers."""
-    holders = [rank for rank in senders if head in rank.holds(heads)]
-    return holders[receiver.index % len(holders)]
+    holders = [sender for sender, run in enumerate(held) if head in run.heads]
+    return holders[receiver % len(holders)]

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Protocol
 
+from baton.cache.layout import Arrangement
 from baton.handoff.write import Write
 from baton.protocol.peers import Process, Target
 
@@ -11,7 +12,8 @@ from baton.protocol.peers import Process, Target
 class Movers(Protocol):
     """The movers of all a worker's ranks, as if they were one."""
 
-    degree: int
+    arrangement: Arrangement
+    unequal: bool  # it does not follow from the degree, so an older peer cannot work with it
     process: Process
 
     def write(self, write: Write) -> None: ...
@@ -22,5 +24,5 @@ class Movers(Protocol):
 
     def close_inbound(self, target: Target, closed: Callable[[], None]) -> None: ...
 
-    def receive(self, pages: list[int], slot: int, senders: int) -> None:
-        """Make what a worker of that degree has written ready for use."""
+    def receive(self, pages: list[int], slot: int, senders: Arrangement) -> None:
+        """Make what a worker with that arrangement has written ready for use."""

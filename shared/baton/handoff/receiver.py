@@ -9,7 +9,7 @@ from msgspec import Struct
 from baton.handoff.movers import Movers
 from baton.handoff.quarantine import Key, Quarantine
 from baton.protocol.messages import Adopted, WorkerInfo
-from baton.protocol.peers import Accept, Closed, Commit, Decline, Ended, Offer
+from baton.protocol.peers import UNEQUAL, Accept, Closed, Commit, Decline, Ended, Offer
 from baton.request_log import note
 from baton.scheduler.scheduler import Scheduler
 from baton.scheduler.sequence import Phase, Sequence
@@ -53,7 +53,10 @@ class Receiver:
         self.decline(lambda arrival: arrival.reply is reply, "the link was lost")
 
     def on_offer(self, offer: Offer, reply: Reply, objection: str | None) -> None:
-        ours, theirs = self._info.pairing, offer.fingerprint
+        ours, theirs = self._info.pairing, dict(offer.fingerprint)
+        theirs.pop(UNEQUAL, None)
+        if self._mover.unequal and not offer.heads:
+            objection = "the sender is too old to write to ranks of unequal size"
         for field in ours | theirs:  # in order: the layout, which follows from the others, is last
             if ours.get(field) != theirs.get(field):
                 objection = f"{field} differs: {theirs.get(field)} against {ours.get(field)}"
@@ -76,7 +79,8 @@ class Receiver:
         sequence, layout = arrival.sequence, self._memory.layout
         assert sequence.holding
         pages = sequence.holding.pages[arrival.held :].tolist()
-        self._mover.receive(pages, sequence.holding.slot, arrival.offer.degree)
+        senders = arrival.offer.heads or layout.implied_arrangement(arrival.offer.degree)
+        self._mover.receive(pages, sequence.holding.slot, senders)
         if arrival.offer.cargo == "prefix":
             sequence.launched = sequence.computed = len(sequence.tokens)
             self._scheduler.end(sequence)  # which files it

@@ -1,16 +1,16 @@
-"""Copies between the pools and the bundles that go from one degree to another.
+"""Copies between the pools and the bundles that go from one arrangement to another.
 
 It works on a stream of its own and waits for it, so it holds up no step.
 """
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 
 import torch
 from torch import Tensor
 
-from baton.cache.layout import Placed
+from baton.cache.layout import Arrangement, Placed
 from baton.engine.pools import Pools
 from baton.handoff.bundles import Bundle, Piece, bundles
 
@@ -26,17 +26,19 @@ def gather(pool: Tensor, ids: list[int], bundle: Bundle, out: Tensor) -> None:
             packed.copy_(_columns(pool, piece, piece.source, piece.source_at)[index])
 
 
-def scatter(pools: Pools, pages: list[int], slot: int, senders: int) -> None:
-    """Put in order, in place, what a worker of that many ranks has written."""
+def scatter(pools: Pools, pages: list[int], slot: int, senders: Arrangement) -> None:
+    """Put in order, in place, what a worker with that arrangement has written."""
+    index = pools.rank.index
+    incoming = partial(bundles, pools.layout, senders, pools.arrangement[index], index)
     with _aside(pools.pages.device):
         for pool, ids in ((pools.pages, pages), (pools.slots, [slot] if slot else [])):
             step = max(BATCH_BYTES // max(pool.shape[1], 1), 1)
             for first in range(0, len(ids), step):
-                index = torch.tensor(ids[first : first + step], device=pool.device)
-                wire = pool[index]
-                for bundle in bundles(pools.layout, senders, pools.rank, pool is pools.slots):
+                rows = torch.tensor(ids[first : first + step], device=pool.device)
+                wire = pool[rows]
+                for bundle in incoming(pool is pools.slots):
                     for piece, packed in _cut(wire[:, bundle.offset :], bundle):
-                        _columns(pool, piece, piece.target, piece.target_at)[index] = packed
+                        _columns(pool, piece, piece.target, piece.target_at)[rows] = packed
 
 
 def _columns(pool: Tensor, piece: Piece, placed: Placed, at: int) -> Tensor:

@@ -13,7 +13,17 @@ from baton.handoff.movers import Movers
 from baton.handoff.peers import Peers
 from baton.handoff.write import Write
 from baton.protocol.messages import Job, Peer, Returned, Sampling, Stayed, WorkerInfo
-from baton.protocol.peers import Accept, Cargo, Closed, Commit, Decline, Ended, FromReceiver, Offer
+from baton.protocol.peers import (
+    UNEQUAL,
+    Accept,
+    Cargo,
+    Closed,
+    Commit,
+    Decline,
+    Ended,
+    FromReceiver,
+    Offer,
+)
 from baton.protocol.tokens import cut
 from baton.request_log import note
 from baton.scheduler.scheduler import Scheduler
@@ -40,6 +50,7 @@ class Sender:
         self._mover = mover
         self._peers = peers
         self._post = post
+        self._fingerprint = info.pairing | ({UNEQUAL: "yes"} if mover.unequal else {})
         self._ids = itertools.count(1)
         peers.listen(self._on_message, self._on_lost)
 
@@ -108,10 +119,11 @@ class Sender:
             job=replace(sequence.job, tokens=sequence.packed()),
             router=sequence.router,
             room=departure.room,
-            fingerprint=self._info.pairing,
+            fingerprint=self._fingerprint,
             sender=Peer(self._info.id, self._info.address),
             process=self._mover.process,
-            degree=self._mover.degree,
+            degree=len(self._mover.arrangement),
+            heads=self._mover.arrangement,
         )
         self._peers.connection(departure.peer).send(offer)
 

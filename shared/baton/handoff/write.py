@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from baton.engine.pools import Pools
 from baton.handoff.bundles import Bundle, bundles
 from baton.handoff.reslice import BATCH_BYTES
-from baton.parallel.rank import Rank
 from baton.protocol.peers import Target
 
 OnEnd = Callable[[str | None], None]
@@ -25,13 +24,17 @@ class Write:
 
 def legs(write: Write, pools: Pools) -> list[Write]:
     """Each goes to one rank of the peer. Of a write in bundles, each fits one staging buffer."""
-    own, targets = pools.rank, write.target.ranks
-    if len(targets) == own.degree:
-        return [Write(targets[own.index], write.pages, write.slots, write.ended)]
+    own, targets = pools.rank.index, write.target.ranks
+    theirs = tuple(target.heads for target in targets)
+    if not write.target.heads:
+        theirs = pools.layout.implied_arrangement(len(targets))
+    if theirs == pools.arrangement:
+        return [Write(targets[own], write.pages, write.slots, write.ended)]
     found = []
-    for rank, target in zip(Rank(0, len(targets)).all(), targets, strict=True):
+    for index, target in enumerate(targets):
         page, slot = (
-            bundles(pools.layout, own.degree, rank, kind)[own.index] for kind in (False, True)
+            bundles(pools.layout, pools.arrangement, theirs[index], index, kind)[own]
+            for kind in (False, True)
         )
         step = max(BATCH_BYTES // max(page.size, 1), 1)
         for first in range(0, len(write.pages), step) if page.size else ():

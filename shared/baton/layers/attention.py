@@ -14,7 +14,7 @@ from baton.layers.norm import NormConfig
 from baton.layers.residual import Residual
 from baton.loading.config import Config
 from baton.loading.weights import Weights
-from baton.parallel.rank import Part
+from baton.parallel.rank import Part, grouped
 
 
 @dataclass(frozen=True)
@@ -43,8 +43,8 @@ class Attention(Layer):
     ) -> None:
         self.norm = norm
         rank, dim = weights.rank, config.head_dim
-        heads = rank.count(config.heads, "attention heads")
-        kv_heads = rank.count(config.kv_heads, "KV heads", copies=True)
+        queries, keys = grouped(Part(config.heads, dim), Part(config.kv_heads, dim))
+        heads, kv_heads = rank.count(queries), rank.count(keys)
         self.spec = AttentionSpec(heads, kv_heads, dim, config.gated, rotation, None, None, 0.0)
         if config.qk_norm:
             of_head = replace(config.qk_norm, size=dim)
@@ -54,7 +54,6 @@ class Attention(Layer):
         if config.score_scale is not None:
             self.spec.query_scale = config.score_scale * dim**0.5
 
-        queries, keys = Part(config.heads, dim), Part(config.kv_heads, dim)
         q, *gate = (
             Projection.split("q_proj", queries, queries, groups=config.heads)
             if config.gated
@@ -68,7 +67,7 @@ class Attention(Layer):
             self.spec.key_scale = weights.scalar("k_scale", "k_proj.k_scale", "kv_scale") or 1.0
             self.spec.value_scale = weights.scalar("v_scale", "v_proj.v_scale", "kv_scale") or 1.0
         dtype = "float8_e4m3fn" if weights.fp8_pages else weights.dtype_name
-        self.layout = attention_layout(config.kv_heads, dim, dtype)
+        self.layout = attention_layout(keys, dtype)
 
     def forward(self, stream: Residual, batch: Batch, cache: Cache, ops: Kernels) -> None:
         x = self.project.project(stream.normed, ops)
@@ -77,10 +76,12 @@ class Attention(Layer):
 
     def store(self, x: Normed, batch: Batch, cache: Cache, ops: Kernels) -> None:
         """Only keep the tokens' keys and values."""
+        if self.idle:
+            return
         projected = self.project.project(x, ops)
         ops.rotate_and_store(projected, self.spec, cache["keys"], cache["values"], batch)
 
 
-def attention_layout(kv_heads: int, head_dim: int, dtype: str) -> CacheLayout:
-    keys = CacheTensor("keys", dtype, 1, (kv_heads, head_dim), parts=(Part(kv_heads),))
+def attention_layout(heads: Part, dtype: str) -> CacheLayout:
+    keys = CacheTensor("keys", dtype, 1, (heads.heads, heads.width), parts=(heads.of_width(1),))
     return CacheLayout(paged=(keys, replace(keys, name="values")))

@@ -11,16 +11,19 @@ from baton.layers.linear import Linear, Projection
 from baton.layers.recurrent import Recurrent, load_taps, recurrent_layout
 from baton.layers.residual import Residual
 from baton.loading.weights import Weights
-from baton.parallel.rank import Part
+from baton.parallel.rank import Part, grouped
 
 
-@dataclass(frozen=True)
+@dataclass
 class DeltaNetConfig:
     hidden: int
     keys: Part  # the heads of q and of k
     values: Part  # of v and of z
     conv_width: int
     eps: float
+
+    def __post_init__(self) -> None:
+        self.values, self.keys = grouped(self.values, self.keys)
 
     @property
     def channels(self) -> tuple[Part, ...]:
@@ -29,7 +32,7 @@ class DeltaNetConfig:
     @property
     def gates(self) -> Part:
         """The heads of b and of a."""
-        return Part(self.values.heads)
+        return self.values.of_width(1)
 
     def layout(self, dtype: str, row: int) -> CacheLayout:
         return recurrent_layout(self.keys, self.values, self.channels, self.conv_width, dtype, row)
@@ -43,8 +46,8 @@ class DeltaNet(Recurrent):
         self.norm = norm
         rank, keys, values = weights.rank, config.keys, config.values
         self.spec = DeltaNetSpec(
-            value_heads=rank.count(values.heads, "DeltaNet value heads"),
-            key_heads=rank.count(keys.heads, "DeltaNet key heads", copies=True),
+            value_heads=rank.count(values),
+            key_heads=rank.count(keys),
             key_dim=keys.width,
             value_dim=values.width,
             conv=load_taps(weights, config.channels, config.conv_width),

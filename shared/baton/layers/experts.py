@@ -14,7 +14,7 @@ from baton.layers.mlp import MLPConfig
 from baton.layers.residual import Residual
 from baton.layers.routing import load_bias, load_router
 from baton.loading.weights import Weights
-from baton.parallel.rank import Rank
+from baton.parallel.rank import Span, channels
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,7 @@ class Experts(Layer):
         experts = list(_routed(config, weights))
         if config.shared and shared:
             experts += _shared(config.shared, shared, config.expert.inner)
+        self.idle = experts[0][1].empty
         stacks: list[ExpertStack] = []
         for _, run in groupby(experts, key=lambda pair: [each.matrix.format for each in pair]):
             first = stacks[-1].end if stacks else 0
@@ -118,14 +119,17 @@ def _shared(config: MLPConfig, weights: Weights, inner: int) -> Iterator[tuple[L
 
     A SwiGLU is a sum over its inner dimension, so that is just how ranks divide it.
     """
-    pieces, rank = 1 if config.inner % inner else config.inner // inner, weights.rank
+    own = weights.rank.holds(channels(inner))
+    # In proportion to the rank's share of the others, so that it has some of both or of neither.
+    first, end = (at * config.inner // inner for at in (own.start, own.stop))
+    pieces = 1 if config.inner % inner else config.inner // inner
+    width = (end - first) // pieces
     for piece in range(pieces):
-        finer = Rank(rank.index * pieces + piece, rank.degree * pieces)
-        yield _read(config, replace(weights, rank=finer))
+        yield _read(config, weights, range(first + piece * width, first + (piece + 1) * width))
 
 
-def _read(config: MLPConfig, weights: Weights) -> tuple[Linear, Linear]:
-    gate_up, down = config.load(weights)
+def _read(config: MLPConfig, weights: Weights, own: Span | None = None) -> tuple[Linear, Linear]:
+    gate_up, down = config.load(weights, own)
     if len(gate_up.matrices) > 1 or any(each.matrix.order is not None for each in (gate_up, down)):
         raise SetupError(
             f"{weights.prefix}* has its columns in activation order (desc_act), or its gate and up "

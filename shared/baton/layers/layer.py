@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from functools import cached_property
 
 from torch import Tensor
 
@@ -20,6 +21,11 @@ class Stateful:
     layout = CacheLayout()  # what it keeps in pages, slot and journal, over all the ranks
     linears: Sequence[Linear] = ()
 
+    @cached_property
+    def idle(self) -> bool:
+        """Whether this rank's share of it is empty."""
+        return any(linear.empty for linear in self.linears)
+
     def weight_bytes(self, rows: int | None = None) -> float:
         """Of this rank's matrices: all, or those that a step of so many rows reads on average."""
         return sum(linear.nbytes for linear in self.linears)
@@ -37,3 +43,13 @@ class Layer(Stateful, ABC):
     @abstractmethod
     def forward(self, stream: Residual, batch: Batch, cache: Cache, ops: Kernels) -> None:
         """Read the stream, and add to it once."""
+
+    def skip(self, stream: Residual) -> None:
+        """In place of `forward` on an idle rank, which must still join the others' sums."""
+        stream.add_nothing()
+
+    def run(self, stream: Residual, batch: Batch, cache: Cache, ops: Kernels) -> None:
+        if self.idle:
+            self.skip(stream)
+        else:
+            self.forward(stream, batch, cache, ops)

@@ -42,6 +42,8 @@ class Projection:
 
     def spans(self, rank: Rank) -> list[Span]:
         (own,), size = rank.spans([self.part]), self.part.size // self.groups
+        if not own:
+            return [range(0)]
         spans = []
         for group in range(own.start // size, -(-own.stop // size)):
             shift = group * (self.stored_rows // self.groups - size) + self.offset
@@ -91,12 +93,12 @@ class Linear:
     def by_inputs(
         cls, weights: Weights, module: str, outputs: int, inputs: Part, bias: bool = False
     ) -> Self:
-        """A rank has its own heads' columns (row parallel). Only the first adds the bias."""
+        """A rank has its own heads' columns (row parallel). One of them adds the bias."""
         (span,) = weights.rank.spans([inputs])
         matrix = weights.matrix(module, (outputs, inputs.size), columns=span)
         offset = weights.table(f"{module}.bias", outputs) if bias else None
         share = Share(weights.prefix + module, (outputs, inputs.size), [range(outputs)], span)
-        return cls([matrix], offset if weights.rank.leads else None, [share])
+        return cls([matrix], offset if 0 in span else None, [share])
 
     @classmethod
     def whole(
@@ -118,6 +120,10 @@ class Linear:
     @property
     def nbytes(self) -> int:
         return sum(matrix.nbytes for matrix in self.matrices)
+
+    @property
+    def empty(self) -> bool:
+        return not all(matrix.values.numel() for matrix in self.matrices)
 
     def project(self, x: Normed, ops: Kernels) -> Tensor:
         out = ops.linear(x, self.matrices, self._lora(x))

@@ -14,12 +14,12 @@ from baton.layers.recurrent import Recurrent, load_taps, recurrent_layout
 from baton.layers.residual import Residual
 from baton.loading.weights import Weights
 from baton.parallel.collectives import all_reduce
-from baton.parallel.rank import Part
+from baton.parallel.rank import Part, grouped
 
 MAX_TIME_STEP = 1e30  # for a limit of infinity
 
 
-@dataclass(frozen=True)
+@dataclass
 class Mamba2Config:
     hidden: int
     inner: Part  # the heads of u and of z
@@ -29,6 +29,9 @@ class Mamba2Config:
     dt_limit: tuple[float, float] | None = None
     conv_bias: bool = True
     bias: bool = False
+
+    def __post_init__(self) -> None:
+        self.inner, self.groups = grouped(self.inner, self.groups)
 
     @property
     def channels(self) -> tuple[Part, ...]:
@@ -42,16 +45,15 @@ class Mamba2(Recurrent):
     def __init__(self, config: Mamba2Config, weights: Weights, norm: Norm) -> None:
         self.norm = norm
         self._rank = rank = weights.rank
-        inner, groups, heads = config.inner, config.groups, [Part(config.inner.heads)]
-        counts = (
-            rank.count(inner.heads, "Mamba heads"),
-            rank.count(groups.heads, "Mamba groups", copies=True),
-        )
-        self.sharers = max(rank.degree // groups.heads, 1)  # ranks that have a piece of one group
+        inner, groups, heads = config.inner, config.groups, [config.inner.of_width(1)]
+        self._groups, self._own_groups = groups.heads, rank.holds(groups)
+        self._group_width = inner.size // groups.heads
+        self.divides_a_group = sum(each.count(groups) for each in rank.all()) > groups.heads
         conv = load_taps(weights, config.channels, config.conv_width)
         least, most = config.dt_limit or (0.0, MAX_TIME_STEP)
         self.spec = Mamba2Spec(
-            *counts,
+            rank.count(inner),
+            rank.count(groups),
             head_dim=inner.width,
             state_dim=groups.width,
             conv=conv,
@@ -75,14 +77,24 @@ class Mamba2(Recurrent):
         x = self.project.project(stream.normed, ops)
         y = ops.mamba2(x, self.spec, RecurrentMemory(*cache.values()), batch)
         z = x[:, : self.spec.inner]
-        gated = ops.gated_norm(y, z, self.spec) if self.sharers == 1 else self._norm_across(y, z)
-        stream.add_linear(gated, self.output)
+        norm = self._norm_across if self.divides_a_group else ops.gated_norm
+        stream.add_linear(norm(y, z, self.spec), self.output)
 
-    def _norm_across(self, y: Tensor, z: Tensor) -> Tensor:
-        """The gated norm of a group that several ranks share."""
-        gated = y.float() * F.silu(z.float())
-        means = gated.new_zeros((self._rank.degree // self.sharers, len(y), 1))
-        own = means[self._rank.index // self.sharers]
-        own += gated.square().mean(-1, keepdim=True) / self.sharers
-        all_reduce(means, self._rank)
-        return (gated * (own + self.spec.eps).rsqrt() * self.spec.norm).to(z.dtype)
+    def skip(self, stream: Residual) -> None:
+        if self.divides_a_group:
+            self._sum_by_group(stream.normed.values[:, :0].float())
+        super().skip(stream)
+
+    def _norm_across(self, y: Tensor, z: Tensor, spec: Mamba2Spec) -> Tensor:
+        """The gated norm, where several ranks may have pieces of one group."""
+        gated = (y.float() * F.silu(z.float())).unflatten(1, (spec.groups, -1))
+        means = self._sum_by_group(gated.square().sum(-1)) / self._group_width
+        return ((gated * (means + spec.eps).rsqrt()[..., None]).flatten(1) * spec.norm).to(z.dtype)
+
+    def _sum_by_group(self, own: Tensor) -> Tensor:
+        """Of [tokens, this rank's groups], over the ranks."""
+        first, end = self._own_groups.start, self._own_groups.stop
+        every = own.new_zeros((len(own), self._groups))
+        every[:, first:end] = own
+        all_reduce(every, self._rank)
+        return every[:, first:end]

@@ -1,6 +1,6 @@
 """The feed-forward layer: SwiGLU. Ranks divide its inner dimension."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from baton.kernels.batch import Batch
 from baton.kernels.interface import Kernels, Norm
@@ -8,7 +8,7 @@ from baton.layers.layer import Cache, Layer
 from baton.layers.linear import Linear, Projection
 from baton.layers.residual import Residual
 from baton.loading.weights import Weights
-from baton.parallel.rank import Part
+from baton.parallel.rank import Span, channels
 
 
 @dataclass(frozen=True)
@@ -19,9 +19,9 @@ class MLPConfig:
     gate_up: tuple[str, ...] = ("gate_proj", "up_proj")  # or one module, with the gate's rows first
     down: str = "down_proj"
 
-    def load(self, weights: Weights) -> tuple[Linear, Linear]:
-        weights.rank.count(self.inner, "feed-forward channels")
-        inner = Part(self.inner)
+    def load(self, weights: Weights, own: Span | None = None) -> tuple[Linear, Linear]:
+        """`own` are the channels to read, if not the rank's usual share."""
+        inner = replace(channels(self.inner), own=own)
         parts = [inner] * (2 // len(self.gate_up))
         halves = [half for module in self.gate_up for half in Projection.split(module, *parts)]
         return (

@@ -34,8 +34,8 @@ def recurrent_layout(
 ) -> CacheLayout:
     """In the order of `RecurrentMemory`. A decode row has up to `row` tokens."""
 
-    def by_head(name: str, heads: int, *rest: int) -> CacheTensor:
-        return CacheTensor(name, "float32", 1, (heads, *rest), parts=(Part(heads),))
+    def by_head(name: str, part: Part, *rest: int) -> CacheTensor:
+        return CacheTensor(name, "float32", 1, (part.heads, *rest), parts=(part.of_width(1),))
 
     def inputs(name: str, tokens: int) -> CacheTensor:
         shape = tokens, sum(part.size for part in channels)
@@ -43,13 +43,13 @@ def recurrent_layout(
 
     return CacheLayout(
         slot=(
-            by_head("state", values.heads, values.width, keys.width),
+            by_head("state", values, values.width, keys.width),
             inputs("window", conv_width - 1),
         ),
         journal=(
             inputs("new_inputs", ring_tokens(conv_width, row)),
-            by_head("new_keys", keys.heads, JOURNAL_STEPS, keys.width),
-            by_head("new_updates", values.heads, JOURNAL_STEPS, values.width),
-            by_head("new_decays", values.heads, JOURNAL_STEPS),
+            by_head("new_keys", keys, JOURNAL_STEPS, keys.width),
+            by_head("new_updates", values, JOURNAL_STEPS, values.width),
+            by_head("new_decays", values, JOURNAL_STEPS),
         ),
     )

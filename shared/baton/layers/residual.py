@@ -40,6 +40,10 @@ class Residual:
             linear.add_to(self.normed, inner, self._scale, self._ops)
         self._sum()
 
+    def add_nothing(self) -> None:
+        self._advance()
+        self._sum()
+
     def _advance(self) -> Normed:
         self.normed = Normed(self.normed.values, next(self._norms), adapter=self.normed.adapter)
         if not self._rank.leads:

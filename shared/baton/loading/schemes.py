@@ -5,6 +5,7 @@ its own tensors. The lists serve only where there are none: for sizing, and for 
 """
 
 import fnmatch
+import math
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
@@ -38,6 +39,12 @@ class Scheme:
     @property
     def formats(self) -> set[Format]:
         return {form for _, form in self.rules if form}
+
+    @property
+    def block(self) -> int:
+        """A cut at a multiple of this leaves every block whole, and every packed run of columns."""
+        sides = [side for form in self.formats for side in form[1:] if side < WHOLE]
+        return math.lcm(128, *sides) if self.formats else 1
 
     def format_of(self, module: str) -> Format | None:
         for pattern, form in self.rules:

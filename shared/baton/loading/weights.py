@@ -74,9 +74,9 @@ class Weights:
         length = sum(part.size for part in parts)
         return self.tensor(name, length, *rest, rows=self.rank.spans(parts))
 
-    def table(self, name: str, *shape: int) -> Tensor:
+    def table(self, name: str, *shape: int, rows: Sequence[Span] | None = None) -> Tensor:
         """In the model's dtype."""
-        return self._read(name, shape, self.dtype)
+        return self._read(name, shape, self.dtype, rows)
 
     def matrix(
         self,
@@ -87,11 +87,14 @@ class Weights:
     ) -> Matrix:
         """Some rows and columns of a module's matrix, which is `shape` as a whole."""
         name, quantized = module if module in self else f"{module}.weight", None
-        rows, columns, full = (
-            rows or [range(shape[0])],
-            columns or range(shape[1]),
-            self.prefix + module,
-        )
+        rows, full = rows or [range(shape[0])], self.prefix + module
+        columns = range(shape[1]) if columns is None else columns
+        if not (any(rows) and columns):
+            self.matrix(
+                module, shape, [range(1)]
+            )  # so that its tensors are checked, and count as read
+            size = sum(map(len, rows)), len(columns)
+            return Matrix(torch.empty(size, dtype=self.dtype, device=self.device))
         if self.stored:
             tensors = Module(self.stored, full, self.prefix + name, self.stacked, self.device)
             quantized = stored_quantized(tensors, shape, self.scheme)

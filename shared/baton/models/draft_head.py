@@ -97,8 +97,8 @@ class DraftHead:
         earlier = join.earlier(embeddings, batch, caches[0], ops) if earlier is None else earlier
         join.end(x, earlier, ops)
         stream = Residual(x, [feed_forward.norm, self._norm], 1.0, self._rank, ops)
-        attention.forward(stream, batch, caches[1], ops)
-        feed_forward.forward(stream, batch, caches[2], ops)
+        attention.run(stream, batch, caches[1], ops)
+        feed_forward.run(stream, batch, caches[2], ops)
         return ops.normalize(stream.normed)
 
 

@@ -1,6 +1,7 @@
 """Builds one rank's share of a model from its files."""
 
 import importlib
+from dataclasses import replace
 
 import torch
 
@@ -30,6 +31,8 @@ def load_model(
     stored = None if source.dummy or device.type == "meta" else StoredTensors(source.weight_files)
     # Random weights are rounded to what the checkpoint would hold.
     rounding = source.rounding or (None if stored else source.scheme)
+    if scheme := source.rounding or source.scheme:
+        rank = replace(rank, block=scheme.block)
     fp8_pages = source.options.kv_cache_dtype != "auto"
     row = 1 + (speculation.drafts if speculation else 0)
     weights = Weights(stored, device, dtype, rank, source.scheme, rounding, fp8_pages, watcher, row)

@@ -76,7 +76,13 @@ class Model:
         before = Counter[CacheLayout]()
         for layer in self._parts:
             kind = {own: views[name] for own, name in self._names[layer.layout].items()}
-            self._kinds.setdefault(layer.layout, (layer, kind))
+            if layer.idle:
+                # A handoff would take this rank for one that has them, though it never writes them.
+                assert all(each.parts for each in layer.layout.paged + layer.layout.slot), (
+                    f"{type(layer).__name__} must make what it keeps whole a group of heads"
+                )
+            else:
+                self._kinds.setdefault(layer.layout, (layer, kind))
             self._caches.append({own: view[:, before[layer.layout]] for own, view in kind.items()})
             before[layer.layout] += 1
 
@@ -100,7 +106,7 @@ class Model:
         rows = Normed(residual, first, adapter=batch.adapter if batch.shape.adapted else None)
         stream = Residual(rows, norms, body.residual_scale, self.rank, ops)
         for layer, cache in zip(body.layers, self._caches, strict=False):
-            layer.forward(stream, batch, cache, ops)
+            layer.run(stream, batch, cache, ops)
         if head:
             outputs = ops.normalize(stream.normed)
             head.remember(begun, outputs, batch, self._caches[len(body.layers) :], ops)

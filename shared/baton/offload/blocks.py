@@ -29,4 +29,5 @@ class Blocks:
         return [
             self.memory[block * width : block * width + min(size - nth * width, width)]
             for nth, block in enumerate(blocks)
+            if nth * width < size
         ]

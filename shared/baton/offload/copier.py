@@ -25,8 +25,8 @@ Span = tuple[int, int, int]  # a start in the pool, a start in host memory, and 
 
 
 class RankCopier:
-    def __init__(self, pools: Pools, blocks: int) -> None:
-        self.blocks = Blocks.create(blocks, pools.pages.shape[1])
+    def __init__(self, pools: Pools, blocks: int, block_bytes: int) -> None:
+        self.blocks = Blocks.create(blocks, block_bytes)
         self._pools = pools
         self._host = torch.frombuffer(self.blocks.memory, dtype=torch.uint8)
         device = pools.pages.device
@@ -77,10 +77,11 @@ class RankCopier:
 
     def _pieces(self, copy: Copy) -> Iterator[tuple[Tensor, Tensor]]:
         width, slot_bytes = self.blocks.block_bytes, self._pools.slots.shape[1]
-        pages = [(page * width, block * width, width) for page, block in copy.pages]
+        page_bytes = self._pools.pages.shape[1]
+        pages = [(page * page_bytes, block * width, page_bytes) for page, block in copy.pages]
         slot = [
             (copy.slot * slot_bytes + at, block * width, min(slot_bytes - at, width))
-            for at, block in zip(range(0, slot_bytes, width), copy.slot_blocks, strict=True)
+            for at, block in zip(range(0, slot_bytes, width), copy.slot_blocks, strict=False)
         ]
         for pool, spans in ((self._pools.pages, pages), (self._pools.slots, slot)):
             flat = pool.flatten()

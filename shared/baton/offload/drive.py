@@ -39,9 +39,8 @@ class FolderDrive:
         self.rate = Rate()  # of reads, in bytes
         self.errors = 0
         self.scanned = threading.Event()  # all that was there at the start has been posted
-        self._ranks = ranks
+        self._ranks = list(zip(ranks, host.shards, strict=True))
         self._block_bytes = host.block_bytes
-        self._slot_bytes = host.layout.shard(len(ranks)).slot_bytes
         self._compute_s = compute_s
         self._post = post
         self._reader, self._writer = Serial("tier-read"), Serial("tier-write")
@@ -118,10 +117,11 @@ class FolderDrive:
     def _data(self, stored: Stored) -> tuple[list[Data], Data]:
         ranks = self._ranks
         pages = [
-            [view for rank in ranks for view in rank.views([page], rank.block_bytes)]
+            [view for blocks, own in ranks for view in blocks.views([page], own.page_bytes)]
             for page in stored.pages
         ]
-        return pages, [view for rank in ranks for view in rank.views(stored.slot, self._slot_bytes)]
+        slot = [view for blocks, own in ranks for view in blocks.views(stored.slot, own.slot_bytes)]
+        return pages, slot
 
     def _keep_scanning(self) -> None:
         while not self._closed.is_set():

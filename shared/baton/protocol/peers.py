@@ -15,6 +15,10 @@ from baton.protocol.messages import Job, Peer, Ping
 
 PEER_SILENCE_S = 10.0
 
+# A field of an offer's fingerprint, from a sender whose heads do not follow from its degree. An
+# older receiver would misplace them. It lacks the field, and so declines.
+UNEQUAL = "unequal_ranks"
+
 # A prefilled sequence waits for room; a running one and a cached prefix have somewhere to stay.
 Cargo = Literal["prefilled", "running", "prefix"]
 
@@ -38,7 +42,9 @@ class Offer(Struct, tag=True, kw_only=True):
     fingerprint: dict[str, str]
     sender: Peer
     process: Process
-    degree: int = 1  # the sender's; if the receiver's differs, the writes are bundles
+    degree: int = 1  # the sender's
+    # Of each of its ranks, as in Target. If the receiver's differ, the writes are bundles.
+    heads: tuple[tuple[tuple[int, int], ...], ...] = ()
 
 
 class Target(Struct, frozen=True):
@@ -50,6 +56,8 @@ class Target(Struct, frozen=True):
     pages_address: int
     slots_address: int
     others: tuple["Target", ...] = ()  # of the ranks after the first
+    # The first and the end of this rank's, in each part of the layout. An older worker says none.
+    heads: tuple[tuple[int, int], ...] = ()
 
     @property
     def ranks(self) -> tuple["Target", ...]:

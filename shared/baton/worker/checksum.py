@@ -10,7 +10,7 @@ from baton.worker.ranks.messages import Digest
 
 
 def checksum(engine: Engine, group: RankGroup, command: Checksum) -> Checksummed:
-    """It is the same at any degree, as long as all copies of a head agree."""
+    """It is the same in any arrangement, as long as all copies of a head agree."""
     memory, runner = engine.scheduler.memory, engine.runner
     layout, match = memory.layout, memory.tree.match(command.salt, command.tokens)
     # Whole pages only: the rest of a partly filled one may be anything.
@@ -24,19 +24,18 @@ def checksum(engine: Engine, group: RankGroup, command: Checksum) -> Checksummed
 
 def head_digests(pools: Pools, pages: list[int], slot: int) -> set[str]:
     """A name and a hash for each head that this rank holds."""
-    whole, own, found = pools.layout, pools.layout.shard(pools.rank.degree), set()
-    for pool, ids, wholes, shares in (
-        (pools.pages, pages, whole.in_page, own.in_page),
-        (pools.slots, [slot] if slot else [], whole.in_slot, own.in_slot),
+    found = set()
+    for pool, ids, tensors in (
+        (pools.pages, pages, pools.own.in_page),
+        (pools.slots, [slot] if slot else [], pools.own.in_slot),
     ):
-        for entire, placed in zip(wholes, shares, strict=True) if ids else ():
+        for placed in tensors if ids else ():
             raw = pool[ids, placed.offset : placed.offset + placed.nbytes].cpu()
-            columns, at = raw.view(len(ids) * placed.rows, -1), 0
-            for part, (heads, width) in enumerate(entire.head_bytes):
-                for head in pools.rank.holds(heads):
-                    data = columns[:, at : at + width].contiguous().numpy().data
+            columns = raw.view(len(ids) * placed.rows, placed.nbytes // placed.rows)
+            for part, run in enumerate(placed.runs):
+                for head in run.heads:
+                    data = columns.narrow(1, run.at(head), run.width).contiguous().numpy().data
                     found.add(
                         f"{placed.tensor.name}/{part}/{head}:{xxhash.xxh3_64_hexdigest(data)}"
                     )
-                    at += width
     return found

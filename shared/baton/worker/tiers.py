@@ -45,27 +45,30 @@ class Offloader:
         self._post = post
         self._rate = Rate()  # of loads, in bytes
         scheduler, pools, degree = engine.scheduler, engine.runner.pools, group.rank.degree
-        pool_bytes = (pools.pages.numel() + pools.slots.numel()) * degree
+        shards = map(pools.layout.shard, pools.rank.all())
+        pages, slots = len(pools.pages), len(pools.slots)
+        pool_bytes = sum(pages * own.page_bytes + slots * own.slot_bytes for own in shards)
         workers = max(torch.cuda.device_count() // degree, 1)
         size = host_bytes(options.kv_offloading_size, free_memory(), pool_bytes, workers)
-        self._host = host = HostCache(pools.layout, size, degree)
+        self._host = host = HostCache(pools.layout, size, pools.rank)
         if (least := host.lacks(Match(), 1) * host.block_bytes) > size:
             raise SetupError(
                 f"The host tier has {size / GIB:.3g} GiB, and this model's shortest prefix takes "
                 f"{least / GIB:.3g}: raise --kv-offloading-size."
             )
         log.info("Taking %.3g GiB of host memory for prefixes", size / GIB)
-        others = group.call(messages.OpenBlocks(host.blocks.total), int)
-        self._own = RankCopier(pools, host.blocks.total)
+        widths = host.rank_block_bytes
+        others = group.call(messages.OpenBlocks(host.blocks.total, widths), int)
+        self._own = RankCopier(pools, host.blocks.total, widths[0])
         descriptors = [each.result() for each in others]
         self._drive = None
         if options.disk_cache_dir:
             ranks = [self._own.blocks]
             for follower, descriptor in zip(group.followers, descriptors, strict=True):
                 pid = follower.process.pid
-                ranks.append(Blocks.of_process(pid, descriptor, ranks[0].block_bytes))
-            # A file has each rank's share in turn, so it fits one degree only.
-            fingerprint = pairing | {"degree": str(degree)}
+                ranks.append(Blocks.of_process(pid, descriptor, widths[follower.index]))
+            # A file has each rank's share in turn, so it fits one arrangement only.
+            fingerprint = pairing | {"ranks": str(pools.arrangement)}
             folder = _open_folder(options, fingerprint, pools.layout.page_tokens)
             self._drive = FolderDrive(folder, host, ranks, engine.rates.prefill.seconds, post)
             self._drive.scanned.wait(SCAN_WAIT_S)

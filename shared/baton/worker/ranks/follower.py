@@ -63,8 +63,8 @@ class CommandLoop:
                 self._runner.run(command)
             case messages.Send(target, pages, slots):
                 self._mover.write(Write(target, pages, slots, answer))
-            case messages.Scatter(pages, slot, degree):
-                scatter(self._runner.pools, pages, slot, degree)
+            case messages.Scatter(pages, slot, senders):
+                scatter(self._runner.pools, pages, slot, senders)
                 answer()
             case messages.Digest(pages, slot):
                 answer(head_digests(self._runner.pools, pages, slot))
@@ -80,8 +80,8 @@ class CommandLoop:
                 threading.Thread(target=self._hold, args=(command, answer), daemon=True).start()
             case messages.DropAdapter(digest) if self._runner.adapters:
                 self._runner.adapters.drop(digest)
-            case messages.OpenBlocks(count):
-                self._copier = RankCopier(self._runner.pools, count)
+            case messages.OpenBlocks(count, block_bytes):
+                self._copier = RankCopier(self._runner.pools, count, block_bytes[self._rank.index])
                 answer(self._copier.blocks.descriptor)
             case messages.CopyBlocks(copy, loads):
                 self._copier.copy(copy, loads, lambda _: answer())

@@ -92,7 +92,7 @@ class RankGroup:
         self._devices = choose_devices(options)
         choose_kernels(self._devices[0])  # to miss them before the download
         self.mover: Mover | None = None  # this rank's, once every rank has one
-        self.rank = Rank(0, degree := len(self._devices))
+        self.rank = Rank(0, degree := len(self._devices), options.shares())
         # Ranks find each other through a file that has no name, so that none is left behind.
         self._store = tempfile.TemporaryFile() if degree > 1 else None  # noqa: SIM115
         store = self._store.fileno() if self._store else -1
@@ -116,7 +116,7 @@ class RankGroup:
         loading = []
         for follower in self.followers:
             own = replace(self._options, device=str(self._devices[follower.index]))
-            rank = Rank(follower.index, self.rank.degree)
+            rank = self.rank.all()[follower.index]
             loading.append(follower.call(LoadModel(rank, same_files, own, worker), Sizes))
         rooms = [builder.load(), *(each.result() for each in loading)]
         sizes = Sizes(*map(min, zip(*map(astuple, rooms), strict=True)))

@@ -2,6 +2,7 @@
 
 from msgspec import Raw, Struct
 
+from baton.cache.layout import Arrangement
 from baton.cache.tiers import Copy
 from baton.engine.rank_runner import RunStep
 from baton.engine.sizing import Sizes
@@ -58,7 +59,7 @@ class Send(Struct, tag=True):
 class Scatter(Struct, tag=True):
     pages: list[int]
     slot: int
-    degree: int  # of the sender
+    senders: Arrangement
 
 
 class Digest(Struct, tag=True):
@@ -81,6 +82,7 @@ class OpenBlocks(Struct, tag=True):
     """Take the rank's share of the host tier. Answered with the descriptor of that memory."""
 
     count: int
+    block_bytes: list[int]  # of each rank
 
 
 class CopyBlocks(Struct, tag=True):
