@@ -22,6 +22,7 @@ from baton_launcher.serve import prepare
 from baton_launcher.supervisor import Supervisor
 from baton_router.api.options import ApiOptions
 from baton_router.options import ModelSettings, RouterOptions
+from baton_router.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +52,7 @@ def verify(
     source = resolve(model, weights=True)
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    tokens = transformers.AutoTokenizer.from_pretrained(source.folder)(TEXT)["input_ids"]
+    tokens = Tokenizer(source.folder).encode(TEXT, add_special=True)
 
     if check.url:
         name = check.served_model_name or model.model

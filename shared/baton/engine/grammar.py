@@ -14,6 +14,7 @@ from llguidance.numpy import (
 from numpy.typing import NDArray
 
 from baton.loading.source import ModelSource
+from baton.loading.vocabulary import read_tiktoken
 
 # Compiled grammars are kept up to both of these. A running reply has a copy of its own.
 KEPT_GRAMMARS = 256
@@ -93,7 +94,8 @@ class Grammars:
 def _load_tokenizer(source: ModelSource) -> LLTokenizer | str:
     """Or why there is none, which is no reason not to serve requests without a grammar."""
     try:
-        text = (source.folder / "tokenizer.json").read_text(encoding="utf-8")
+        tiktoken, path = read_tiktoken(source.folder), source.folder / "tokenizer.json"
+        text = tiktoken.tokenizer_json() if tiktoken else path.read_text(encoding="utf-8")
         return LLTokenizer(text, source.vocab_size, list(source.eos_tokens) or None, _SLICES)
     except (OSError, ValueError) as error:
         return f"grammars need the model's tokenizer.json: {error}"

@@ -10,6 +10,7 @@ import xxhash
 
 from baton.errors import SetupError
 from baton.loading.source import ModelSource
+from baton.loading.vocabulary import read_tiktoken
 
 Identity = dict[str, str]
 
@@ -67,6 +68,9 @@ def differences(theirs: Identity, ours: Identity) -> list[str]:
 
 def _vocabulary(source: ModelSource) -> dict[int, str]:
     """Each id's token. Not the files' bytes, which change whenever a tokenizer is saved again."""
+    if tiktoken := read_tiktoken(source.folder):
+        controls = {id: token.content for id, token in tiktoken.controls.items()}
+        return dict(enumerate(tiktoken.pieces)) | controls
 
     def read(name: str) -> bytes:
         path = source.folder / name

@@ -18,13 +18,14 @@ from baton.loading.architectures import architecture_of
 from baton.loading.images import ImageSettings
 from baton.loading.overrides import override
 from baton.loading.schemes import Scheme, check_pages, read_scheme, scheme_on_load
+from baton.loading.vocabulary import TIKTOKEN, read_tiktoken
 from baton.options import ModelOptions
 
 log = logging.getLogger(__name__)
 
 _WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
-_SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
+_SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model", TIKTOKEN]
 _SAMPLE_BYTES = 4096
 _DEFAULTS = {"BambaForCausalLM": {"max_position_embeddings": 262144}}  # as in `transformers`
 SAMPLING_FIELDS = {
@@ -298,6 +299,8 @@ def _tokenizer_eos(folder: Path) -> list[int]:
     text = read_json(folder / "tokenizer_config.json").get("eos_token")
     if isinstance(text, dict):
         text = text.get("content")
+    if tiktoken := read_tiktoken(folder):
+        return [id for id, token in tiktoken.controls.items() if token.content == text]
     path = folder / "tokenizer.json"
     if text is None or not path.is_file():
         return []

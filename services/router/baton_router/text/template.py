@@ -4,6 +4,7 @@ Templates do not declare what they support, so it is found out by rendering smal
 """
 
 import inspect
+import json
 import logging
 import re
 from pathlib import Path
@@ -43,6 +44,7 @@ class ChatTemplate:
     ) -> None:
         self._apply = tokenizer.pretrained.apply_chat_template
         self._jinja = jinja
+        self._sorts_tools = tokenizer.sorts_tools
         # As variables, these would change how `transformers` renders, or which template it runs.
         self.reserved = {*inspect.signature(self._apply).parameters, "messages", "conversations"}
         self.reserved |= {"self", "sanitize_control_tokens", "return_assistant_tokens_mask"}
@@ -99,6 +101,8 @@ class ChatTemplate:
         variables = variables or {}
         if isinstance(effort := variables.get("reasoning_effort"), str):
             variables = variables | {"reasoning_effort": self._nearest_effort.get(effort, effort)}
+        if self._sorts_tools:
+            tools = json.loads(json.dumps(tools, sort_keys=True))
         try:
             return self._apply(
                 messages,

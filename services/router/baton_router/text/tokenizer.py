@@ -1,9 +1,11 @@
-"""Text to tokens exactly as `transformers` does it, and tokens to bytes. It loads no torch."""
+"""Text to tokens exactly as the model does it, and tokens to bytes. It loads no torch."""
 
 import os
 import re
 import secrets
+import shutil
 import sys
+import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import pairwise
@@ -13,6 +15,7 @@ from typing import Any
 from tokenizers import AddedToken, decoders, normalizers
 
 from baton.errors import SetupError
+from baton.loading.vocabulary import CHAR_OF_BYTE, TIKTOKEN, Tiktoken, read_tiktoken
 
 # Written into the middle of a control token, it hides the token from the tokenizer's search for
 # them. The normalizer, which runs after that search, takes it out again. Clients cannot guess it.
@@ -20,18 +23,7 @@ _DISGUISE = "z" + secrets.token_hex(8)
 _SLICE_CHARS = 2**19
 _SEARCH_CHARS = 2**16
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
-
-
-def _byte_alphabet() -> dict[str, int]:
-    """Byte-level vocabularies write a printable byte as itself and the others from U+0100 on."""
-    printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-    others = [byte for byte in range(256) if byte not in printable]
-    return {chr(byte): byte for byte in printable} | {
-        chr(256 + n): byte for n, byte in enumerate(others)
-    }
-
-
-_BYTE_OF = _byte_alphabet()
+_BYTE_OF = {char: byte for byte, char in CHAR_OF_BYTE.items()}
 
 
 class TooManyTokens(Exception):
@@ -40,7 +32,9 @@ class TooManyTokens(Exception):
 
 class Tokenizer:
     def __init__(self, folder: Path) -> None:
-        self.pretrained = _load(folder)
+        tiktoken = read_tiktoken(folder)
+        self.pretrained = _load(folder, tiktoken)
+        self.sorts_tools = tiktoken is not None  # their keys, as Kimi's code does for its template
         backend = self._backend = self.pretrained.backend_tokenizer
         backend.no_truncation()
         backend.no_padding()
@@ -142,19 +136,34 @@ class Disguise:
         return "".join(parts)
 
 
-def _load(folder: Path) -> Any:
-    if not (folder / "tokenizer.json").is_file():
-        raise SetupError(f"{folder} has no tokenizer.json: copy it from the model's repository.")
+def _load(folder: Path, tiktoken: Tiktoken | None) -> Any:
+    if not tiktoken and not (folder / "tokenizer.json").is_file():
+        raise SetupError(
+            f"{folder} has no tokenizer.json or {TIKTOKEN}: copy it from the model's repository."
+        )
     # Reading tokenizer.json directly is not the same: for some models `transformers` rebuilds the
     # pre-tokenizer, and it takes added tokens from tokenizer_config.json too.
     with _torch_hidden():
         from transformers import AutoTokenizer
 
         try:
+            if tiktoken:
+                return _load_converted(folder, tiktoken)
             return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         except Exception as error:  # the Rust library raises a bare Exception
             reason = str(error).strip().partition("\n")[0]
             raise SetupError(f"Cannot load the tokenizer in {folder}: {reason}") from None
+
+
+def _load_converted(folder: Path, tiktoken: Tiktoken) -> Any:
+    """From a folder of its own, where `transformers` finds nothing to convert in its own way."""
+    from transformers import PreTrainedTokenizerFast
+
+    with tempfile.TemporaryDirectory() as scratch:
+        for file in folder / "tokenizer_config.json", *folder.glob("chat_template.*"):
+            shutil.copy(file, scratch)
+        Path(scratch, "tokenizer.json").write_text(tiktoken.tokenizer_json(), encoding="utf-8")
+        return PreTrainedTokenizerFast.from_pretrained(scratch)
 
 
 @contextmanager
