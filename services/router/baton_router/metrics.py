@@ -142,8 +142,8 @@ class Metrics:
             loads = [view.load.tiers[tier] for view in views if tier in view.load.tiers]
             total = sum(load.total_bytes for load in loads)
             full.add_metric([tier], sum(load.used_bytes for load in loads) / (total or 1))
-            if rates := [load.bytes_per_s for load in loads if load.bytes_per_s]:
-                rate.add_metric([tier], min(rates))
+            rates = (load.bytes_per_s for load in loads if load.bytes_per_s)
+            rate.add_metric([tier], min(rates, default=0))
         yield from (full, rate)
 
     def _collect_pools(self) -> Iterator[Metric]:
