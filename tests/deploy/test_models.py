@@ -105,6 +105,25 @@ def test_adapters_and_speculation_reach_only_their_models_workers(start):
     ]
 
 
+def test_each_model_has_its_own_quantization_and_speculation(start):
+    plain = {"name": "plain", "model": "someone/plain", "speculation": False}
+    small = SMALL | {"quantization": "int4", "speculativeConfig": DRAFTS}
+    top = {"quantization": "fp8", "kvCacheDtype": "fp8", "speculativeConfig": {"method": "mtp"}}
+    manifests = render(top | {"models": [small, plain]})
+    wanted = {
+        "": ("fp8", "fp8", "mtp", True),
+        "-small-0-6": ("int4", "auto", "ngram", True),
+        "-plain": (None, "auto", None, False),
+    }
+    (routed,) = start(manifests, "router")
+    for (suffix, own), settings in zip(wanted.items(), routed, strict=True):
+        for role in "prefill", "decode":
+            _, model, engine, _ = start(manifests, role + suffix)
+            method = (engine.speculative_config or {}).get("method")
+            assert (model.quantization, model.kv_cache_dtype, method, engine.speculation) == own
+            assert model == settings.model
+
+
 def test_a_list_of_one_is_served_as_a_single_model_under_its_name(start):
     manifests = render({"models": [SMALL]}, "--set", "model=")
     ((only,),) = start(manifests, "router")
