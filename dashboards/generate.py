@@ -307,6 +307,23 @@ def tenants() -> list[Panel]:
             {"{{tenant}} {{model}}": rate("tenant_generated_tokens_total", by="tenant, model")},
             "Generated tokens.",
         ),
+        graph(
+            "Requests by adapter",
+            "reqps",
+            {"{{adapter}}": rate("lora_requests_total", by="adapter")},
+        ),
+        graph(
+            "Sequences by adapter",
+            "short",
+            {"{{adapter}} {{state}}": total(series("lora_requests_info"), "adapter, state")},
+            "If one waits while others run, --max-loras may be too low.",
+        ),
+        graph(
+            "Workers by adapter",
+            "short",
+            {"{{adapter}} {{state}}": fleet("lora_workers", "adapter, state")},
+            "/admin/workers says why one failed.",
+        ),
     ]
 
 

@@ -13,6 +13,7 @@ import pytest
 from baton_planner.routers import Routers
 from baton_router.metrics import BUCKETS
 from dashboards.generate import files
+from tests.support.adapters import write_adapter
 from tests.support.chart import render, tool
 from tests.support.faulty import start_faulty
 from tests.support.reference import random_prompt
@@ -37,9 +38,11 @@ def fleet(shallow_folder, tmp_path_factory):
     with contextlib.ExitStack() as stack:
         redis = stack.enter_context(start_redis())
         env, ports, workers = TOKEN | {"BATON_REDIS": redis.url}, {}, {}
+        adapter = write_adapter(shallow_folder, tmp_path_factory.mktemp("adapter"))
         for role in "prefill", "decode":
             ports[role] = free_port()
             flags = "--http-port", ports[role], "--speculative-config", '{"method": "ngram"}'
+            flags += "--enable-lora", f"--lora-modules=tuned={adapter}"
             options = {"folder": tmp_path_factory.mktemp(role), "env": env}
             worker = start_faulty(role, shallow_folder, *flags, **options)
             workers[role] = stack.enter_context(worker)

@@ -82,6 +82,33 @@ async def test_an_adapter_that_no_worker_can_load_is_named_with_the_reason():
 
 
 @pytest.mark.anyio
+async def test_the_metrics_follow_an_adapter_from_its_load_to_its_last_stream():
+    def shown(name, *states):
+        return [router.metric(name, adapter="a", state=state) for state in states]
+
+    def sequences():
+        return shown("lora_requests_info", "waiting", "running")
+
+    async with routing("d1", "d2", "d3") as (router, d1, d2, d3):
+        await joined(d1, V1, changes=[Change("a", 1, V1, "")])
+        await joined(d2, failures={"11": "It is gone."}), await joined(d3)
+        assert shown("fleet_lora_workers", "loaded", "loading", "failed") == [1, 1, 1]
+        assert router.metric("lora_requests_total", adapter="a") == 0
+
+        asked = router.ask(adapter=V1)
+        await until(lambda: sequences() == [1, 0])
+        job = await d1.begin(10)
+        reply = await asked
+        report(d1, V1, changes=[Change("a", 2, None, "")])
+        await until(lambda: not router.named_adapters)
+        assert (sequences(), router.metric("lora_requests_total", adapter="a")) == ([0, 1], 1)
+
+        d1.emit(job, 1, [11], "stop")
+        await read(reply)
+        assert sequences() == [None, None]
+
+
+@pytest.mark.anyio
 async def test_a_replaced_version_stays_for_its_streams_even_as_they_move(monkeypatch):
     monkeypatch.setattr(adapters, "LINGER_S", 0.02)
     async with routing("d1", "d2", "d3") as (router, d1, _, d3):

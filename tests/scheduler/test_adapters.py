@@ -2,12 +2,13 @@
 
 from collections import Counter
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from baton.cache.layout import CacheLayout, CacheTensor
 from baton.cache.memory import Memory
-from baton.protocol.messages import Job, Sampling
+from baton.protocol.messages import Claim, Job, Sampling
 from baton.protocol.tokens import pack
 from baton.scheduler.scheduler import Scheduler
 from baton.scheduler.sequence import Phase, Sequence
@@ -22,7 +23,7 @@ class Bench:
         self.places = places
         self.count = 0
 
-    def sequence(self, adapter, max_tokens=4, length=5):
+    def sequence(self, adapter, max_tokens=4, length=5, tenant=""):
         self.count += 1
         job = Job(
             request=str(self.count),
@@ -31,11 +32,12 @@ class Bench:
             prompt_len=length,
             sampling=Sampling(max_tokens=max_tokens),
             adapter=adapter,
+            claim=Claim(tenant),
         )
         return Sequence(job, "router")
 
-    def add(self, *arguments):
-        self.scheduler.add(sequence := self.sequence(*arguments))
+    def add(self, *arguments, **named):
+        self.scheduler.add(sequence := self.sequence(*arguments, **named))
         return sequence
 
     def step(self):
@@ -59,6 +61,22 @@ def test_an_adapter_gets_a_place_however_busy_the_others_stay():
     assert late.started
     begun = Counter(each.job.adapter for each in later if each.started)
     assert begun[""] == 6 and max(begun["a"], begun["b"]) >= 5, "only one adapter was to yield"
+
+
+@pytest.mark.parametrize("places", [2, 4], ids=["no place is free", "no seat is free"])
+def test_a_light_tenants_adapter_passes_a_heavy_tenants_backlog_over_many_adapters(places):
+    bench, reply = Bench(places), 20
+    backlog = [bench.add(adapter, reply, tenant="heavy") for adapter in "abc" * 30]
+    bench.step()
+    assert len(bench.scheduler.seated) == 16
+    light = bench.add("own", tenant="light")
+    # A seat can be taken from the heavy tenant at once, and a place only as its replies end.
+    for _ in range(3 if places == 4 else reply + 3):
+        bench.step()
+    assert light.started
+    while bench.step() or bench.step():
+        pass
+    assert [each.generated for each in backlog] == [reply] * 90
 
 
 def test_an_adapter_stops_yielding_once_the_request_that_waited_is_cancelled():

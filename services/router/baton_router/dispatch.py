@@ -26,6 +26,7 @@ from baton.protocol.messages import (
     Update,
     WorkerInfo,
 )
+from baton_router.adapter_metrics import AdapterMetrics
 from baton_router.adapters import Adapters
 from baton_router.evacuation import RETRY_S, evacuate
 from baton_router.fleet import Fleet
@@ -57,6 +58,8 @@ class Dispatcher:
         self.resets = Resets()
         live = self.requests.live.values()
         self.adapters = Adapters(self.names, lambda: (each.generation.adapter for each, _ in live))
+        self._adapter_metrics = AdapterMetrics(self.adapters, self.requests)
+        self.metrics.registry.register(self._adapter_metrics)
         self.metrics.live.set_function(self.requests.live.__len__)
         self.metrics.queued.set_function(self.requests.queued.__len__)
         self.max_model_len: int | None = None
@@ -81,6 +84,7 @@ class Dispatcher:
     async def start(self, *generations: Generation, record: RequestRecord | None = None) -> Reply:
         if adapter := generations[0].adapter:
             self.adapters.keep(adapter)
+            self._adapter_metrics.count_request(adapter)
         reply = self.requests.admit(generations, record or RequestRecord())
         try:
             await reply.first_token()
