@@ -175,9 +175,10 @@ def main() -> None:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=arguments.disk)))
         common = f"--prefill 0 --kv-cache-tokens {POOL} --state-slots 64 --max-num-seqs 48"
+        common += " --language-model-only"
         on_disk = f"--kv-offloading-size {SMALL_HOST_GIB} --disk-cache-size {DISK_GIB}"
         fleets = [
-            [],
+            ["--kv-offloading-size", "0"],
             ["--kv-offloading-size", str(HOST_GIB)],
             [*on_disk.split(), "--disk-cache-dir", str(folder)],
         ]

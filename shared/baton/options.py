@@ -198,8 +198,8 @@ class WorkerOptions(Struct, frozen=True, kw_only=True):
     kv_offloading_size: Annotated[
         Annotated[float, Meta(ge=0, le=2**20)] | None,
         Meta(
-            description="GiB of host memory for each worker's prefix cache. Default: none, or with "
-            "--disk-cache-dir a share of what is free."
+            description="GiB of host memory for each worker's prefix cache, or 0 for none. "
+            "Default: a share of what is free on a GPU or with --disk-cache-dir, else none."
         ),
     ] = None
     disk_cache_dir: Annotated[

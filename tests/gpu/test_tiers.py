@@ -14,6 +14,9 @@ from tests.support.copies import assert_copies_round_trip
 from tests.support.reference import random_prompt
 from tests.support.servers import serve
 
+CRAMPED = "--dtype", "bfloat16", "--kv-cache-tokens", 4096, "--state-slots", 8, "--prefill", 0
+CRAMPED += "--max-num-batched-tokens", 1024
+
 
 def test_host_memory_is_pinned():
     layout = CacheLayout((CacheTensor("keys", "bfloat16", 1, (64,)),))
@@ -26,36 +29,41 @@ def test_copies_of_many_batches_are_whole_when_they_report_their_end():
     assert_copies_round_trip("cuda", heads=64, pages=200)
 
 
-@pytest.mark.parametrize("family", ["wide_qwen", "wide_llama"])
-def test_turns_match_from_both_tiers_while_copies_run_beside_steps(family, request, tmp_path):
-    folder = request.getfixturevalue(family)
-    flags = "--dtype", "bfloat16", "--kv-cache-tokens", 4096, "--state-slots", 8, "--prefill", 0
-    flags += (
-        "--max-num-batched-tokens",
-        1024,
-        "--kv-offloading-size",
-        4,
-        "--disk-cache-dir",
-        tmp_path,
-    )
-    prompts, replies = [random_prompt(700 + seed, seed) for seed in range(16)], []
+class Chats:
+    """More of them than the pools hold."""
 
-    def take_turns(client, turns):
+    def __init__(self):
+        self.prompts, self.replies = [random_prompt(700 + seed, seed) for seed in range(16)], []
+
+    def take_turns(self, client, turns):
         def converse(prompt):
             for _ in range(turns):
-                replies.append(reply := client.complete(prompt, 20, temperature=1.0))
+                self.replies.append(reply := client.complete(prompt, 20, temperature=1.0))
                 prompt = [*prompt, *reply.tokens, *random_prompt(30)]
             return prompt
 
-        with ThreadPoolExecutor(len(prompts)) as pool:
-            prompts[:] = pool.map(converse, prompts)
+        with ThreadPoolExecutor(len(self.prompts)) as pool:
+            self.prompts = list(pool.map(converse, self.prompts))
         client.assert_clean()
         return client.workers()[0]["tiers"]
 
-    with serve(folder, *flags) as client:
-        assert take_turns(client, 3)["host"]["loaded_tokens"] > 16 * 700
+    def assert_match(self, folder):
+        assert_match_in_bf16(folder, [reply.prompt for reply in self.replies], self.replies)
+
+
+def test_host_memory_is_used_by_default(wide_llama):
+    chats = Chats()
+    with serve(wide_llama, *CRAMPED) as client:
+        assert chats.take_turns(client, 3)["host"]["loaded_tokens"] > 16 * 700
+    chats.assert_match(wide_llama)
+
+
+def test_turns_match_from_both_tiers_while_copies_run_beside_steps(wide_qwen, tmp_path):
+    chats, flags = Chats(), (*CRAMPED, "--kv-offloading-size", 4, "--disk-cache-dir", tmp_path)
+    with serve(wide_qwen, *flags) as client:
+        assert chats.take_turns(client, 3)["host"]["loaded_tokens"] > 16 * 700
         client.process.signal(signal.SIGTERM)
         assert client.process.wait() == 0
-    with serve(folder, *flags) as client:
-        assert take_turns(client, 1)["disk"]["loaded_tokens"] > 12 * 700
-    assert_match_in_bf16(folder, [reply.prompt for reply in replies], replies)
+    with serve(wide_qwen, *flags) as client:
+        assert chats.take_turns(client, 1)["disk"]["loaded_tokens"] > 12 * 700
+    chats.assert_match(wide_qwen)

@@ -2,7 +2,8 @@ import pytest
 
 from baton.errors import SetupError
 from baton.offload import copier
-from baton.offload.sizing import GIB, free_memory, host_bytes
+from baton.offload.sizing import GIB, Claim, Free, free_memory, host_bytes
+from baton.worker.hardware import Hardware
 from tests.support.copies import assert_copies_round_trip
 
 
@@ -23,14 +24,27 @@ def test_a_containers_limit_bounds_the_free_memory(tmp_path, limit, statistics, 
     (tmp_path / "memory").mkdir()
     (tmp_path / statistics).write_text(used)
     (tmp_path / limit).write_text("1000\n")
-    assert free_memory(tmp_path) == 600
+    assert free_memory(tmp_path).container == 600
     (tmp_path / limit).write_text("max\n")
-    assert free_memory(tmp_path) > 2**20
+    assert free_memory(tmp_path).container > 2**20
 
 
 def test_the_default_size_leaves_room_for_other_workers_and_a_size_over_the_limit_is_refused():
-    assert host_bytes(None, 1024 * GIB, 60 * GIB, workers=8) == 32 * GIB
-    assert host_bytes(None, 1024 * GIB, 10 * GIB, workers=1) == 40 * GIB
-    assert host_bytes(1.5, 2 * GIB, 60 * GIB, workers=8) == 1.5 * GIB
+    node, one_of_eight = Free(2048 * GIB, 2048 * GIB), Claim(1 / 8, 1)
+    assert host_bytes(None, node, one_of_eight, 60 * GIB) == 128 * GIB
+    assert host_bytes(None, node, one_of_eight, 10 * GIB) == 40 * GIB
+    container = node._replace(container=2 * GIB)
+    assert host_bytes(None, container, one_of_eight, 60 * GIB) == 1 * GIB
+    assert host_bytes(1.5, container, one_of_eight, 60 * GIB) == 1.5 * GIB
     with pytest.raises(SetupError, match="lower it"):
-        host_bytes(2, 2 * GIB, 60 * GIB, workers=8)
+        host_bytes(2, container, one_of_eight, 60 * GIB)
+
+
+def test_a_machines_gpus_are_counted_without_their_bridges_and_other_makers_displays(tmp_path):
+    h100, geforce = ("0x10de", "0x030200"), ("0x10de", "0x030000")
+    nvswitch, console = ("0x10de", "0x068000"), ("0x1a03", "0x030000")
+    for number, (vendor, kind) in enumerate([h100, h100, geforce, nvswitch, console]):
+        (device := tmp_path / f"sys/bus/pci/devices/0000:0{number}:00.0").mkdir(parents=True)
+        (device / "vendor").write_text(vendor + "\n")
+        (device / "class").write_text(kind + "\n")
+    assert Hardware(tmp_path).gpus() == 3

@@ -1,8 +1,10 @@
-"""What sysfs says about RDMA ports and NUMA nodes, and which of them are nearest a GPU."""
+"""What sysfs says about GPUs, RDMA ports and NUMA nodes, and which are nearest each other."""
 
 import os
 from dataclasses import dataclass
 from pathlib import Path
+
+NVIDIA, DISPLAY = "0x10de", "0x03"  # a PCI vendor, and the class of all its GPUs
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,12 @@ class Hardware:
     def find(self, pci_address: str) -> Place | None:
         link = self._root / "sys/bus/pci/devices" / pci_address.lower()
         return self._place(link) if link.exists() else None
+
+    def gpus(self) -> int:
+        """All the machine's, even those that this process or container may not use."""
+        devices = self._root.glob("sys/bus/pci/devices/*")
+        kinds = ((_read(each / "vendor"), _read(each / "class")[:4]) for each in devices)
+        return sum(kind == (NVIDIA, DISPLAY) for kind in kinds)
 
     def cpus(self, numa_node: int | None = None) -> set[int]:
         """Of one node, or all that are online."""

@@ -2,6 +2,7 @@
 
 import errno
 import logging
+import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -19,9 +20,10 @@ from baton.offload.blocks import Blocks
 from baton.offload.copier import RankCopier
 from baton.offload.drive import FolderDrive
 from baton.offload.folder import Folder
-from baton.offload.sizing import GIB, free_memory, host_bytes
+from baton.offload.sizing import GIB, Claim, free_memory, host_bytes
 from baton.options import WorkerOptions
 from baton.protocol.messages import Tier, TierLoad
+from baton.worker.hardware import Hardware
 from baton.worker.ranks import messages
 from baton.worker.ranks.group import RankGroup
 
@@ -48,19 +50,21 @@ class Offloader:
         shards = map(pools.layout.shard, pools.rank.all())
         pages, slots = len(pools.pages), len(pools.slots)
         pool_bytes = sum(pages * own.page_bytes + slots * own.slot_bytes for own in shards)
-        workers = max(torch.cuda.device_count() // degree, 1)
-        size = host_bytes(options.kv_offloading_size, free_memory(), pool_bytes, workers)
+        claim = _claim(pools.pages.device, degree)
+        size = host_bytes(options.kv_offloading_size, free_memory(), claim, pool_bytes)
         self._host = host = HostCache(pools.layout, size, pools.rank)
         if (least := host.lacks(Match(), 1) * host.block_bytes) > size:
             raise SetupError(
                 f"The host tier has {size / GIB:.3g} GiB, and this model's shortest prefix takes "
                 f"{least / GIB:.3g}: raise --kv-offloading-size."
             )
-        log.info("Taking %.3g GiB of host memory for prefixes", size / GIB)
-        widths = host.rank_block_bytes
-        others = group.call(messages.OpenBlocks(host.blocks.total, widths), int)
+        start, widths = time.monotonic(), host.rank_block_bytes
+        # Its own first, so that a refusal leaves nothing open.
         self._own = RankCopier(pools, host.blocks.total, widths[0])
+        others = group.call(messages.OpenBlocks(host.blocks.total, widths), int)
         descriptors = [each.result() for each in others]
+        seconds = time.monotonic() - start
+        log.info("Took %.3g GiB of host memory for prefixes in %.1f s", size / GIB, seconds)
         self._drive = None
         if options.disk_cache_dir:
             ranks = [self._own.blocks]
@@ -111,6 +115,34 @@ class Offloader:
         for future in self._group.call(messages.CopyBlocks(copy, loads)):
             future.add_done_callback(lambda _: ended(None))
         self._own.copy(copy, loads, own_ended)
+
+
+def open_tiers(
+    engine: Engine,
+    group: RankGroup,
+    options: WorkerOptions,
+    pairing: dict[str, str],
+    post: Callable[[Callable[[], None]], None],
+) -> Offloader | None:
+    """Those that the flags ask for. Without a flag, host memory on a GPU, if it can be had."""
+    start = partial(Offloader, engine, group, options, pairing, post)
+    if options.offloads:
+        return start()
+    suits = engine.runner.device.type == "cuda" and engine.scheduler.memory.caching
+    if suits and options.kv_offloading_size is None:
+        try:
+            return start()
+        except SetupError as error:
+            log.warning("Prefixes will stay on the GPU only. %s", error)
+    return None
+
+
+def _claim(device: torch.device, degree: int) -> Claim:
+    if device.type != "cuda":
+        return Claim(0.5, 0.5)  # as one of a prefill and a decode worker
+    held = degree * torch.cuda.memory_reserved(device) / torch.cuda.mem_get_info(device)[1]
+    visible = torch.cuda.device_count()
+    return Claim(held / max(visible, Hardware().gpus()), held / visible)
 
 
 def _open_folder(options: WorkerOptions, fingerprint: dict[str, str], page_tokens: int) -> Folder:

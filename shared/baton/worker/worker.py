@@ -53,7 +53,7 @@ from baton.worker.intake import Prepared
 from baton.worker.network import Network
 from baton.worker.ranks.group import RankGroup
 from baton.worker.ranks.movers import GroupMovers
-from baton.worker.tiers import Offloader
+from baton.worker.tiers import open_tiers
 
 log = logging.getLogger(__name__)
 
@@ -94,9 +94,7 @@ class Worker:
             self.receiver = Receiver(info, scheduler, self._mover, quarantine)
         held = engine.runner.adapters
         self.adapters = held and AdapterKeeper(held, group, self.post, self._adapters_in_use)
-        self._offloader = None
-        if options.offloads:
-            self._offloader = Offloader(engine, group, options, info.pairing, self.post)
+        self._offloader = open_tiers(engine, group, options, info.pairing, self.post)
         self._tiers = scheduler.tiers.trees if scheduler.tiers else {}
         self.load = self._measure()
 

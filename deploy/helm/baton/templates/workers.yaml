@@ -68,9 +68,8 @@ containers:
       {{- if $pool.requireRdma }}
       - --require-rdma
       {{- end }}
-      {{- with $pool.hostCacheGiB }}
-      - --kv-offloading-size={{ int64 . }}
-      {{- end }}
+      {{- /* Even 0, since a worker's own default would be memory that its pod did not request. */}}
+      - --kv-offloading-size={{ int64 $pool.hostCacheGiB }}
       {{- if $disk.volume }}
       - --disk-cache-dir=/prefixes
       - --disk-cache-size={{ int64 ($disk.sizeGiB | default 100) }}
