@@ -3,7 +3,6 @@
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
-import pytest
 import torch
 
 from baton.cache.layout import CacheLayout, CacheTensor

@@ -4,8 +4,11 @@ Each direction has a thread and a CUDA stream of its own. Neither waits for the 
 save reads what a confirmed step wrote, and a load writes memory that no step in flight touches.
 """
 
+import mmap
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 
 import torch
@@ -20,6 +23,7 @@ from baton.offload.threads import Serial
 # A step's own small copies share the GPU's copy engines, and wait behind two batches at most.
 BATCH_BYTES = 8 << 20
 PORTABLE = 1  # cudaHostRegisterPortable: pinned for every CUDA context
+TOUCHING_THREADS = 8
 
 Span = tuple[int, int, int]  # a start in the pool, a start in host memory, and a size
 
@@ -32,16 +36,7 @@ class RankCopier:
         device = pools.pages.device
         self._on_gpu = device.type == "cuda"
         if self._on_gpu:
-            # Not `pin_memory`, which rounds the size up to a power of two.
-            with torch.cuda.device(device):
-                error = torch.cuda.cudart().cudaHostRegister(
-                    self._host.data_ptr(), self._host.numel(), PORTABLE
-                )
-            if int(error):
-                raise SetupError(
-                    f"Cannot pin {self._host.numel() / 2**30:.1f} GiB of host memory (CUDA error "
-                    f"{int(error)}): lower --kv-offloading-size."
-                )
+            _pin(self._host, device)
         self._lanes = {
             loads: (Serial(name), torch.cuda.Stream(device) if self._on_gpu else None)
             for loads, name in ((True, "tier-load"), (False, "tier-save"))
@@ -87,6 +82,21 @@ class RankCopier:
             flat = pool.flatten()
             for in_pool, in_host, size in _joined(spans):
                 yield flat[in_pool : in_pool + size], self._host[in_host : in_host + size]
+
+
+def _pin(host: Tensor, device: torch.device) -> None:
+    """Not by `pin_memory`, which rounds the size up to a power of two."""
+    with ThreadPoolExecutor(TOUCHING_THREADS) as pool:  # the driver would fault pages in one by one
+        list(pool.map(torch.inference_mode()(Tensor.zero_), host[:: mmap.PAGESIZE].chunk(64)))
+    with torch.cuda.device(device):
+        error = torch.cuda.cudart().cudaHostRegister(host.data_ptr(), host.numel(), PORTABLE)
+        if int(error):
+            with suppress(RuntimeError):  # CUDA keeps the error, and the next kernel raises it
+                torch.ones(1, device=device)
+            raise SetupError(
+                f"Cannot pin {host.numel() / 2**30:.1f} GiB of host memory (CUDA error "
+                f"{int(error)}): lower --kv-offloading-size."
+            )
 
 
 def _joined(spans: list[Span]) -> list[Span]:
