@@ -30,7 +30,8 @@ class ApiOptions(Struct, frozen=True, kw_only=True):
         str | None, Meta(description="An OpenTelemetry collector's URL, for requests' spans.")
     ] = None
     chat_template: Annotated[
-        str | None, Meta(description="A Jinja file, or the template itself. Default: the model's.")
+        str | None,
+        Meta(description="A Jinja file, its text, or a built-in name. Default: the model's."),
     ] = None
     default_chat_template_kwargs: Annotated[
         dict[str, Any], Meta(description="Template variables, unless a request sets them.")
@@ -47,7 +48,17 @@ class ApiOptions(Struct, frozen=True, kw_only=True):
         Meta(description="Changes to those defaults. `max_new_tokens` limits every reply."),
     ] = field(default_factory=dict)
     tool_call_parser: Annotated[
-        Literal["auto", "qwen3_xml", "qwen3_coder", "hermes", "llama3_json"],
+        Literal[
+            "auto",
+            "qwen3_xml",
+            "qwen3_coder",
+            "hermes",
+            "llama3_json",
+            "kimi_k2",
+            "deepseek_v32",
+            "deepseek_v4",
+            "glm47",
+        ],
         Meta(description="How the model writes tool calls. `auto` reads it off the template."),
     ] = "auto"
     reasoning_parser: Annotated[

@@ -126,9 +126,9 @@ def _prepare(
     if enforced and functions:
         whole = partial(build, added, syntax, content, choice.mode == "required", strict)
         grammars.append(GrammarSpec("tools", format_size + len(encode(functions)), whole))
-    if spec.chat.tools and choice.mode == "none" and syntax.calls.opener in added:
+    if spec.chat.tools and choice.mode == "none" and calls.tokens[0] in added:
         # The tools stay in the prompt, for the cache's sake, so the model may still try one.
-        body = replace(body, logit_bias={added[syntax.calls.opener]: -100.0} | body.logit_bias)
+        body = replace(body, logit_bias={added[calls.tokens[0]]: -100.0} | body.logit_bias)
 
     scores = spec.logprobs, spec.prompt_logprobs
     chosen = sampling(body, served.source, served.tokenizer, max_tokens, enforced, *scores)

@@ -117,7 +117,7 @@ class Run:
         hidden = served.tokenizer.special_ids if prepared.body.skip_special_tokens else frozenset()
         if syntax := prepared.syntax:
             markers = [THINK, END_THINK] if syntax.reasoning != "closed" else []
-            markers += [syntax.calls.opener, syntax.calls.closer] if syntax.functions else []
+            markers += syntax.calls.tokens if syntax.functions else []
             hidden -= {served.tokenizer.added.get(marker) for marker in markers}
         self._new_choice = partial(_Choice, prepared=prepared, served=served, hidden=hidden)
         self.prompt_tokens = prepared.prompt_tokens

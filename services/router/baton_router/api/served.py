@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from baton.lanes import Lane, Lanes
+from baton.loading.architectures import FAMILIES
 from baton.loading.source import ModelSource
 from baton.protocol.adapters import Adapter
 from baton_router.api.body import B, decode
@@ -50,7 +51,8 @@ class Served:
         self.created = int(time.time())
         self.tokenizer = Tokenizer(source.folder)
         self.prompter: Prompter | None = None
-        if text := find_source(self.tokenizer, options.chat_template):
+        model_type = FAMILIES[source.architecture].model_type
+        if text := find_source(self.tokenizer, options.chat_template, model_type):
             formats = options.tool_call_parser, options.reasoning_parser
             self.prompter = Prompter(self.tokenizer, ChatTemplate(self.tokenizer, text, *formats))
         template = self.prompter.template if self.prompter else None

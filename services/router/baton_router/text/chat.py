@@ -1,8 +1,9 @@
 """A chat, as every route hands it over, and how it is fitted to a template."""
 
 import json
-from dataclasses import dataclass, field
-from itertools import groupby, takewhile
+import re
+from dataclasses import dataclass, field, replace
+from itertools import count, groupby, takewhile
 from typing import Any, Literal
 
 from baton_router.text.template import ChatTemplate, Message
@@ -56,6 +57,10 @@ class Chat:
 
 def fit(turns: list[Turn], tools: list[Any], template: ChatTemplate) -> list[Message]:
     """Messages that the template takes, with the control tokens in their text disguised."""
+    if template.calls.style == "kimi":
+        turns = _with_kimi_ids(turns)
+    elif template.calls.style == "dsml":
+        turns = _results_in_order(turns)
     messages = [_message(turn, template) for turn in turns]
     if not template.takes_tools:
         messages = _spell_out_tools(messages, template.disguise_special(tools))
@@ -75,6 +80,44 @@ def fit(turns: list[Turn], tools: list[Any], template: ChatTemplate) -> list[Mes
     if system and not template.takes_system:
         return [_joined("user", system + rest[:1], "\n\n"), *rest[1:]]
     return system + rest
+
+
+def _with_kimi_ids(turns: list[Turn]) -> list[Turn]:
+    """Kimi sees a call's name only in its id, `functions.NAME:N`, with N counting a chat's calls.
+
+    Clients get ids of their API's form, which are unique even if they cut a chat short.
+    """
+    fitted: list[Turn] = []
+    numbers, waiting = count(), list[tuple[str, str]]()  # a call's id as given, and as shown
+    for turn in turns:
+        if turn.calls:
+            calls = [replace(call, id=_kimi_id(call, next(numbers))) for call in turn.calls]
+            waiting = waiting if fitted and fitted[-1].calls else []
+            waiting += [(old.id, new.id) for old, new in zip(turn.calls, calls, strict=True)]
+            turn = replace(turn, calls=calls)
+        elif turn.role == "tool" and waiting:
+            at = next((n for n, (id, _) in enumerate(waiting) if id == turn.call_id), 0)
+            turn = replace(turn, call_id=waiting.pop(at)[1])
+        fitted.append(turn)
+    return fitted
+
+
+def _kimi_id(call: Call, number: int) -> str:
+    stem = f"functions.{call.name}:"
+    return call.id if re.sub(r"[0-9]+$", "", call.id) == stem != call.id else f"{stem}{number}"
+
+
+def _results_in_order(turns: list[Turn]) -> list[Turn]:
+    """Where a result shows no id, only its place tells which call it answers."""
+    ordered: list[Turn] = []
+    for are_results, group in groupby(turns, lambda turn: turn.role == "tool"):
+        run = list(group)
+        if are_results and ordered:
+            places: dict[str | None, int] = {c.id: n for n, c in enumerate(ordered[-1].calls)}
+            if all(turn.call_id in places for turn in run):
+                run.sort(key=lambda turn: places[turn.call_id])
+        ordered += run
+    return ordered
 
 
 def _message(turn: Turn, template: ChatTemplate) -> Message:

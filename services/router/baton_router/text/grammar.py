@@ -12,6 +12,7 @@ from typing import Any, Literal
 from llguidance import regex_to_lark
 from llguidance.gbnf_to_lark import gbnf_to_lark
 
+from baton_router.text.calls import DSML, KIMI_ARGUMENTS, KIMI_CALL, KIMI_CALL_END
 from baton_router.text.dialect import Dialect, Unenforceable
 from baton_router.text.lark import ANY, Lark, quote, without
 from baton_router.text.parser import END_THINK, THINK, Syntax
@@ -22,6 +23,8 @@ _IS_LARK = re.compile(r"^[ \t]*(?:%llguidance|start[ \t]*:)", re.MULTILINE)
 # Converting GBNF takes time in the product of the two: about a second at these.
 _MOST_GBNF_RULES, _MOST_GBNF_CHARS = 500, 2**15
 _FUNCTION = '"<function="'
+_AROUND_NAME = {"xml": ("", ">\n"), "glm": ("", ""), "dsml": (f'\n<{DSML}invoke name="', '">')}
+_BLANK_LINE = r"/\n{0,2}/"
 _SPACE = r"/[\s\x1c-\x1f]*/"  # as Python has it
 
 
@@ -48,7 +51,9 @@ def build(
     strict: frozenset[str] = frozenset(),
 ) -> Grammar:
     """`added` has the tokenizer's added tokens, and `strict` names the strict functions."""
-    lark, dialect, syntax = Lark(added), Dialect(), syntax or Syntax()
+    dialect, syntax = Dialect(), syntax or Syntax()
+    markup = THINK, END_THINK, *syntax.calls.tokens
+    lark = Lark({text: added[text] for text in markup if text in added})
     is_free = not content_format and not must_call
     calls = _Calls(lark, dialect, syntax, strict) if syntax.functions else None
     options = [calls.after_prose() if is_free else calls.alone()] if calls else []
@@ -61,7 +66,7 @@ def build(
         answer = lark.lexeme(r"/\n{1,2}/") + f"? {start}"
 
         def endings(text: str, guard: str) -> list[str]:
-            closed = f"{lark.through(text, END_THINK, guard)} {answer}"
+            closed = f"{lark.around('', text, END_THINK, guard)} {answer}"
             return [closed, lark.lexeme(text + guard)] if is_free else [closed]
 
         text = lark.lexeme(f"{ANY} & {without(END_THINK)}")
@@ -106,27 +111,46 @@ class _Calls:
     def __init__(self, lark: Lark, dialect: Dialect, syntax: Syntax, strict: frozenset[str]):
         self._lark, self._syntax = lark, syntax
         calls = syntax.calls
-        self._is_xml = calls.arguments_key is None
-        bodies = []
-        for name, given in syntax.functions.items():
-            lenient = name not in strict
-            schema = dialect.translate(given, lenient, name)
-            if self._is_xml:
-                arguments = XmlArguments(lark, name, schema, lenient).rule()
-                bodies.append(quote(f"{name}>\n") + f" {arguments}")
-            else:
-                head = f'{{"name": {quote(name)}, "{calls.arguments_key}": '
-                bodies.append(f'{quote(head)} {lark.json(_as_arguments(schema), lenient)} "}}"')
-        self._body = lark.rule(*bodies)  # in XML, from the function's name on
-        self._opener = lark.marker(calls.opener)
-        self._closed = f'{self._body} "\\n" {lark.marker(calls.closer)}'
-        self._opened = '"\\n" ' + f"{_FUNCTION} " * self._is_xml + self._closed
-        more = f'"; " {self._body}' if calls.bare else f'"\\n" {self._opener} {self._opened}'
-        self._more = f" ({more})*" if syntax.parallel else ""
+        self._is_xml = calls.style == "xml"
+        bodies = [
+            self._call(name, dialect.translate(given, name not in strict, name), name not in strict)
+            for name, given in syntax.functions.items()
+        ]
+        self._body = body = lark.rule(*bodies)
+        self._opener, closer = lark.marker(calls.opener), lark.marker(calls.closer)
+        if calls.style in ("kimi", "dsml"):
+            closer = lark.marker("\n" * (calls.style == "dsml") + calls.closer)
+            self._opened, more = f"{body}{'+' * syntax.parallel} {closer}", ""
+        elif calls.style == "glm":
+            self._opened, more = body, f"{self._opener} {body}"
+        else:
+            self._closed = f'{body} "\\n" {closer}'
+            self._opened = '"\\n" ' + f"{_FUNCTION} " * self._is_xml + self._closed
+            more = f'"; " {body}' if calls.bare else f'"\\n" {self._opener} {self._opened}'
+        self._more = f" ({more})*" if syntax.parallel and more else ""
+
+    def _call(self, name: str, schema: Schema, lenient: bool) -> str:
+        """In Qwen's XML and GLM's, from the function's name on."""
+        lark, calls = self._lark, self._syntax.calls
+        if calls.parameters:
+            arguments = XmlArguments(lark, calls.parameters, name, schema, lenient).rule()
+            before, after = _AROUND_NAME[calls.style]
+            return f"{lark.marker(before, name, after)} {arguments}"
+        arguments = lark.json(_as_arguments(schema), lenient)
+        if calls.style == "kimi":
+            # Any number will do. The one that is due would make a new grammar at each step.
+            id = quote(f"functions.{name}:") + " /[0-9]{1,6}/"
+            head = lark.around(KIMI_CALL, id, KIMI_ARGUMENTS)
+            return f"{head} {arguments} {lark.marker(KIMI_CALL_END)}"
+        head = f'{{"name": {quote(name)}, "{"parameters" if calls.bare else "arguments"}": '
+        return f'{quote(head)} {arguments} "}}"'
 
     def alone(self) -> str:
-        if self._syntax.calls.bare:
+        calls = self._syntax.calls
+        if calls.bare:
             return f"{self._opener}? {self._body}{self._more}"
+        if calls.style == "dsml":  # a blank line comes first, even where no text does
+            return f"{self._lark.around('', _BLANK_LINE, calls.opener)} {self._opened}"
         return f"{self._opener} {self._opened}{self._more}"
 
     def after_prose(self) -> str:
@@ -143,7 +167,9 @@ class _Calls:
     def in_reasoning(self, text: str, endings: Callable[[str, str], list[str]]) -> str:
         """After a call the reply may end. If the reasoning goes on instead, it was a draft."""
         start = self._lark.name()
-        self._prose(start, text, endings, f" {start}?", may_mention=True)
+        # In these a call begins with a line of its own, which tells it from a mention of the tag.
+        may_mention = self._syntax.calls.style in ("xml", "json")
+        self._prose(start, text, endings, f" {start}?", may_mention)
         return start
 
     def _prose(
@@ -160,7 +186,7 @@ class _Calls:
         what would have been one.
         """
         lark, opener = self._lark, self._syntax.calls.opener
-        text += f" & {without(opener)}"
+        text += f" & {without(*self._syntax.calls.reserved)}"
         if self._is_xml:
             text += f' & ~(({ANY} "\\n" | {_SPACE}) {_FUNCTION} {ANY})'
         text = lark.lexeme(text)
@@ -174,7 +200,8 @@ class _Calls:
             lark.define(untagged, f"{self._closed}{after_call} | {undeclared}")
         after_opener = lark.rule(*tagged)
         for name, guard in guards.items():
-            options = [*endings(text, guard), f"{lark.through(text, opener, guard)} {after_opener}"]
+            options = endings(text, guard)
+            options.append(f"{lark.around('', text, opener, guard)} {after_opener}")
             if self._is_xml:
                 lead = f'{text} "\\n"' if guard else f'({text} "\\n" | {_SPACE})'
                 options.append(f"{lark.lexeme(f'({lead} {_FUNCTION}){guard}')} {untagged}")

@@ -5,6 +5,7 @@ lexemes that may begin at one place must not both go on past the end of the shor
 """
 
 import json
+import re
 
 from baton_router.text import patterns
 from baton_router.text.schema import Schema
@@ -19,7 +20,9 @@ class GrammarTooLarge(Exception):
 
 class Lark:
     def __init__(self, added: dict[str, int]) -> None:
+        """`added` has the markup that is added tokens."""
         self._added = added
+        self._split = re.compile(f"({'|'.join(map(re.escape, added)) or '(?!)'})").split
         self._chars = self._count = 0
         self._lexemes: dict[str, str] = {}
         self.lines: list[str] = []
@@ -48,15 +51,28 @@ class Lark:
             self._lexemes[body] = self.define(f"L{len(self._lexemes)}", body)
         return self._lexemes[body]
 
-    def marker(self, text: str) -> str:
-        """llguidance never lets an added token stand for its characters."""
-        return f"<[{self._added[text]}]>" if text in self._added else quote(text)
+    def marker(self, before: str, name: str = "", after: str = "") -> str:
+        """Markup, which may stand around a `name` that is only characters."""
+        (*head, lead), (trail, *tail) = self._split(before), self._split(after)
+        text = lead + name + trail
+        return self._joined(head, quote(text) if text else "", tail)
 
-    def through(self, text: str, marker: str, guard: str = "") -> str:
-        """The lexeme `text` and then a marker, which `text` must not hold."""
-        if marker in self._added:
-            return f"{self.lexeme(text + guard)} {self.marker(marker)}"
-        return self.lexeme(f"({text} {quote(marker)}){guard}")
+    def around(self, before: str, text: str, after: str, guard: str = "") -> str:
+        """The lexeme `text` in markup, which `text` must not hold.
+
+        Markup up to its nearest added tokens is part of the lexeme, since that would run into it.
+        """
+        (*head, lead), (trail, *tail) = self._split(before), self._split(after)
+        parts = [quote(lead)] * bool(lead) + [text] + [quote(trail)] * bool(trail)
+        return self._joined(head, self.lexeme(f"({' '.join(parts)}){guard}"), tail)
+
+    def _joined(self, head: list[str], middle: str, tail: list[str]) -> str:
+        """llguidance never lets an added token stand for its characters."""
+
+        def spelled(pieces: list[str]) -> list[str]:
+            return [f"<[{self._added[p]}]>" if p in self._added else quote(p) for p in pieces if p]
+
+        return " ".join(filter(None, [*spelled(head), middle, *spelled(tail)]))
 
     def json(self, schema: Schema, lenient: bool) -> str:
         # Free white space would let a weak model pad a reply until the length limit.
@@ -69,5 +85,7 @@ def quote(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
-def without(text: str) -> str:
-    return f"~({ANY} {quote(text)} {ANY})"
+def without(*texts: str) -> str:
+    # Any bytes may follow. With `ANY` there, llguidance would search all of a `maxLength` for a way
+    # to go on that is not UTF-8, and give up.
+    return f'~({ANY} ({" | ".join(map(quote, texts))}) (~"")?)'

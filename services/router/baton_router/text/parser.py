@@ -4,15 +4,19 @@ docs/tools.md states the grammar that it reads.
 """
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Literal
+from typing import Literal, Protocol
 
 from baton_router.text import json_calls
 from baton_router.text.calls import HERMES, CallFormat, Functions
+from baton_router.text.dsml_calls import DsmlReader
+from baton_router.text.glm_calls import GlmReader
+from baton_router.text.kimi_calls import KimiReader
 from baton_router.text.scanner import Piece, Prose, Scanner, Waits
 from baton_router.text.stops import Stops
-from baton_router.text.xml_calls import XmlReader
+from baton_router.text.tagged_calls import TaggedReader
 
 THINK = "<think>"
 END_THINK = "</think>"
@@ -21,11 +25,33 @@ END_THINK = "</think>"
 # `unlikely`: so says --reasoning-parser, but the template knows nothing of reasoning.
 Reasoning = Literal["open", "optional", "unlikely", "closed"]
 
-_OPENER = r"(<tool_call>(?:\s*<tool_call>)?(?:\s*```(?:json|xml)?)?)\s*(?:<function|\{)"
-_EXACT_OPENER = r"(<tool_call>)\n"
-_JSON_NAME = r"""\{\s*["']name["']\s*:\s*["']([^"'\n]{1,256})["']"""
-_CLOSER = r"[\s}`]*</tool_call>"
-_STRAY_CLOSER = r"</(?:tool_call|function)>"
+
+class CallReader(Protocol):
+    """Reads the calls of one format."""
+
+    @property
+    def starts(self) -> tuple[str, ...]:
+        """Where text may stop being prose."""
+
+    @property
+    def ends(self) -> tuple[str, ...]:
+        """The text of a finished call ends in one of these."""
+
+    def read(self, scanner: Scanner, begins_line: bool) -> Waits[bool]:
+        """One call with its tags. Where none comes next, it consumes and emits nothing."""
+
+    def after_call(self, scanner: Scanner) -> Waits[None]:
+        """Drops the white space and the closing tags that follow a call."""
+
+    def pass_over(self, scanner: Scanner, start: str, prose: Prose) -> Waits[None]:
+        """Gets past one of `starts` that began no call."""
+
+
+_READERS: dict[str, Callable[[CallFormat, Functions, bool], CallReader]] = {
+    "kimi": KimiReader,
+    "dsml": DsmlReader,
+    "glm": GlmReader,
+}
 
 
 @dataclass(frozen=True)
@@ -44,9 +70,8 @@ class Parser:
         self._syntax = syntax
         self._stops = stops or Stops()
         self._scanner = Scanner()
-        self._xml = XmlReader(syntax.functions, syntax.enforced)
-        self._is_xml = syntax.calls.arguments_key is None
-        self._starts = (syntax.calls.opener, "<function" if self._is_xml else "{")
+        reader = _READERS.get(syntax.calls.style, TaggedReader)
+        self._reader = reader(syntax.calls, syntax.functions, syntax.enforced)
         self._steps = self._reply()
         self._answering = syntax.reasoning == "closed"  # stop strings apply only then
         self._is_plain = self._answering and not syntax.functions
@@ -107,12 +132,12 @@ class Parser:
 
     def _drafts(self, inside: Scanner, prose: Prose) -> Waits[None]:
         """Calls in the reasoning are only drafts, unless the model ends its reply with them."""
-        while marker := (yield from inside.until(self._starts, prose)):
+        while marker := (yield from inside.until(self._reader.starts, prose)):
             read = partial(self._calls, begins_line=prose.begins_line)
             _, text, pieces = yield from inside.attempt(read)
             is_last = text and inside.ended and not inside.text and not inside.truncated
             names = [name for kind, name in pieces if kind == "call"]
-            is_closed = text.rstrip().endswith(("</function>", "</tool_call>", "}"))
+            is_closed = text.rstrip().endswith(self._reader.ends)
             if is_last and is_closed and all(name in self._syntax.functions for name in names):
                 for kind, part in pieces:
                     if kind == "call" and self.called and not self._syntax.parallel:
@@ -124,63 +149,24 @@ class Parser:
                 prose(text or inside.consume(len(marker)))
 
     def _calls(self, scanner: Scanner, begins_line: bool) -> Waits[None]:
-        while (yield from self._call(scanner, begins_line)):
-            yield from self._between_calls(scanner)
+        while (yield from self._reader.read(scanner, begins_line)):
+            yield from self._reader.after_call(scanner)
             begins_line = True
 
     def _answer(self) -> Waits[None]:
-        scanner = self._scanner
+        scanner, reader = self._scanner, self._reader
         prose = Prose(scanner, "content")
-        while marker := (yield from scanner.until(self._starts, prose)):
-            if not (yield from self._call(scanner, prose.begins_line)):
-                prose(scanner.consume(len(marker)))
+        while marker := (yield from scanner.until(reader.starts, prose)):
+            if not (yield from reader.read(scanner, prose.begins_line)):
+                yield from reader.pass_over(scanner, marker, prose)
                 continue
             self.called, self.done = True, not self._syntax.parallel
             if self.done:
                 return
             prose.restart()
-            yield from self._between_calls(scanner)
+            yield from reader.after_call(scanner)
+            yield from self._calls(scanner, begins_line=True)
         prose.flush()
-
-    def _call(self, scanner: Scanner, begins_line: bool) -> Waits[bool]:
-        """One call with its tags. Where none comes next, it consumes and emits nothing."""
-        syntax = self._syntax
-        if opener := (yield from scanner.peek(_EXACT_OPENER if syntax.enforced else _OPENER)):
-            scanner.consume(opener.end(1))
-            called = yield from self._xml.read_call(scanner, tagged=True)
-            called = called or (yield from json_calls.read_call(scanner, syntax.functions, True))
-            if not called:
-                scanner.text = opener[1] + scanner.text
-        elif begins_line and self._is_xml:
-            called = yield from self._xml.read_call(scanner, tagged=False)
-        else:
-            called = begins_line and not syntax.enforced and (yield from self._lone_json(scanner))
-        if called:
-            yield from scanner.take(_CLOSER, or_end=True)
-        return called
-
-    def _lone_json(self, scanner: Scanner) -> Waits[bool]:
-        """JSON without its opener may be an example, so what comes after it must fit a call too."""
-
-        def read(inner: Scanner) -> Waits[bool]:
-            if not (yield from json_calls.read_call(inner, self._syntax.functions, tagged=False)):
-                return False
-            after = yield from inner.peek(r"""\s*(?:</?tool_call>|\{\s*["']name["'])""", True)
-            return after is not None and not (after.partial and inner.truncated)
-
-        head = yield from scanner.peek(_JSON_NAME)
-        if not head or head[1] not in self._syntax.functions or not scanner.may_guess:
-            return False
-        called, text, pieces = yield from scanner.attempt(read)
-        for piece in pieces if called else ():
-            scanner.emit(*piece)
-        scanner.unread("" if called else text)
-        return called
-
-    def _between_calls(self, scanner: Scanner) -> Waits[None]:
-        yield from scanner.skip_space()
-        while (yield from scanner.take(_STRAY_CLOSER)):
-            yield from scanner.skip_space()
 
     def _bare_calls(self) -> Waits[None]:
         scanner, syntax = self._scanner, self._syntax

@@ -75,8 +75,13 @@ class Scanner:
                 return
             yield
 
-    def until(self, markers: tuple[str, ...], sink: Sink) -> Waits[str | None]:
-        """Give `sink` the text before the first marker, and return that marker, unconsumed."""
+    def until(
+        self, markers: tuple[str, ...], sink: Sink, drops_half: bool = False
+    ) -> Waits[str | None]:
+        """Give `sink` the text before the first marker, and return that marker, unconsumed.
+
+        With `drops_half`, the start of a marker at the very end of the text is left out.
+        """
         whole, begun, longest = _searches(markers)
         while True:
             text = self.text
@@ -86,6 +91,9 @@ class Scanner:
             if found and found.start() <= certain:
                 sink(self.consume(found.start()))
                 return found[0]
+            if self.ended and drops_half:
+                half = begun.search(text, max(0, len(text) - longest))
+                self.text = text[: half.start()] if half else text
             sink(self.consume(certain))
             if self.ended:
                 return None
@@ -141,6 +149,10 @@ class Prose:
 
     def flush(self) -> None:
         self._scanner.emit(self._kind, self._space)
+
+
+def drop(text: str) -> None:
+    """The sink for text that goes nowhere."""
 
 
 @cache

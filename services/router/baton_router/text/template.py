@@ -13,7 +13,16 @@ from typing import Any, Literal, get_args
 import jinja2
 
 from baton.errors import SetupError
-from baton_router.text.calls import FORMATS, HERMES, LLAMA, XML
+from baton_router.text.calls import (
+    DEEPSEEK_V4,
+    DEEPSEEK_V32,
+    FORMATS,
+    GLM,
+    HERMES,
+    KIMI,
+    LLAMA,
+    XML,
+)
 from baton_router.text.parser import END_THINK, THINK, Reasoning
 from baton_router.text.tokenizer import Disguise, Tokenizer
 
@@ -21,6 +30,9 @@ log = logging.getLogger(__name__)
 
 Message = dict[str, Any]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+
+# For the models whose chat is published as a script, by their `model_type`.
+_BUILT_IN = {path.stem: path for path in Path(__file__).with_name("templates").glob("*.jinja")}
 
 _SYSTEM = {"role": "system", "content": "Sx"}
 _USER = {"role": "user", "content": "Ux"}
@@ -50,9 +62,6 @@ class ChatTemplate:
         self.reserved |= {"self", "sanitize_control_tokens", "return_assistant_tokens_mask"}
         self.reserved -= {"documents"}
         self._nearest_effort: dict[str, str] = {}
-        markup = {text for text in tokenizer.added if text.strip() and text in jinja}
-        self.disguise_special = Disguise(tokenizer.special)
-        self.disguise_markup = Disguise(tokenizer.special | markup)
 
         try:
             shown = "Ux" in self.render([_USER])
@@ -65,7 +74,8 @@ class ChatTemplate:
         self.needs_user = not self._try([_SYSTEM])
         self.takes_tools = "Tx" in self._try([_USER], [_TOOL])
         calls = {"role": "assistant", "content": "", "tool_calls": [_CALL, _CALL]}
-        self.takes_parallel_calls = self._try([_USER, calls], [_TOOL]).count("Fx") > 1
+        called = self._try([_USER, calls], [_TOOL])
+        self.takes_parallel_calls = max(map(called.count, ["Fx", "call0000x"])) > 1
         parts = [{"type": "text", "text": "Px"}] * 2
         joined = "PxPx" in self._try([{"role": "user", "content": parts}])
         self.part_separator = "" if joined else "\n"
@@ -81,6 +91,10 @@ class ChatTemplate:
 
         if call_format != "auto":
             self.calls = FORMATS[call_format]
+        elif shown_in := [f for f in (KIMI, DEEPSEEK_V4, DEEPSEEK_V32) if f.opener in called]:
+            self.calls = shown_in[0]
+        elif "<arg_key>" in jinja:
+            self.calls = GLM
         elif "<function=" in jinja and "<parameter=" in jinja:
             self.calls = XML
         elif self.takes_tools and "<tool_call>" not in jinja and '"parameters"' in jinja:
@@ -89,6 +103,13 @@ class ChatTemplate:
             self.calls = HERMES
         self._marked = THINK in jinja or END_THINK in jinja
         self._thinks = self._marked if reasoning_format == "auto" else reasoning_format != "none"
+
+        markup = {text for text in tokenizer.added if text.strip() and text in jinja}
+        # DeepSeek does not flag the tokens of its roles as special.
+        turns = self._try([_USER, _ASSISTANT, _USER])
+        roles = {text for text in markup - {THINK, END_THINK} if text in turns}
+        self.disguise_special = Disguise(tokenizer.special | roles)
+        self.disguise_markup = Disguise(tokenizer.special | markup)
 
     def render(
         self,
@@ -142,11 +163,14 @@ class ChatTemplate:
             return ""
 
 
-def find_source(tokenizer: Tokenizer, option: str | None) -> str | None:
-    """The template that --chat-template gives, or else the model's own, if it has one."""
-    if option is None:
-        own = tokenizer.pretrained.chat_template
+def find_source(tokenizer: Tokenizer, option: str | None, model_type: str = "") -> str | None:
+    """The template that --chat-template gives, or else the model's own, or else Baton's for it."""
+    if option is None and (own := tokenizer.pretrained.chat_template):
         return own.get("tool_use", own.get("default")) if isinstance(own, dict) else own
+    if built_in := _BUILT_IN.get(model_type if option is None else option):
+        return built_in.read_text(encoding="utf-8")
+    if option is None:
+        return None
     if "{{" in option or "{%" in option:
         return option
     try:

@@ -16,6 +16,7 @@ from tokenizers import AddedToken, decoders, normalizers
 
 from baton.errors import SetupError
 from baton.loading.vocabulary import CHAR_OF_BYTE, TIKTOKEN, Tiktoken, read_tiktoken
+from baton_router.text.calls import BAR
 
 # Written into the middle of a control token, it hides the token from the tokenizer's search for
 # them. The normalizer, which runs after that search, takes it out again. Clients cannot guess it.
@@ -57,7 +58,7 @@ class Tokenizer:
                     normalized=False,
                 )
                 for token in added.values()
-                if token.normalized and (token.special or token.content.startswith("<"))
+                if token.normalized and (token.special or token.content.startswith(("<", BAR)))
             ]
         )
         unmask = normalizers.Replace(_DISGUISE, "")

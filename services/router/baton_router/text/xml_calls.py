@@ -1,17 +1,14 @@
-"""Reads a call that is written as `<function=f><parameter=x>...`, and types its values."""
+"""Reads a call that is written as `<function=f><parameter=x>...`."""
 
 from collections import Counter
 from collections.abc import Container
-from typing import Any
+from functools import partial
 
-from baton_router.text import loose_json
-from baton_router.text.calls import Functions, declared_name
+from baton_router.text.arguments import ArgumentWriter
+from baton_router.text.calls import XML_PARAMETERS, Functions, declared_name
 from baton_router.text.json_calls import read_arguments
-from baton_router.text.loose_json import dump
 from baton_router.text.scanner import Scanner, Sink, Waits
-from baton_router.text.schema import Arguments, type_of
-
-VALUE_END = "\n</parameter>\n"  # under a grammar, nothing else ends a value
+from baton_router.text.schema import Arguments
 
 _NAME = r"""(?:=| name=) ?["']?([^<>\n]{0,256}?)["']? ?(?<!/)>"""
 _FUNCTION, _PARAMETER = f"<function{_NAME}", f"<parameter{_NAME}"
@@ -34,7 +31,6 @@ _OPENS = {
     "<tool_call>": ("<tool_call>", "</tool_call>"),
 }
 _TAGS = tuple(lead + tag for key in _OPENS for tag in (key, _OPENS[key][1]) for lead in ("", "\n"))
-_NOT_JSON = object()
 
 
 class XmlReader:
@@ -58,31 +54,24 @@ class XmlReader:
         if (yield from scanner.peek(r"\s*\{")):
             yield from read_arguments(scanner)
             yield from scanner.take(r"\s*</function>")
-        elif (yield from self._parameters(scanner, Arguments(self._functions.get(name, {})))):
-            scanner.emit("arguments", "}")
+        else:
+            writer, schema = ArgumentWriter(scanner, self._enforced), self._functions.get(name, {})
+            if (yield from self._parameters(scanner, writer, Arguments(schema))):
+                writer.close()
         return True
 
-    def _parameters(self, scanner: Scanner, arguments: Arguments) -> Waits[bool]:
-        """False if they were cut off: closing the object would pass off some as all of them."""
-        scanner.emit("arguments", "{")
+    def _parameters(
+        self, scanner: Scanner, writer: ArgumentWriter, arguments: Arguments
+    ) -> Waits[bool]:
+        """False if they were cut off."""
         pattern = r"\s*" + (_EXACT_PARAMETER if self._enforced else _PARAMETER)
-        unseen, separator = arguments.names(), ""
+        unseen = arguments.names()
+        read = partial(self._value, scanner, unseen=unseen)
         while parameter := (yield from scanner.take(pattern)):
             key = parameter[1]
             unseen.discard(key)
-            scanner.emit("arguments", f"{separator}{dump(key)}: ")
-            separator, parts, types = ", ", list[str](), arguments.types(key)
-            if types == {"string"}:  # strings can be whole files, so they are streamed
-                scanner.emit("arguments", '"')
-                whole = yield from self._value(
-                    scanner, lambda text: scanner.emit("arguments", dump(text)[1:-1]), unseen
-                )
-            else:
-                whole = yield from self._value(scanner, parts.append, unseen)
-            if not whole:
+            if not (yield from writer.add(key, arguments.types(key), read)):
                 return False
-            last = '"' if types == {"string"} else dump(self._typed("".join(parts), types))
-            scanner.emit("arguments", last)
         if (yield from scanner.take(r"\s*</function>")):
             return True
         if (yield from scanner.peek(r"\s*</tool_call>")):
@@ -104,7 +93,7 @@ class XmlReader:
                 is_first = False
 
         if self._enforced:
-            ended = bool((yield from scanner.until((VALUE_END,), give)))
+            ended = bool((yield from scanner.until((XML_PARAMETERS.value_end,), give)))
         else:
             ended = yield from self._until_closed(scanner, give, unseen)
         yield from scanner.take(r"\n?</parameter>")
@@ -161,20 +150,3 @@ class XmlReader:
             go_back(nested_end)
         give("".join(held))
         return True
-
-    def _typed(self, text: str, types: set[str] | None) -> Any:
-        """The value that the text spells, if the schema allows it. Otherwise the text itself."""
-        word, may_be_text = text.strip(), types is None or "string" in types
-        value = loose_json.decode(word, _NOT_JSON)
-        if isinstance(value, str) and not may_be_text:  # quoted once too often
-            word, value = value, loose_json.decode(value, _NOT_JSON)
-        if value is _NOT_JSON:
-            words = {"True": True, "False": False, "None": None, "true": True, "false": False}
-            value = words.get(word if may_be_text else word.capitalize(), _NOT_JSON)
-        # Under a grammar, and for a tuple, text is the likelier reading.
-        if value is _NOT_JSON and not self._enforced and not (may_be_text and word[:1] == "("):
-            loose = loose_json.load(word)
-            value = _NOT_JSON if loose is None else loose
-        if value is _NOT_JSON or isinstance(value, str):
-            return text
-        return value if types is None or not may_be_text or type_of(value) in types else text

@@ -1,11 +1,12 @@
-"""Writes the grammar of one function's `<parameter=...>` list, which llguidance has none for."""
+"""Writes the grammar of one function's arguments in tags, which llguidance has none for."""
 
 import json
 from itertools import islice, product
 from typing import Any
 
+from baton_router.text.calls import BAR, XML_PARAMETERS, Parameters
 from baton_router.text.dialect import Unenforceable
-from baton_router.text.lark import ANY, GrammarTooLarge, Lark, quote
+from baton_router.text.lark import ANY, GrammarTooLarge, Lark, quote, without
 from baton_router.text.schema import (
     COMBINERS,
     MOST_STEPS,
@@ -17,13 +18,13 @@ from baton_router.text.schema import (
     property_schemas,
     types,
 )
-from baton_router.text.xml_calls import VALUE_END
 
 # A rule's parameter has 64 bits: one for each named key that has come, and one for any other key.
 _OTHER_BIT = 63
 _MOST_KEY_KINDS = 64
 _NO_LIMIT = 2**30
-_END = quote(VALUE_END)
+_END = quote(XML_PARAMETERS.value_end)
+_ALL_TYPES = {"string", "number", "boolean", "null", "array", "object"}
 _DATE = "[0-9]{4}-(?:(?:0[1-9]|1[0-2])-(?:0[1-9]|[12][0-9])|(?:0[13-9]|1[0-2])-30"
 _DATE += "|(?:0[13578]|1[02])-31)"
 _TIME = r"(?:[01][0-9]|2[0-3])(?::[0-5][0-9]){2}(?:\.[0-9]+)?"
@@ -44,16 +45,21 @@ _WORDS = [(True, "/[Tt]rue/"), (False, "/[Ff]alse/"), (None, "/null|None/")]
 
 
 class XmlArguments:
-    def __init__(self, lark: Lark, function: str, root: Schema, lenient: bool) -> None:
+    def __init__(
+        self, lark: Lark, tags: Parameters, function: str, root: Schema, lenient: bool
+    ) -> None:
         """`root` has been translated by a `Dialect`."""
         self._lark = lark
+        self._tags = tags
+        self._in_lines = tags is XML_PARAMETERS  # in which Python's words stand for JSON's too
+        self._end = f"({' | '.join(map(lark.marker, tags.ends))})"
         self._function = function
         self._root = root
         self._lenient = lenient
         self._values: dict[str, str | None] = {}
 
     def rule(self) -> str:
-        """From the line after `<function=...>`, through `</function>`."""
+        """From after the function's name, through the tag that ends the list."""
         lists = [rule for branch in self._branches(self._root) if (rule := self._list(branch))]
         if not lists:
             problem = f"a schema that no arguments fit, in the function `{self._function}`"
@@ -81,7 +87,8 @@ class XmlArguments:
         named = {}
         for key in keys | required:
             if value := self._value(property_schemas(branch, key)):
-                named[key] = f"{quote(f'<parameter={key}>' + chr(10))} {value}"
+                before, after = self._tags.key
+                named[key] = f"{self._lark.marker(before, key, after)} {value}"
             elif key in required:
                 return None
         others = self._others(branch, list(keys | required))
@@ -95,7 +102,7 @@ class XmlArguments:
         if len(named) >= _OTHER_BIT:
             parts = [f"({text}){'' if key in required else '?'}" for key, text in named.items()]
             parts += [f"({' | '.join(others)})*"] if others else []
-            return self._lark.rule(" ".join([*parts, '"</function>"']))
+            return self._lark.rule(" ".join([*parts, self._end]))
         limits = (least, most) if can_count else (0, _NO_LIMIT)
         return self._any_order(named, list(required), others, *limits)
 
@@ -112,7 +119,7 @@ class XmlArguments:
         # An optional key must leave room for the required ones.
         room = f"bit_count_lt([{count}:64], {most - count})" if most < 64 else "true"
         whole = f"is_ones([0:{count}])" if count else "true"
-        options = [f'"</function>" %if and({whole}, bit_count_ge(_, {least}))']
+        options = [f"{self._end} %if and({whole}, bit_count_ge(_, {least}))"]
         for bit, key in enumerate(dict.fromkeys([*required, *named])):
             condition = f"bit_clear({bit})" if bit < count else f"and(bit_clear({bit}), {room})"
             options.append(f"{named[key]} {name}::set_bit({bit}) %if {condition}")
@@ -135,10 +142,12 @@ class XmlArguments:
             kinds.append([kind for kind in own if kind[1] is not False])
         others = []
         for kind in islice(product(*kinds), _MOST_KEY_KINDS):
-            limits = [r"/[^<>\n]+/", *(limit for limits, _ in kind for limit in limits)]
+            limits = [rf'/[^<>\n"{BAR}]+/' if self._tags.before_text else r"/[^<>\n]+/"]
+            limits += [limit for own, _ in kind for limit in own]
             limits += [f"~({' | '.join(map(quote, names))})"] if names else []
             if value := self._value([schema for _, schema in kind]):
-                head = self._lark.lexeme(f'"<parameter=" ({" & ".join(limits)}) ">\\n"')
+                before, after = self._tags.key
+                head = self._lark.around(before, f"({' & '.join(limits)})", after)
                 others.append(f"{head} {value}")
         return others
 
@@ -146,33 +155,44 @@ class XmlArguments:
         """A value with its closing tag, or None if no value fits all the schemas."""
         key = json.dumps(schemas)
         if key not in self._values:
-            texts, values = [], []
+            lark, tags = self._lark, self._tags
+            options, values = [], []
             for branch in self._branches({"allOf": schemas}):
-                allowed = types(branch)
-                texts += self._texts(branch, {"string"} if allowed is None else allowed)
-                if rest := sorted((allowed or set()) - {"string", "boolean", "null"}):
+                if (allowed := types(branch)) is None:
+                    # Where no tag says that a value is text, any text covers JSON too.
+                    allowed = _ALL_TYPES if tags.before_json else {"string"}
+                if "string" in allowed:
+                    options += self._text(branch)
+                if self._in_lines:
+                    options += self._words(branch, allowed)
+                    allowed = allowed - {"boolean", "null"}
+                if rest := sorted(allowed - {"string"}):
                     plain = [{k: each[k] for k in each if k not in COMBINERS} for each in branch]
                     values.append({"allOf": [*plain, {"type": rest}]})
-            options = [self._lark.lexeme(text) for text in texts]
             if values:
                 schema = {"anyOf": values}
                 if '"$ref"' in json.dumps(values):
                     schema["$defs"] = self._root.get("$defs", {})
-                options.append(f"{self._lark.json(schema, self._lenient)} {_END}")
-            self._values[key] = self._lark.rule(*options) if options else None
+                value = lark.json(schema, self._lenient)
+                options.append(
+                    f"{lark.marker(tags.before_json)} {value} {lark.marker(tags.value_end)}"
+                )
+            self._values[key] = lark.rule(*options) if options else None
         return self._values[key]
 
-    def _texts(self, branch: Branch, allowed: set[str]) -> list[str]:
-        """The values that are not written as JSON. Each lexeme includes the closing tag."""
+    def _words(self, branch: Branch, allowed: set[str]) -> list[str]:
         lists = [values for schema in branch if (values := constants(schema)) is not None]
-        texts = [
-            f"{spelling} {_END}"
+        return [
+            self._lark.lexeme(f"{spelling} {_END}")
             for word, spelling in _WORDS
             if ("null" if word is None else "boolean") in allowed
             and all(any(value is word for value in values) for values in lists)
         ]
-        if "string" not in allowed:
-            return texts
+
+    def _text(self, branch: Branch) -> list[str]:
+        """A string with its closing tag, unless none fits."""
+        lark, tags = self._lark, self._tags
+        lists = [values for schema in branch if (values := constants(schema)) is not None]
         limits = []
         for values in lists:
             limits.append(f"({' | '.join(quote(v) for v in values if isinstance(v, str))})")
@@ -180,18 +200,21 @@ class XmlArguments:
             if schema.keys() & {"minLength", "maxLength"}:
                 least, most = schema.get("minLength", 0), schema.get("maxLength")
                 if most is not None and least > most:
-                    return texts
+                    return []
                 limits.append(f"/(?s:.{{{least},{'' if most is None else most}}})/")
             if "pattern" in schema:
                 limits.append(f"/{schema['pattern'][1:-1]}/")
             if schema.get("format") in _FORMATS:
                 limits.append(f"/{_FORMATS[schema['format']]}/")
-        text, lone_end = self._lark.lexeme(" & ".join(limits) or ANY), quote(VALUE_END[1:])
+        if not self._in_lines:
+            text = lark.lexeme(" & ".join([*(limits or [ANY]), without(*tags.reserved)]))
+            return [lark.around(tags.before_text, text, tags.value_end)]
+        text, lone_end = lark.lexeme(" & ".join(limits) or ANY), quote(tags.value_end[1:])
         # An empty value may do without its line. No value goes on after a line that is the tag.
         closed = f'({text} {_END} | ({text} & "") {lone_end})'
         # With `.+` for the bytes after it, llguidance would search all of a `maxLength` for a way
         # to go on that is not UTF-8, and give up.
-        return [*texts, f'{closed} & ~(({ANY} {_END} | {lone_end}) (~""))']
+        return [lark.lexeme(f'{closed} & ~(({ANY} {_END} | {lone_end}) (~""))')]
 
 
 def takes_other_keys(branch: Branch) -> bool:
