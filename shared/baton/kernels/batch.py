@@ -12,6 +12,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from baton.kernels.latent import Chosen
+
 TILE_TOKENS = 64
 SCAN_BLOCK_TOKENS = TILE_TOKENS
 
@@ -104,6 +106,7 @@ class Batch:
 
     pages: Tensor  # the whole buffer, which ends in every sequence's pages
     long_chunk: LongChunk | None  # the one with the most attention, in a step that is no graph
+    chosen: Chosen | None = None  # by the last indexer that ran, for the layers that have none
 
 
 @dataclass(slots=True)

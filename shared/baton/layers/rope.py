@@ -1,5 +1,7 @@
 """The table of rotary position embeddings, which all of a model's attention layers share."""
 
+import math
+
 import torch
 from torch import Tensor
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
@@ -23,6 +25,14 @@ def rotation_table(config: Config, dim: int, positions: int, device: torch.devic
         raise SetupError(f"RoPE scaling {kind!r} is not supported: use {', '.join(SCALINGS)}.")
     angle = torch.arange(positions, device=device).float()[:, None] * frequency.to(device)
     return torch.cat([angle.cos(), angle.sin()], dim=1).mul_(gain)
+
+
+def yarn_score_gain(config: Config) -> float:
+    """DeepSeek's attention scales all of a score for YaRN, and not only the part that turns."""
+    rope = config.rope_parameters
+    if rope["rope_type"] == "default" or not rope.get("mscale_all_dim"):
+        return 1.0
+    return float(1 + 0.1 * rope["mscale_all_dim"] * math.log(max(rope["factor"], 1))) ** 2
 
 
 def partial_dim(config: Config, head_dim: int) -> int:

@@ -54,6 +54,12 @@ class Weights:
     def __contains__(self, name: str) -> bool:
         return self.stored is not None and self.prefix + name in self.stored
 
+    def leave_out(self) -> None:
+        """All under this prefix is known to change no reply, and may stay unread."""
+        for name in self.stored or ():
+            if self.stored and name.startswith(self.prefix):
+                self.stored.discard(name)
+
     def has_matrix(self, module: str) -> bool:
         return module in self or any(f"{module}.{end}" in self for end in ("weight", *PACKED_NAMES))
 

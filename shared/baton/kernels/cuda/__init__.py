@@ -3,12 +3,15 @@
 The Triton kernels also run on a CPU under TRITON_INTERPRET=1, in float32.
 """
 
+from baton.kernels.cuda.attend_chosen import attend_chosen
 from baton.kernels.cuda.attention import attention, rotate_and_store
 from baton.kernels.cuda.convolution import convolve
 from baton.kernels.cuda.delta_net import delta_net
 from baton.kernels.cuda.draft import draft
 from baton.kernels.cuda.experts import add_experts
+from baton.kernels.cuda.indexer import choose, index
 from baton.kernels.cuda.journal import settle_state, settle_window
+from baton.kernels.cuda.latent import latent_attention
 from baton.kernels.cuda.linear import add_linear, embed, linear, linear_swiglu, logits, swiglu
 from baton.kernels.cuda.mamba2 import gated_norm, mamba2
 from baton.kernels.cuda.norm import normalize
@@ -19,12 +22,16 @@ __all__ = [
     "accept",
     "add_experts",
     "add_linear",
+    "attend_chosen",
     "attention",
+    "choose",
     "convolve",
     "delta_net",
     "draft",
     "embed",
     "gated_norm",
+    "index",
+    "latent_attention",
     "linear",
     "linear_swiglu",
     "logits",

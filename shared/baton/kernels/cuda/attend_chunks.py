@@ -51,7 +51,7 @@ def attend_chunks(
 
 
 @triton.jit
-def _absorb(scores, v, peak, mass, total, scale):
+def absorb(scores, v, peak, mass, total, scale):
     """One step of the running softmax."""
     higher = tl.maximum(peak, tl.max(scores, 1) * scale)
     shrink, shares = tl.exp2(peak - higher), tl.exp2(scores * scale - higher[:, None])
@@ -97,7 +97,7 @@ def _attend_tile(
             v = value_pages.load([page, 0, kv_head * WORDS]).reshape(PAGE, WORDS)
         page = tl.load(own + tl.minimum(index + 1, whole - 1))
         k, v = widen(k, queries), widen(v, queries)
-        peak, mass, total = _absorb(tl.dot(queries, k.T), v, peak, mass, total, scale)
+        peak, mass, total = absorb(tl.dot(queries, k.T), v, peak, mass, total, scale)
     for index in tl.range(whole, tl.cdiv(begin + length, PAGE), num_stages=1):
         where = tl.load(own + index).to(tl.int64) * page_stride
         position = index * PAGE + t
@@ -106,7 +106,7 @@ def _attend_tile(
         v = widen(tl.load(values + where + within, written, other=0), queries)
         seen = position[None, :] <= (begin + step)[:, None]
         scores = tl.where(seen, tl.dot(queries, k.T), float("-inf"))
-        peak, mass, total = _absorb(scores, v, peak, mass, total, scale)
+        peak, mass, total = absorb(scores, v, peak, mass, total, scale)
 
     total = in_order(total * (gain / mass)[:, None], keys)
     if gate is not None:

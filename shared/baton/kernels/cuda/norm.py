@@ -52,7 +52,7 @@ def finish_norm(x: Normed) -> Rows:
 def normalize(x: Normed, rows: Tensor | None = None) -> Tensor:
     width = x.values.shape[1]
     out = x.values.new_empty((len(x.values if rows is None else rows), width))
-    arguments = x.values, rows, x.norm.weight, out, x.norm.eps
+    arguments = x.values, rows, x.norm.weight, out, x.norm.eps, x.values.stride(0)
     launch(_normalize, (len(out),), *arguments, WIDTH=width, BLOCK=triton.next_power_of_2(width))
     return out
 
@@ -79,14 +79,15 @@ def quantize(x: Tensor, norm: Norm | None = None, keep_plain: bool = False) -> R
 
 @triton.jit
 def _normalize(
-    x, rows, weight, out, eps, WIDTH: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr
-):
+    x, rows, weight, out, eps, stride,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
     row, at = tl.program_id(0), tl.arange(0, BLOCK)
     weights = tl.load(weight + at, at < WIDTH, other=0.0)
     wait(OVERLAP)
     release(OVERLAP)
     taken = row if rows is None else tl.load(rows + row)
-    values = tl.load(x + taken * WIDTH + at, at < WIDTH, other=0.0).to(tl.float32)
+    values = tl.load(x + taken * stride + at, at < WIDTH, other=0.0).to(tl.float32)
     values *= tl.rsqrt(tl.sum(values * values) / WIDTH + eps)
     tl.store(out + row * WIDTH + at, values * weights, at < WIDTH)
 

@@ -8,7 +8,7 @@ GROUPS_AT_ONCE = tl.constexpr(64)
 
 
 @triton.jit
-def _rank(values):
+def ordinal(values):
     """An unsigned integer that orders as the float does."""
     bits = (values + 0.0).to(tl.int32, bitcast=True)
     return (bits ^ ((bits >> 31) | -0x80000000)).to(tl.uint32, bitcast=True)
@@ -29,7 +29,7 @@ def kth_logit(
     """That logit, and the mass of the tokens that reach it. `peaks` has each group's greatest."""
     group = tl.arange(0, GROUPS)
     real = group * GROUP < VOCAB
-    ranks = _rank(tl.load(peaks + group, real, other=float("-inf")))
+    ranks = ordinal(tl.load(peaks + group, real, other=float("-inf")))
     # The k greatest logits lie in the groups with the k greatest peaks.
     bar, bit = tl.full((), 0, tl.uint32), tl.full((), 1 << 31, tl.uint32)
     for _ in range(32):
@@ -40,12 +40,12 @@ def kth_logit(
     tl.store(shortlist + tl.cumsum(chosen) - 1, group, chosen > 0)
     tl.debug_barrier()
 
-    ranks = _rank(_listed(logits, shortlist, 0, listed, VOCAB))
+    ranks = ordinal(_listed(logits, shortlist, 0, listed, VOCAB))
     bar, bit = tl.full((), 0, tl.uint32), tl.full((), 1 << 31, tl.uint32)
     for _ in range(32):
         reaching = (ranks >= bar | bit).to(tl.int32)
         for first in range(GROUPS_AT_ONCE, listed, GROUPS_AT_ONCE):
-            further = _rank(_listed(logits, shortlist, first, listed, VOCAB))
+            further = ordinal(_listed(logits, shortlist, first, listed, VOCAB))
             reaching += (further >= bar | bit).to(tl.int32)
         bar = tl.where(tl.sum(reaching) >= k, bar | bit, bar)
         bit >>= 1
@@ -53,7 +53,7 @@ def kth_logit(
     floor, mass = float("inf"), 0.0
     for first in range(0, listed, GROUPS_AT_ONCE):
         values = _listed(logits, shortlist, first, listed, VOCAB)
-        kept = _rank(values) >= bar
+        kept = ordinal(values) >= bar
         floor = tl.minimum(floor, tl.min(tl.where(kept, values, float("inf"))))
         mass += tl.sum(tl.where(kept, tl.exp((values - peak) / temperature), 0.0))
     return floor, mass

@@ -4,7 +4,9 @@ from baton.kernels.reference.attention import attention, rotate_and_store
 from baton.kernels.reference.convolution import convolve
 from baton.kernels.reference.delta_net import delta_net
 from baton.kernels.reference.experts import add_experts
+from baton.kernels.reference.indexer import choose, index
 from baton.kernels.reference.journal import settle_state, settle_window
+from baton.kernels.reference.latent import attend_chosen, latent_attention
 from baton.kernels.reference.linear import (
     add_linear,
     draft,
@@ -23,12 +25,16 @@ __all__ = [
     "accept",
     "add_experts",
     "add_linear",
+    "attend_chosen",
     "attention",
+    "choose",
     "convolve",
     "delta_net",
     "draft",
     "embed",
     "gated_norm",
+    "index",
+    "latent_attention",
     "linear",
     "linear_swiglu",
     "logits",
