@@ -57,7 +57,7 @@ def baton(form: str, shape: str, rows: int) -> Callable[[], None]:
             if shape == "in":
                 cuda.linear(x, [matrix])
             elif shape == "gate_up":
-                cuda.linear_swiglu(x, matrix)
+                cuda.linear_activated(x, matrix, "swiglu")
             else:
                 cuda.add_linear(x, inner, matrix, 0.01)
 

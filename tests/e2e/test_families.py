@@ -32,9 +32,12 @@ DEGREES = {
     "qwen3": (1, 2, 1),
     "qwen3_moe": (2, 1, 1),
     "qwen3_next": (4, 1, 1),
+    "nemotron": (2, 3, 1),
+    "nemotron_latent": (1, 2, 1),
 }
 CHUNK = 48
-LIKE_LLAMA = "qwen3", "qwen3_moe"  # tests/engine runs these too, in one process
+# These keep what Llama or Bamba does. tests/engine runs them too, in one process.
+LIKE_OTHERS = "qwen3", "qwen3_moe", "nemotron", "nemotron_latent"
 
 
 def in_make_test(families):
@@ -43,7 +46,7 @@ def in_make_test(families):
     return pytest.mark.parametrize("fleet", params, indirect=True, scope="module")
 
 
-EACH_SHARDING = in_make_test(set(FAMILIES) - set(LIKE_LLAMA))
+EACH_SHARDING = in_make_test(set(FAMILIES) - set(LIKE_OTHERS))
 # What happens to a running sequence depends only on what its layers keep: DeltaNet's or Mamba-2's.
 EACH_KIND_OF_STATE = in_make_test({"qwen", "granite"})
 

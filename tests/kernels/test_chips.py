@@ -30,6 +30,7 @@ SHAPES = {
     "qwen3.5-4b": {"num_hidden_layers": 4},
     "qwen3.5-35b-a3b": {"num_hidden_layers": 4},
     "bamba-9b": {"num_hidden_layers": 2, "attn_layer_indices": [1]},
+    "nemotron-3-nano": {"hybrid_override_pattern": "ME*-", "intermediate_size": 21504},
 }
 NUMBER_FORMATS = "quantization", "kv_cache_dtype"  # options that change which kernels run
 

@@ -7,7 +7,16 @@ import torch
 from baton.kernels import reference
 from baton.kernels.interface import ExpertsSpec, ExpertStack, Norm, Normed, Routing
 from baton.kernels.matrix import Matrix, stack
-from tests.kernels.harness import DEVICE, DTYPE, ON_GPU, assert_close, normed, randn, random_matrix
+from tests.kernels.harness import (
+    DEVICE,
+    DTYPE,
+    ON_GPU,
+    THOROUGH,
+    assert_close,
+    normed,
+    randn,
+    random_matrix,
+)
 
 # (hidden, inner, routed, per_token, shared, gated, a shared expert's width if it has its own)
 QWEN, GRANITE = (80, 48, 3, 2, 1, True), (32, 16, 3, 2, 2, False)
@@ -88,4 +97,31 @@ def test_quantized_experts_beside_a_plain_shared_one_match_the_reference(form, r
     spec = replace(spec, stacks=[ExpertStack(0, *stacks), spec.stacks[1]])
     x = decisive_rows(spec, rows)
     ours, theirs = (run(ops, spec, x).values - x for ops in (cuda, reference))
+    assert_close(ours, theirs, allowed=7e-2 if "fp8" in form and rows > 256 else None)
+
+
+@pytest.mark.parametrize("latent", [False, True])
+@pytest.mark.parametrize(
+    ("rows", "form"),
+    [(rows, form) for rows in (1, 32, 2000) for form in ("plain", "fp8 rows", "int4")]
+    if ON_GPU
+    else [
+        (1, "fp8 rows"),
+        *(pytest.param(*each, marks=THOROUGH) for each in [(5, "plain"), (2, "int4")]),
+    ],
+)
+def test_ungated_experts_match_the_reference(cuda, rows, form, latent):
+    """Nemotron 3's. Nano's widths are an odd number of runs, and no whole one."""
+    hidden, inner, routed = (2688, 1856, 8) if ON_GPU else (384, 48, 2)
+    width = (1024 if ON_GPU else 40) if latent else hidden
+    shapes = (inner, width), (width, inner)
+    stacks = (stack([random_matrix(*shape, form) for _ in range(routed + 1)]) for shape in shapes)
+    spec = make_spec(hidden, inner, routed, routed // 2, 1, False)
+    spec = replace(spec, stacks=[ExpertStack(0, *stacks)], activation="relu2")
+    x, inputs = decisive_rows(spec, rows), randn(rows, width + 8)[:, :width]
+    even = Normed(x, Norm(torch.ones(hidden, device=DEVICE), 1e-6))
+    ours, theirs = (
+        ops.mix_experts(even, inputs, spec) if latent else run(ops, spec, x).values - x
+        for ops in (cuda, reference)
+    )
     assert_close(ours, theirs, allowed=7e-2 if "fp8" in form and rows > 256 else None)

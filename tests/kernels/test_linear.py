@@ -25,7 +25,9 @@ def test_normed_products_match_the_reference(cuda, rows, sizes):
         assert_close(both, exact)
         assert_close(both[None, :, -3:], exact[None, :, -3:])
         assert both.stride(0) % 8 == 0
-        assert_close(cuda.linear_swiglu(x, matrix), reference.linear_swiglu(exactly(x), matrix))
+        for activation in "swiglu", "relu2":
+            exact = reference.linear_activated(exactly(x), matrix, activation)
+            assert_close(cuda.linear_activated(x, matrix, activation), exact)
 
 
 def test_added_products_match_the_reference_and_repeat_exactly(cuda, rows, sizes):

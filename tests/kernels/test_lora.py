@@ -9,6 +9,7 @@ from baton.kernels.matrix import Matrix
 from tests.kernels.harness import (
     DEVICE,
     ON_GPU,
+    THOROUGH,
     assert_close,
     exactly,
     normed,
@@ -67,14 +68,17 @@ def test_each_row_of_fused_projections_gets_its_own_adapter(cuda, rows, form):
 
 
 @pytest.mark.parametrize(("rows", "form"), CASES)
-def test_adapters_enter_before_swiglu(cuda, rows, form):
+@pytest.mark.parametrize("activation", ["swiglu", pytest.param("relu2", marks=THOROUGH)])
+def test_adapters_enter_before_the_activation(cuda, rows, form, activation):
     inner = INNER if ON_GPU else 72
     matrix, x = random_matrix(2 * inner, HIDDEN, form), normed(randn(rows, HIDDEN))
     lora = random_lora(
         rows, HIDDEN, [(0, inner), (int(rows != 65), inner)]
     )  # or one module for both
-    exact = reference.linear_swiglu(exactly(x), matrix, lora)
-    assert_close(cuda.linear_swiglu(x, matrix, lora), exact, allowed=tolerance(rows, form))
+    exact = reference.linear_activated(exactly(x), matrix, activation, lora)
+    assert_close(
+        cuda.linear_activated(x, matrix, activation, lora), exact, allowed=tolerance(rows, form)
+    )
 
 
 @pytest.mark.parametrize(("rows", "form"), CASES)

@@ -15,6 +15,7 @@ from tests.kernels.harness import (
     DTYPE,
     FORMATS,
     ON_GPU,
+    THOROUGH,
     assert_close,
     exactly,
     normed,
@@ -28,7 +29,16 @@ SIZES = [(2560, 9216), (576, 384)] if ON_GPU else [(320, 128)]
 ROUNDED_ROWS = 7e-2  # rows in FP8 have three bits of mantissa
 
 
-def check_products(cuda, rows, hidden, inner, form, allowed=None, change=lambda matrix: matrix):
+def check_products(
+    cuda,
+    rows,
+    hidden,
+    inner,
+    form,
+    allowed=None,
+    change=lambda matrix: matrix,
+    activations=("swiglu",),
+):
     gate_up, down = (
         change(random_matrix(*shape, form)) for shape in ((2 * inner, hidden), (hidden, inner))
     )
@@ -40,8 +50,11 @@ def check_products(cuda, rows, hidden, inner, form, allowed=None, change=lambda 
     ours, exact = cuda.linear(x, [gate_up, gates]), reference.linear(exactly(x), [gate_up, gates])
     assert_close(ours, exact, allowed=allowed)
     assert_close(ours[None, :, -5:], exact[None, :, -5:])
-    exact = reference.linear_swiglu(exactly(x), gate_up)
-    assert_close(cuda.linear_swiglu(x, gate_up), exact, allowed=allowed and 2 * allowed)
+    for activation in activations:
+        exact = reference.linear_activated(exactly(x), gate_up, activation)
+        assert_close(
+            cuda.linear_activated(x, gate_up, activation), exact, allowed=allowed and 2 * allowed
+        )
 
 
 @pytest.mark.parametrize("form", QUANTIZED)
@@ -49,6 +62,22 @@ def check_products(cuda, rows, hidden, inner, form, allowed=None, change=lambda 
 @pytest.mark.parametrize("rows", [1, 20, 40, 100, 301, 4000] if ON_GPU else [3])
 def test_quantized_products_match_the_reference(cuda, rows, sizes, form):
     check_products(cuda, rows, *sizes, form, ROUNDED_ROWS if "fp8" in form and rows > 64 else None)
+
+
+@pytest.mark.parametrize("form", [pytest.param(form, marks=THOROUGH) for form in FORMATS])
+@pytest.mark.parametrize("rows", [1, 32, 100, 4000] if ON_GPU else [3])
+def test_relu2_and_turns_of_three_runs_match_the_reference(cuda, rows, form, monkeypatch):
+    """At Nemotron 3 Nano's sizes, or at small ones with the tiles of its chip."""
+    from baton.kernels.cuda import tiling
+    from baton.kernels.cuda.launch import Chip
+
+    if not ON_GPU:
+        monkeypatch.setattr(tiling, "chip", lambda: Chip(2, hopper=True))
+        monkeypatch.setattr(tiling, "product_tiling", tiling.product_tiling.__wrapped__)
+    allowed = ROUNDED_ROWS if "fp8" in form and rows > 64 else None
+    check_products(
+        cuda, rows, *((2688, 1856) if ON_GPU else (384, 320)), form, allowed, activations=["relu2"]
+    )
 
 
 @pytest.mark.parametrize("form", ["fp8 blocks", "int4"])
@@ -86,8 +115,11 @@ def test_the_kernels_for_many_rows_add_no_error_to_that_of_the_rows(cuda, form, 
         )
         multiply(x, matrix, both)
         assert_close(both, exact)
-        multiply(x, matrix, half, swiglu=True)
-        assert_close(half, reference.swiglu(exact.clone()))
+        multiply(x, matrix, half, activation="swiglu")
+        assert_close(half, reference.activate(exact, "swiglu"))
+        if form == "fp8 rows" or ON_GPU:
+            multiply(x, matrix, both, activation="relu2")
+            assert_close(both, reference.activate(exact, "relu2"))
 
 
 @triton.jit

@@ -24,7 +24,8 @@ def test_a_rank_reads_only_its_share_of_each_matrix(family, request, monkeypatch
 
     def counting(self, name, *arguments):
         part = read(self, name, *arguments)
-        if "proj" in name or "linear.weight" in name:
+        # Latent experts' projections are whole on every rank.
+        if ("proj" in name or "linear.weight" in name) and "latent_proj" not in name:
             sizes.append(part.numel() * (name.startswith("layers") and "bias" not in name))
         return part
 

@@ -15,6 +15,7 @@ VOCAB_SIZE = 2048
 MAX_POSITIONS = 16384
 FAMILIES = ["qwen", "llama", "bamba", "granite", "qwen_moe", "granite_moe"]  # each has NAME_folder
 FAMILIES += ["qwen3", "qwen3_moe", "qwen3_next"]
+FAMILIES += ["nemotron", "nemotron_latent"]
 
 # Their ids follow the 256 bytes, below the ids that tests and benchmarks draw prompts from.
 SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
@@ -199,6 +200,34 @@ def build_granite(folder, **overrides):
     return folder
 
 
+def build_nemotron(folder, pattern="ME*-", **overrides):
+    """Nemotron 3, with a layer for each letter. Its shared expert is as wide as two others."""
+    import torch
+    import transformers
+
+    config = {
+        "hybrid_override_pattern": pattern,
+        "head_dim": 32,
+        "mamba_num_heads": 8,
+        "mamba_head_dim": 16,
+        "n_groups": 2,
+        "ssm_state_size": 16,
+        "chunk_size": 32,
+        "n_routed_experts": 8,
+        "num_experts_per_tok": 3,
+        "moe_intermediate_size": 64,
+        "moe_shared_expert_intermediate_size": 128,
+        "routed_scaling_factor": 2.5,
+        "pad_token_id": None,
+    }
+    config = transformers.NemotronHConfig(**_COMMON | config | overrides)
+    model, draw = transformers.NemotronHForCausalLM(config), torch.Generator().manual_seed(0)
+    for name, buffer in model.named_buffers():
+        if name.endswith("e_score_correction_bias"):
+            buffer.normal_(std=0.1, generator=draw)
+    return _save(model, folder, False, 0, CHAT_TEMPLATE)
+
+
 def _save(model, folder, sharded, seed, chat_template):
     _randomize(model, seed)
     size = sum(parameter.nbytes for parameter in model.parameters())
@@ -221,7 +250,7 @@ def _randomize(model, seed):
         elif parameter.ndim == 1:
             # Some norms scale by their weight and some by one more, so start from the default.
             value = parameter.data + 0.3 * noise
-        elif name.endswith(("embed_tokens.weight", "lm_head.weight")):
+        elif name.endswith(("embed_tokens.weight", "embeddings.weight", "lm_head.weight")):
             # Logits a few units apart, so that rounding seldom decides the likeliest token.
             value = 3.0 * noise / parameter.shape[1] ** 0.5
         elif ".experts." in name:
@@ -324,6 +353,19 @@ def qwen3_next_folder(tmp_path_factory):
     """Its shared expert is twice as wide as the others."""
     folder = tmp_path_factory.mktemp("qwen3-next")
     return build_qwen3_next(folder, shared_expert_intermediate_size=64)
+
+
+@pytest.fixture(scope="session")
+def nemotron_folder(tmp_path_factory):
+    return build_nemotron(tmp_path_factory.mktemp("nemotron"))
+
+
+@pytest.fixture(scope="session")
+def nemotron_latent_folder(tmp_path_factory):
+    """With latent experts that are chosen by group, and a bias wherever one may be."""
+    experts = {"moe_latent_size": 32, "n_group": 4, "topk_group": 2}
+    folder = tmp_path_factory.mktemp("nemotron-latent")
+    return build_nemotron(folder, "ME*E", **experts, mlp_bias=True, use_bias=True)
 
 
 @pytest.fixture(scope="session")

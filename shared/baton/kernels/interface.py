@@ -13,6 +13,9 @@ from baton.kernels.matrix import Matrix
 NOT_FINITE = -1  # sampled in place of a token from a row with NaN, +inf or nothing but -inf
 REJECTED = -2  # in place of a token that was sampled behind a rejected draft
 
+# SwiGLU takes the gate's columns and then those of the up projection, and gives half as many.
+Activation = Literal["swiglu", "relu2"]
+
 
 @dataclass(frozen=True, slots=True)
 class Norm:
@@ -123,8 +126,8 @@ class ExpertStack(NamedTuple):
     """Neighbouring experts of one width and format."""
 
     first: int
-    gate_up: Matrix  # [experts, 2 * inner, hidden]
-    down: Matrix  # [experts, hidden, inner]
+    up: Matrix  # [experts, inner, width], or twice the rows with a gate
+    down: Matrix  # [experts, width, inner]
 
     @property
     def end(self) -> int:
@@ -156,6 +159,7 @@ class ExpertsSpec:
     router: Tensor
     stacks: Sequence[ExpertStack]
     bias: Tensor | None = None  # [routed] float32, added to the weights only to choose by them
+    activation: Activation = "swiglu"
 
     @property
     def total(self) -> int:
@@ -182,11 +186,13 @@ class Kernels(Protocol):
     def linear(self, x: Normed, matrices: Sequence[Matrix], lora: Lora | None = None) -> Tensor:
         """The products with each matrix, side by side."""
 
-    def linear_swiglu(self, x: Normed, matrix: Matrix, lora: Lora | None = None) -> Tensor:
-        """`swiglu` of the product."""
+    def linear_activated(
+        self, x: Normed, matrix: Matrix, activation: Activation, lora: Lora | None = None
+    ) -> Tensor:
+        """The activation of the product."""
 
-    def swiglu(self, both: Tensor) -> Tensor:
-        """`both` has the gate's columns, then those of the up projection."""
+    def activate(self, x: Tensor, activation: Activation) -> Tensor:
+        """For a product that had a bias added."""
 
     def add_linear(
         self, out: Normed, x: Tensor, matrix: Matrix, scale: float, lora: Lora | None = None
@@ -195,6 +201,9 @@ class Kernels(Protocol):
 
     def add_experts(self, out: Normed, x: Normed, spec: ExpertsSpec, scale: float) -> None:
         """Add what the experts make of each row of `x`, which may be the same rows as `out`."""
+
+    def mix_experts(self, x: Normed, inputs: Tensor, spec: ExpertsSpec) -> Tensor:
+        """What the experts that each row of `x` chooses make of its row of `inputs`."""
 
     def logits(self, x: Normed, rows: Tensor, matrix: Matrix, out: Tensor) -> None:
         """Write float32 logits of the given rows."""

@@ -1,4 +1,4 @@
-"""A mixture of SwiGLU experts, perhaps with a shared one. Ranks divide every expert."""
+"""A mixture of experts, perhaps with a shared one. Ranks divide every expert."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -9,12 +9,12 @@ from baton.kernels.batch import Batch
 from baton.kernels.interface import ExpertsSpec, ExpertStack, Kernels, Norm, Routing
 from baton.kernels.matrix import Matrix, stack
 from baton.layers.layer import Cache, Layer
-from baton.layers.linear import Linear, Share
+from baton.layers.linear import Linear, Projection, Share
 from baton.layers.mlp import MLPConfig
 from baton.layers.residual import Residual
 from baton.layers.routing import load_bias, load_router
 from baton.loading.weights import Weights
-from baton.parallel.rank import Span, channels
+from baton.parallel.rank import Part, Span, channels
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,17 @@ class ExpertsConfig:
     stacked: tuple[str, str] = ("experts.gate_up_proj", "experts.down_proj")  # or else so
     shared: MLPConfig | None = None
     shared_gate: str | None = None
+    # The projections to the routed experts' width and back, if that is not the shared one's.
+    latent: tuple[str, str] | None = None
+
+    @property
+    def hidden(self) -> int:
+        return (self.shared or self.expert).hidden
+
+    @property
+    def apart(self) -> bool:
+        """Whether the shared expert is too unlike the others to run in their kernels."""
+        return self.shared is not None and (self.shared.bias or self.latent is not None)
 
 
 class Experts(Layer):
@@ -37,9 +48,10 @@ class Experts(Layer):
     ) -> None:
         self.norm = norm
         experts = list(_routed(config, weights))
-        if config.shared and shared:
-            experts += _shared(config.shared, shared, config.expert.inner)
         self.idle = experts[0][1].empty
+        self._shared = list(_shared(config, shared)) if shared else []
+        if not config.apart:
+            experts += self._shared
         stacks: list[ExpertStack] = []
         for _, run in groupby(experts, key=lambda pair: [each.matrix.format for each in pair]):
             first = stacks[-1].end if stacks else 0
@@ -49,20 +61,19 @@ class Experts(Layer):
         scores = {config.router: config.routed}
         if config.shared_gate:
             scores[config.shared_gate] = 1
-        hidden = config.expert.hidden
+        hidden, activation = config.hidden, config.expert.activation
         router = load_router(weights, scores, hidden, config.routing)
         bias = load_bias(weights, config.router, config.routed, config.routing)
         gated = config.shared_gate is not None
         self.spec = ExpertsSpec(
-            config.routed, config.per_token, config.routing, gated, router, stacks, bias
+            config.routed, config.per_token, config.routing, gated, router, stacks, bias, activation
         )
 
         # In a step with adapters the shared expert runs apart, as Linears over the same weights.
         self._routed = _without_shared(self.spec)
-        self._shared = experts[config.routed :]
-        for number, (gate_up, down) in enumerate(self._shared, config.routed):
+        for number, (gate_up, down) in enumerate(experts[config.routed :], config.routed):
             own = next(each for each in stacks if number < each.end)
-            gate_up.matrices = [own.gate_up[number - own.first]]
+            gate_up.matrices = [own.up[number - own.first]]
             down.matrices = [own.down[number - own.first]]
         self._gate: Linear | None = None
         if config.shared_gate:
@@ -70,27 +81,36 @@ class Experts(Layer):
                 weights.prefix + config.shared_gate, (1, hidden), [range(1)], range(hidden)
             )
             self._gate = Linear([Matrix(router[0, config.routed :][:1])], shares=[share])
-        self.linears = [*chain(*self._shared), *filter(None, [self._gate])]
+        self._latent = _latent(config, weights)
+        self.linears = [*chain(*self._shared), *self._latent, *filter(None, [self._gate])]
+        self._apart = config.apart
 
     def forward(self, stream: Residual, batch: Batch, cache: Cache, ops: Kernels) -> None:
         x = stream.normed
-        if x.adapter is None:
+        if x.adapter is None and not self._apart:
             stream.add_experts(self.spec)
             return
-        shared = [(gate_up.project_swiglu(x, ops), down) for gate_up, down in self._shared]
+        shared = [
+            (up.project_activated(x, self.spec.activation, ops), down) for up, down in self._shared
+        ]
         if self._gate:
             opening = self._gate.project(x, ops).sigmoid()
             shared = [(inner.mul_(opening), down) for inner, down in shared]
-        stream.add_experts(self._routed, *shared)
+        if self._latent:
+            narrowing, widening = self._latent
+            mixed = ops.mix_experts(x, narrowing.project(x, ops), self._routed)
+            stream.add_linear(mixed, widening, *shared)
+        else:
+            stream.add_experts(self._routed, *shared)
 
     def weight_bytes(self, rows: int | None = None) -> float:
         """As if the rows chose evenly and independently, which is exact for one row."""
         spec = self.spec
         unread = 0.0 if rows is None else (1 - spec.per_token / spec.routed) ** rows
-        total: float = spec.router.nbytes
+        total = spec.router.nbytes + (super().weight_bytes() if self._apart else 0)
         for each in spec.stacks:
             routed = max(min(each.end, spec.routed) - each.first, 0) / (each.end - each.first)
-            total += (each.gate_up.nbytes + each.down.nbytes) * (1 - routed * unread)
+            total += (each.up.nbytes + each.down.nbytes) * (1 - routed * unread)
         return total
 
 
@@ -114,18 +134,34 @@ def _routed(config: ExpertsConfig, weights: Weights) -> Iterator[tuple[Linear, L
         yield from (_read(config.expert, weights.at(f"experts.{n}")) for n in range(config.routed))
 
 
-def _shared(config: MLPConfig, weights: Weights, inner: int) -> Iterator[tuple[Linear, Linear]]:
+def _shared(config: ExpertsConfig, weights: Weights) -> Iterator[tuple[Linear, Linear]]:
     """Cut into experts of the routed ones' width where it can be, to run in the same kernels.
 
-    A SwiGLU is a sum over its inner dimension, so that is just how ranks divide it.
+    An MLP is a sum over its inner dimension, so that is just how ranks divide it.
     """
+    if not (shared := config.shared):
+        return
+    inner = config.expert.inner
     own = weights.rank.holds(channels(inner))
     # In proportion to the rank's share of the others, so that it has some of both or of neither.
-    first, end = (at * config.inner // inner for at in (own.start, own.stop))
-    pieces = 1 if config.inner % inner else config.inner // inner
+    first, end = (at * shared.inner // inner for at in (own.start, own.stop))
+    pieces = 1 if config.apart or shared.inner % inner else shared.inner // inner
     width = (end - first) // pieces
     for piece in range(pieces):
-        yield _read(config, weights, range(first + piece * width, first + (piece + 1) * width))
+        yield _read(shared, weights, range(first + piece * width, first + (piece + 1) * width))
+
+
+def _latent(config: ExpertsConfig, weights: Weights) -> tuple[Linear, ...]:
+    """Every rank has both whole. The second is linear, so it can take one rank's part of a sum."""
+    if not (config.latent and config.shared):
+        return ()
+    (into, back), bias = config.latent, config.shared.bias
+    whole = Part(1, config.expert.hidden, own=range(1))
+    narrowing = Linear.by_outputs(weights, [Projection.whole(into, whole)], config.hidden, bias)
+    widening = Linear.by_inputs(weights, back, config.hidden, whole, bias)
+    if 0 not in weights.rank.holds(channels(config.expert.inner)):
+        widening.bias = None  # one rank adds it
+    return narrowing, widening
 
 
 def _read(config: MLPConfig, weights: Weights, own: Span | None = None) -> tuple[Linear, Linear]:

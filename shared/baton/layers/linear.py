@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from baton.kernels.interface import Kernels, Normed
+from baton.kernels.interface import Activation, Kernels, Normed
 from baton.kernels.lora import Lora, LoraStack
 from baton.kernels.matrix import Matrix, join
 from baton.loading.weights import Weights
@@ -129,11 +129,10 @@ class Linear:
         out = ops.linear(x, self.matrices, self._lora(x))
         return out if self.bias is None else out.add_(self.bias)
 
-    def project_swiglu(self, x: Normed, ops: Kernels) -> Tensor:
-        """Its first half of rows is the gate, and the second the up projection."""
+    def project_activated(self, x: Normed, activation: Activation, ops: Kernels) -> Tensor:
         if len(self.matrices) == 1 and self.bias is None:
-            return ops.linear_swiglu(x, self.matrix, self._lora(x))
-        return ops.swiglu(self.project(x, ops))
+            return ops.linear_activated(x, self.matrix, activation, self._lora(x))
+        return ops.activate(self.project(x, ops), activation)
 
     def add_to(self, out: Normed, x: Tensor, scale: float, ops: Kernels) -> None:
         if self.bias is not None:

@@ -26,17 +26,20 @@ class Residual:
         self._ops = ops
         self.normed = first
 
-    def add_linear(self, x: Tensor, linear: Linear) -> None:
-        linear.add_to(self._advance(), x, self._scale, self._ops)
-        self._sum()
+    def add_linear(self, x: Tensor, linear: Linear, *more: tuple[Tensor, Linear]) -> None:
+        """And `more` products, which belong to the same layer."""
+        self._advance()
+        self._finish((x, linear), *more)
 
     def add_experts(self, spec: ExpertsSpec, *more: tuple[Tensor, Linear]) -> None:
-        """And `more` products, which belong to the same layer."""
         x = self.normed
         if not self._rank.leads:
             x = Normed(x.values.clone(), x.norm)
         self._ops.add_experts(self._advance(), x, spec, self._scale)
-        for inner, linear in more:
+        self._finish(*more)
+
+    def _finish(self, *products: tuple[Tensor, Linear]) -> None:
+        for inner, linear in products:
             linear.add_to(self.normed, inner, self._scale, self._ops)
         self._sum()
 

@@ -19,6 +19,7 @@ FAMILIES = {
     "BambaForCausalLM": Family("bamba", "bamba", "BambaConfig"),
     "GraniteMoeHybridForCausalLM": Family("granite", "granitemoehybrid", "GraniteMoeHybridConfig"),
     "LlamaForCausalLM": Family("llama", "llama", "LlamaConfig"),
+    "NemotronHForCausalLM": Family("nemotron_h", "nemotron_h", "NemotronHConfig"),
     "Qwen3ForCausalLM": Family("qwen3", "qwen3", "Qwen3Config"),
     "Qwen3MoeForCausalLM": Family("qwen3", "qwen3_moe", "Qwen3MoeConfig"),
     "Qwen3NextForCausalLM": Family("qwen3_next", "qwen3_next", "Qwen3NextConfig", draft_head=True),

@@ -15,7 +15,7 @@ from baton.errors import SetupError
 
 Fields = dict[str, Any]
 WHOLE = 1 << 30  # a block's side that spans the matrix
-_PREFIXES = "", "model.", "model.language_model.", "language_model.model."
+_PREFIXES = "", "model.", "model.language_model.", "language_model.model.", "backbone."
 _SUPPORTED = "FP8 (Qwen's, compressed-tensors, ModelOpt) and 4-bit (compressed-tensors, GPTQ, AWQ)"
 
 

@@ -74,7 +74,7 @@ def read_speculation(source: ModelSource, options: EngineOptions) -> Speculative
 def _objection(config: SpeculativeConfig, source: ModelSource) -> str | None:
     length, (shortest, longest) = config.synthetic_acceptance_length, config.lookup_lengths
     if config.by_head and not has_head(source):
-        return f'{source.options.model} has no MTP head: use the method "ngram", which needs none'
+        return f'{source.options.model} has no MTP head that Baton can run: use the method "ngram"'
     if shortest > longest:
         return "prompt_lookup_min is over prompt_lookup_max"
     if (config.rejection_sample_method == "synthetic") != (length is not None):

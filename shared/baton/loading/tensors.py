@@ -16,7 +16,8 @@ log = logging.getLogger(__name__)
 
 FLOATS = ("BF16", "F16", "F32", "F64")
 # What the model's classes, and training tools, put in front of a tensor's name, in any order.
-_PREFIXES = {"model", "language_model", "base_model", "module"}
+_PREFIXES = {"model", "language_model", "base_model", "module", "backbone"}
+_OTHER_ROOTS = {"embeddings": "embed_tokens"}  # Nemotron's
 # What torch.compile, FSDP, activation checkpointing and PEFT put anywhere in it.
 _WRAPPERS = {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "base_layer"}
 # Saved by old versions, and ignored by `transformers` too.
@@ -29,7 +30,8 @@ UNNEEDED += ".k_scale", ".v_scale", ".kv_scale"  # unless the pages are FP8
 def short_name(name: str) -> str:
     """Such as `layers.0.mlp.up_proj.weight`, `lm_head.weight` or `visual.pos_embed.weight`."""
     parts = (part for part in name.split(".") if part not in _WRAPPERS)
-    return ".".join(dropwhile(_PREFIXES.__contains__, parts))
+    root, dot, rest = ".".join(dropwhile(_PREFIXES.__contains__, parts)).partition(".")
+    return _OTHER_ROOTS.get(root, root) + dot + rest
 
 
 class StoredTensors:

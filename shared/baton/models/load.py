@@ -27,7 +27,8 @@ def load_model(
     """On the `meta` device it needs no weight files, and gives the model's sizes."""
     family = FAMILIES[source.architecture]
     config = read_config(family.config_class, source.text_config)
-    require(config, "hidden_act", "silu", "swish")
+    if hasattr(type(config), "hidden_act"):
+        require(config, "hidden_act", "silu", "swish")
     stored = None if source.dummy or device.type == "meta" else StoredTensors(source.weight_files)
     # Random weights are rounded to what the checkpoint would hold.
     rounding = source.rounding or (None if stored else source.scheme)

@@ -8,11 +8,11 @@ from baton.kernels.cuda.attention import attention, rotate_and_store
 from baton.kernels.cuda.convolution import convolve
 from baton.kernels.cuda.delta_net import delta_net
 from baton.kernels.cuda.draft import draft
-from baton.kernels.cuda.experts import add_experts
+from baton.kernels.cuda.experts import add_experts, mix_experts
 from baton.kernels.cuda.indexer import choose, index
 from baton.kernels.cuda.journal import settle_state, settle_window
 from baton.kernels.cuda.latent import latent_attention
-from baton.kernels.cuda.linear import add_linear, embed, linear, linear_swiglu, logits, swiglu
+from baton.kernels.cuda.linear import activate, add_linear, embed, linear, linear_activated, logits
 from baton.kernels.cuda.mamba2 import gated_norm, mamba2
 from baton.kernels.cuda.norm import normalize
 from baton.kernels.cuda.rows import accept, place_rows
@@ -20,6 +20,7 @@ from baton.kernels.cuda.sample import sample
 
 __all__ = [
     "accept",
+    "activate",
     "add_experts",
     "add_linear",
     "attend_chosen",
@@ -33,14 +34,14 @@ __all__ = [
     "index",
     "latent_attention",
     "linear",
-    "linear_swiglu",
+    "linear_activated",
     "logits",
     "mamba2",
+    "mix_experts",
     "normalize",
     "place_rows",
     "rotate_and_store",
     "sample",
     "settle_state",
     "settle_window",
-    "swiglu",
 ]

@@ -13,14 +13,14 @@ from baton.kernels.cuda.launch import launch, prefetch, release, wait
 from baton.kernels.cuda.norm import Rows, begin_norm, quantize
 from baton.kernels.cuda.route import Routes, route
 from baton.kernels.cuda.tiles import (
+    activated,
     format_of,
-    gated,
     multiply,
     operands,
     takes_fp8_rows,
     weight_rows,
 )
-from baton.kernels.interface import ExpertsSpec, Normed
+from baton.kernels.interface import Activation, ExpertsSpec, Normed
 from baton.kernels.matrix import Matrix
 
 FP8_ROWS = 256  # above this, FP8 weights meet rows that are rounded to FP8 too
@@ -30,17 +30,37 @@ SUM_BLOCK = 512
 
 def add_experts(out: Normed, x: Normed, spec: ExpertsSpec, scale: float) -> None:
     normed, routes = route(x, spec)
-    (rows, width), pairs = normed.shape, routes.shares.numel()
-    parts = normed.new_empty((pairs, width))
-    for first, gate_up, down in spec.stacks:
-        inner = normed.new_empty((pairs, down.inputs))
-        _product(normed, gate_up, first, routes, inner, swiglu=True)
-        _product(inner, down, first, routes, parts, swiglu=False)
+    _mix(normed, routes, spec, out.values, out, scale)
+
+
+def mix_experts(x: Normed, inputs: Tensor, spec: ExpertsSpec) -> Tensor:
+    inputs = inputs.contiguous()
+    _mix(inputs, route(x, spec)[1], spec, out := inputs.new_empty(inputs.shape))
+    return out
+
+
+def _mix(
+    inputs: Tensor,
+    routes: Routes,
+    spec: ExpertsSpec,
+    out: Tensor,
+    add_to: Normed | None = None,
+    scale: float = 1.0,
+) -> None:
+    """With `add_to`, whose values are `out`, the sums are added to those, and its norm is begun."""
+    (rows, width), pairs = inputs.shape, routes.shares.numel()
+    parts = inputs.new_empty((pairs, width))
+    for first, up, down in spec.stacks:
+        inner = inputs.new_empty((pairs, down.inputs))
+        _product(inputs, up, first, routes, inner, spec, spec.activation)
+        _product(inner, down, first, routes, parts, spec)
+    norm, weighted, squares = begin_norm(add_to, SUM_TILE)
     launch(
         _add_parts,
         (rows, triton.cdiv(width, SUM_BLOCK)),
-        *(parts, routes.shares, out.values, scale, *begin_norm(out, SUM_TILE)),
-        0 if out.squares is None else out.squares.stride(0),
+        *(parts, routes.shares, out, scale, norm, weighted, squares),
+        0 if squares is None else squares.stride(0),
+        ADD=add_to is not None,
         ACTIVE=spec.active,
         WIDTH=width,
         TILE=SUM_TILE,
@@ -50,16 +70,23 @@ def add_experts(out: Normed, x: Normed, spec: ExpertsSpec, scale: float) -> None
 
 
 def _product(
-    values: Tensor, stack: Matrix, first: int, routes: Routes, out: Tensor, swiglu: bool
+    values: Tensor,
+    stack: Matrix,
+    first: int,
+    routes: Routes,
+    out: Tensor,
+    spec: ExpertsSpec,
+    activation: Activation | None = None,
 ) -> None:
     """Write the row of each pair whose expert is in the stack, which begins with number `first`.
 
-    `values` has a row for each pair too, or, with `swiglu`, for each token.
+    `values` has a row for each pair too, or, in the product that is activated, for each token.
     """
     (rows, active), experts, form = routes.shares.shape, len(stack.values), format_of(stack)
     x = quantize(values) if rows > FP8_ROWS and takes_fp8_rows(stack) else Rows(values)
     depth, in_fp8 = x.values.shape[1], x.scales is not None
-    problem = tilings.Problem(rows, stack.outputs, depth, stack.bits, swiglu, False, in_fp8)
+    gated = activation == "swiglu"
+    problem = tilings.Problem(rows, stack.outputs, depth, stack.bits, gated, not activation, in_fp8)
     tiling = tilings.experts_tiling(problem, rows * min(active / experts, 1))
     tiles = pairs = rows * active
     if routes.counts is not None:
@@ -75,8 +102,10 @@ def _product(
         FIRST=first,
         EXPERTS=experts,
         PADDED=triton.next_power_of_2(experts),
-        SHARING=active if swiglu else 1,
-        GATED=swiglu,
+        SHARING=active if activation else 1,
+        ROUTED=spec.routed,
+        TOTAL=spec.total,
+        ACTIVATION=activation,
         N=out.shape[1],
         K=depth,
         BM=tiling.rows,
@@ -93,13 +122,22 @@ def _grouped_product(
     experts, counts, members, rows, ahead, early,
     BITS: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr,
     FIRST: tl.constexpr, EXPERTS: tl.constexpr, PADDED: tl.constexpr,
-    SHARING: tl.constexpr, GATED: tl.constexpr,
+    SHARING: tl.constexpr, ROUTED: tl.constexpr, TOTAL: tl.constexpr, ACTIVATION: tl.constexpr,
     N: tl.constexpr, K: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
     OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    if GATED:
+    GATED: tl.constexpr = ACTIVATION == "swiglu"
+    ROWS: tl.constexpr = 2 * N if GATED else N
+    ROW_BYTES: tl.constexpr = K * (BITS if BITS else 16) // 8
+    tile, m, row = tl.program_id(1), tl.arange(0, BM), weight_rows(tl.program_id(0), N, GATED, BN)
+    if ACTIVATION is not None:
+        if OVERLAP and counts is None and FIRST + EXPERTS > ROUTED:
+            # A row's last pairs are the shared experts', to be read while the others are chosen.
+            shared = TOTAL - SHARING + tile % SHARING
+            if (shared >= max(FIRST, ROUTED)) & (shared < FIRST + EXPERTS) & (tile < SHARING):
+                own = (shared - FIRST).to(tl.int64) * ROWS + row
+                prefetch(w + own * w_stride, tl.cast(ROW_BYTES, tl.int32))
         wait(OVERLAP)  # the second product's routes are older than the kernel before it
-    tile, m = tl.program_id(1), tl.arange(0, BM)
     if counts is None:
         expert, pair, real = tl.load(experts + tile) - FIRST, tile + m * 0, m == 0
     else:
@@ -116,12 +154,11 @@ def _grouped_product(
         pair = tl.load(members + (FIRST + expert) * rows + nth, real, other=0)
 
     WIDTH: tl.constexpr = BN // 2 if GATED else BN
-    row = weight_rows(tl.program_id(0), N, GATED, BN)
-    w += expert.to(tl.int64) * (2 * N if GATED else N) * w_stride
+    w += expert.to(tl.int64) * ROWS * w_stride
     if BITS:
         scales += expert * expert_scales
     if OVERLAP:
-        prefetch(w + row * w_stride, tl.minimum(ahead, K * (BITS if BITS else 16) // 8))
+        prefetch(w + row * w_stride, tl.minimum(ahead, ROW_BYTES))
     wait(OVERLAP)
     if early:
         release(OVERLAP)
@@ -135,14 +172,14 @@ def _grouped_product(
         total *= tl.load(x_scales + pair // SHARING)[None, :]
     n = tl.program_id(0) * WIDTH + tl.arange(0, WIDTH)[:, None]
     outs = out + pair.to(tl.int64)[None, :] * N + n
-    tl.store(outs, gated(total) if GATED else total, real[None, :] & (n < N))
+    tl.store(outs, activated(total, ACTIVATION), real[None, :] & (n < N))
 
 
 @triton.jit
 def _add_parts(
-    parts, shares, residual, scale, norm, weighted, squares, squares_stride,
+    parts, shares, out, scale, norm, weighted, squares, squares_stride,
     ACTIVE: tl.constexpr, WIDTH: tl.constexpr, TILE: tl.constexpr, TILES: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    ADD: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     row, tile = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILES + tl.arange(0, TILES)
     at = tile[:, None] * TILE + tl.arange(0, TILE)[None, :]
@@ -150,12 +187,12 @@ def _add_parts(
         gains = tl.load(norm + at, at < WIDTH)
     wait(OVERLAP)
     release(OVERLAP)
-    total = tl.load(residual + row * WIDTH + at, at < WIDTH, other=0.0).to(tl.float32)
+    total = tl.load(out + row * WIDTH + at, (at < WIDTH) & ADD, other=0.0).to(tl.float32)
     for place in tl.static_range(ACTIVE):
         pair = row * ACTIVE + place
         share = tl.load(shares + pair) * scale
         total += share * tl.load(parts + pair * WIDTH + at, at < WIDTH, other=0.0)
-    tl.store(residual + row * WIDTH + at, total, at < WIDTH)
+    tl.store(out + row * WIDTH + at, total, at < WIDTH)
     if squares is not None:
         tl.store(weighted + row * WIDTH + at, total * gains, at < WIDTH)
         sums = tl.sum(total * total, 1)

@@ -93,6 +93,11 @@ def silu(x):
 
 
 @triton.jit
+def relu2(x):
+    return x * tl.maximum(x, 0.0)
+
+
+@triton.jit
 def softplus(x):
     grown = tl.exp(x)
     # log(1 + x) loses a small x, and slowly decaying heads have nothing else.

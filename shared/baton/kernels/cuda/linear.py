@@ -9,13 +9,13 @@ import triton.language as tl
 from torch import Tensor
 
 from baton.kernels.cuda import blockwise, wide
-from baton.kernels.cuda.launch import launch, release, silu, wait
+from baton.kernels.cuda.launch import launch, release, relu2, silu, wait
 from baton.kernels.cuda.lora import Shrunk, expand, shrink
 from baton.kernels.cuda.norm import Rows, finish_norm, new_rows, normalize, quantize
 from baton.kernels.cuda.product import product
 from baton.kernels.cuda.tiles import takes_fp8_rows, widened
 from baton.kernels.cuda.tiling import FEW_ROWS
-from baton.kernels.interface import Normed
+from baton.kernels.interface import Activation, Normed
 from baton.kernels.lora import Lora
 from baton.kernels.matrix import Matrix
 
@@ -71,26 +71,29 @@ def _products(x: Normed, matrices: Sequence[Matrix], shrunk: Shrunk | None) -> T
     return out
 
 
-def linear_swiglu(x: Normed, matrix: Matrix, lora: Lora | None = None) -> Tensor:
+def linear_activated(
+    x: Normed, matrix: Matrix, activation: Activation, lora: Lora | None = None
+) -> Tensor:
     if lora:
         shrunk = Shrunk(lora)
-        return expand(shrunk, _products(x, [matrix], shrunk), swiglu=True)
+        return expand(shrunk, _products(x, [matrix], shrunk), activation=activation)
     rows, kernel = len(x.values), _kernel(len(x.values), matrix)
     if kernel is Kernel.CUBLAS and wide.suits(rows, matrix.outputs, WIDE_OCCUPANCY):
         kernel, matrix = Kernel.WIDE, Matrix(widened(matrix, x.values.dtype), order=matrix.order)
     if kernel in (Kernel.CUBLAS, Kernel.BLOCKWISE):
-        return swiglu(linear(x, [matrix]))
+        return activate(linear(x, [matrix]), activation)
     inputs = quantize(x.values, x.norm) if _in_fp8(rows, matrix) else finish_norm(x)
-    out = x.values.new_empty((rows, matrix.outputs // 2))
+    out = x.values.new_empty((rows, matrix.outputs // (1 + (activation == "swiglu"))))
     multiply = product if kernel is Kernel.TILED else wide.wide_product
-    multiply(ordered(inputs, matrix), matrix, out, swiglu=True)
+    multiply(ordered(inputs, matrix), matrix, out, activation=activation)
     return out
 
 
-def swiglu(both: Tensor) -> Tensor:
-    rows, width, block = len(both), both.shape[1] // 2, 1024
-    out, grid = both.new_empty((rows, width)), (rows * triton.cdiv(width, block),)
-    launch(_swiglu, grid, both, out, STRIDE=both.stride(0), WIDTH=width, BLOCK=block)
+def activate(x: Tensor, activation: Activation) -> Tensor:
+    rows, width, block = len(x), x.shape[1] // (1 + (activation == "swiglu")), 1024
+    out, grid = x.new_empty((rows, width)), (rows * triton.cdiv(width, block),)
+    sizes = {"STRIDE": x.stride(0), "WIDTH": width, "BLOCK": block}
+    launch(_activate, grid, x, out, ACTIVATION=activation, **sizes)
     return out
 
 
@@ -164,13 +167,17 @@ def _embed(
 
 
 @triton.jit
-def _swiglu(
-    both, out, STRIDE: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr
-):
+def _activate(
+    x, out, ACTIVATION: tl.constexpr,
+    STRIDE: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
     wait(OVERLAP)
     blocks: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
     row = (tl.program_id(0) // blocks).to(tl.int64)
     at = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
-    gate = tl.load(both + row * STRIDE + at, at < WIDTH).to(tl.float32)
-    up = tl.load(both + row * STRIDE + WIDTH + at, at < WIDTH).to(tl.float32)
-    tl.store(out + row * WIDTH + at, silu(gate) * up, at < WIDTH)
+    first = tl.load(x + row * STRIDE + at, at < WIDTH).to(tl.float32)
+    if ACTIVATION == "swiglu":
+        result = silu(first) * tl.load(x + row * STRIDE + WIDTH + at, at < WIDTH).to(tl.float32)
+    else:
+        result = relu2(first)
+    tl.store(out + row * WIDTH + at, result, at < WIDTH)

@@ -1,7 +1,7 @@
 """LoRA in two halves: `shrink` takes rows to A x, and `expand` adds B of that to a product.
 
 With few rows a kernel costs more than its work, so adapters add only one to each product. Further
-programs of the product's own kernel shrink, and `expand` takes over its SwiGLU or its norm.
+programs of the product's own kernel shrink, and `expand` takes over its activation or its norm.
 """
 
 from functools import cache
@@ -14,10 +14,10 @@ from torch import Tensor
 
 from baton.kernels import lora as layout
 from baton.kernels.cuda import tiling
-from baton.kernels.cuda.launch import chip, launch, prefetch, release, silu, wait
+from baton.kernels.cuda.launch import chip, launch, prefetch, release, relu2, silu, wait
 from baton.kernels.cuda.norm import Rows, begin_norm
 from baton.kernels.cuda.tiles import multiply
-from baton.kernels.interface import Normed
+from baton.kernels.interface import Activation, Normed
 from baton.kernels.lora import Lora
 
 RANK_BLOCK = tl.constexpr(layout.RANK_BLOCK)
@@ -75,21 +75,22 @@ def expand(
     shrunk: Shrunk,
     y: Tensor,
     *,
-    swiglu: bool = False,
+    activation: Activation | None = None,
     add_to: Normed | None = None,
     scale: float = 1.0,
 ) -> Tensor:
-    """Add the adapters' scaled part to the product `y` in place, or return SwiGLU of that sum.
+    """Add the adapters' scaled part to the product `y` in place, or return that sum activated.
 
     With `add_to`, whose values are `y`, its norm is begun.
     """
     (_, b, module, blocks), place = shrunk.lora
-    rows, width = len(y), y.shape[1] // (1 + swiglu)
-    out = y.new_empty((rows, width)) if swiglu else y
+    gated = activation == "swiglu"
+    rows, width = len(y), y.shape[1] // (1 + gated)
+    out = y.new_empty((rows, width)) if activation else y
     if rows <= MIXED_ROWS:
         height, columns, group = min(tiling.tile_rows(rows), 32), 64, min(len(b), 8)
     else:
-        height, columns, group = 64, 128 // (1 + swiglu), 1
+        height, columns, group = 64, 128 // (1 + gated), 1
     norm, weighted, squares = begin_norm(add_to, columns)
     launch(
         _expand,
@@ -101,7 +102,7 @@ def expand(
         Y_STRIDE=y.stride(0),
         OUT_STRIDE=out.stride(0),
         PART_ROWS=0 if squares is None else squares.stride(0),
-        GATED=swiglu,
+        ACTIVATION=activation,
         GROUP=triton.next_power_of_2(group),
         BM=height,
         BN=columns,
@@ -198,11 +199,13 @@ def _load_b(rows, wanted, first, highest, place_stride, GROUP: tl.constexpr):
 def _expand(
     shrunk, b, module, blocks, place, y, out, norm, weighted, new_squares, M, place_stride, factor,
     MODULES: tl.constexpr, BLOCKS: tl.constexpr, N: tl.constexpr,
-    Y_STRIDE: tl.constexpr, OUT_STRIDE: tl.constexpr, PART_ROWS: tl.constexpr, GATED: tl.constexpr,
-    GROUP: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, OVERLAP: tl.constexpr,
+    Y_STRIDE: tl.constexpr, OUT_STRIDE: tl.constexpr, PART_ROWS: tl.constexpr,
+    ACTIVATION: tl.constexpr, GROUP: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """GROUP adapters count as one of so many times the rank, where a row has zeros for the rest."""
     RANK: tl.constexpr = BLOCKS * RANK_BLOCK
+    GATED: tl.constexpr = ACTIVATION == "swiglu"
     OUTPUTS: tl.constexpr = 2 * N if GATED else N
     tile = tl.program_id(0)
     m, n = tl.program_id(1) * BM + tl.arange(0, BM), tile * BN + tl.arange(0, BN)
@@ -251,6 +254,8 @@ def _expand(
     total = total * factor + result.to(tl.float32)
     if GATED:
         total = silu(total) * (up_total * factor + up.to(tl.float32))
+    elif ACTIVATION == "relu2":
+        total = relu2(total)
     if norm is not None:
         tl.store(weighted + m[:, None] * N + n[None, :], total * gains[None, :], valid)
         sums_of_squares = tl.sum(tl.where(valid, total * total, 0.0), 1)

@@ -14,8 +14,8 @@ from baton.kernels.cuda import tiling as tilings
 from baton.kernels.cuda.launch import launch, prefetch, release, wait
 from baton.kernels.cuda.lora import Shrunk, shrink_tile
 from baton.kernels.cuda.norm import Rows, begin_norm
-from baton.kernels.cuda.tiles import format_of, gated, multiply, operands, weight_rows
-from baton.kernels.interface import Normed
+from baton.kernels.cuda.tiles import activated, format_of, multiply, operands, weight_rows
+from baton.kernels.interface import Activation, Normed
 from baton.kernels.matrix import Matrix
 
 BAND = tl.constexpr(16)  # tiles of rows that go through the weights together, for the L2 cache
@@ -28,20 +28,20 @@ def product(
     out: Tensor,
     *,
     tail: Tensor | None = None,
-    swiglu: bool = False,
+    activation: Activation | None = None,
     add_to: Normed | None = None,
     scale: float = 1.0,
     shrunk: Shrunk | None = None,
 ) -> None:
-    """out = x W^T, or SwiGLU of that. A plain matrix, `tail`, may give its last columns.
+    """out = x W^T, perhaps activated. A plain matrix, `tail`, may give its last columns.
 
     With `add_to`, whose values are `out`, the product is scaled and added, and its norm is begun.
     With `shrunk`, further programs fill that, and the norm is left to `expand`.
     """
-    (rows, depth), form = x.values.shape, format_of(matrix)
+    (rows, depth), form, gated = x.values.shape, format_of(matrix), activation == "swiglu"
     tiling = tilings.product_tiling(
         tilings.Problem(
-            *(rows, matrix.outputs, depth, matrix.bits, swiglu, add_to is not None),
+            *(rows, matrix.outputs, depth, matrix.bits, gated, add_to is not None),
             x.scales is not None,
         )
     )
@@ -60,7 +60,7 @@ def product(
         *(tail, None if tail is None else x.unrounded().values, out),
         *(*begin_norm(None if shrunk else add_to, tiling.outputs), *_workspace(out.device)),
         *((*shrunk.arguments(tiling.splits), across) if shrunk else [None] * 10),
-        *(rows, matrix.outputs // (1 + swiglu), depth, tails, matrix.inputs),
+        *(rows, matrix.outputs // (1 + gated), depth, tails, matrix.inputs),
         *(out.stride(0), x.eps, scale),
         0 if x.squares is None else len(x.squares),
         triton.cdiv(triton.cdiv(depth, tiling.depth), tiling.splits) * tiling.depth,
@@ -69,7 +69,7 @@ def product(
         **(shrunk.constants if shrunk else {"MODULES": 0, "BLOCKS": 0}),
         PARTS=0 if x.squares is None else triton.next_power_of_2(len(x.squares)),
         PART_ROWS=tilings.tile_rows(min(rows, tilings.FEW_ROWS)),
-        GATED=swiglu,
+        ACTIVATION=activation,
         ADD=add_to is not None,
         SPLIT=tiling.splits > 1,
         EVEN=depth % tiling.depth == 0,
@@ -95,10 +95,11 @@ def _product(
     across,
     M, N, K, tails, tail_depth, out_stride, eps, factor, parts, span, ahead, early,
     BITS: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr,
-    PARTS: tl.constexpr, PART_ROWS: tl.constexpr, GATED: tl.constexpr, ADD: tl.constexpr,
+    PARTS: tl.constexpr, PART_ROWS: tl.constexpr, ACTIVATION: tl.constexpr, ADD: tl.constexpr,
     SPLIT: tl.constexpr, EVEN: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
     MODULES: tl.constexpr, BLOCKS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
+    GATED: tl.constexpr = ACTIVATION == "swiglu"
     WIDTH: tl.constexpr = BN // 2 if GATED else BN
     tile, split, top = tl.program_id(1), 0, tl.program_id(0)
     if SPLIT:
@@ -145,7 +146,7 @@ def _product(
         known = tl.load(squares + part * PART_ROWS + m[None, :], begun, other=0.0)
     wanted = n < N
     if in_tail:
-        STEP: tl.constexpr = max(BK * SIZE // 16, 64)
+        STEP: tl.constexpr = max((BK & -BK) * SIZE // 16, 64)
         total = multiply(
             tail_x + m * tail_depth, m < M, tail, None, tail_depth, 0, tail_row,
             first, tail_last, tail_last, 0, 1, 0, False, STEP,
@@ -182,7 +183,7 @@ def _product(
             for other in tl.static_range(MAX_SPLITS):
                 real = (m < M)[None, :] & (other < splits)
                 total += tl.load(sums + other * BM * BN, real, other=0.0, cache_modifier=".cg")
-        result = gated(total) if GATED else total
+        result = activated(total, ACTIVATION)
         if ADD:
             result = result * factor + before
         if norm is not None:

@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from baton.errors import SetupError
-from baton.kernels.cuda.launch import chip, launch, release, silu, wait
+from baton.kernels.cuda.launch import chip, launch, release, relu2, silu, wait
 from baton.kernels.cuda.widen import widen_fp8, widen_int4
 from baton.kernels.matrix import PACKED_RUN, Matrix
 
@@ -72,9 +72,14 @@ def weight_rows(tile, N, GATED: tl.constexpr, BN: tl.constexpr):
 
 
 @triton.jit
-def gated(total):
-    gate, up = total.reshape(2, total.shape[0] // 2, total.shape[1]).permute(1, 2, 0).split()
-    return silu(gate) * up
+def activated(total, ACTIVATION: tl.constexpr):
+    if ACTIVATION == "swiglu":
+        gate, up = total.reshape(2, total.shape[0] // 2, total.shape[1]).permute(1, 2, 0).split()
+        return silu(gate) * up
+    elif ACTIVATION == "relu2":
+        return relu2(total)
+    else:
+        return total
 
 
 @triton.jit
@@ -125,7 +130,7 @@ def multiply(
         scale = _block_scale(scales, scale_stride, row, first, K, BLOCK_ROWS, BLOCK_COLUMNS)
     for start in range(first, last, BK):
         for part in tl.static_range(BK // AT_ONCE):
-            at = tl.multiple_of(start, BK) + part * AT_ONCE
+            at = tl.multiple_of(start, BK & -BK) + part * AT_ONCE
             k = at + tl.arange(0, AT_ONCE)
             inside = tl.full((AT_ONCE,), 1, tl.int1) if EVEN else k < K
             inputs = tl.load(xs[None, :] + k[:, None], real[None, :] & inside[:, None], other=0.0)

@@ -93,7 +93,7 @@ def _widening(problem: Problem) -> Tiling:
         return broad if fits else broad._replace(outputs=256, stages=3)
     if height >= 64:
         return Tiling(height, 64, PACKED_RUN, 3 if height == 64 else 2, 4, 256)
-    depth = _packed_depth(problem.depth)
+    depth = _packed_depth(problem.depth, threes=chip().hopper)
     if small and problem.adds and problem.depth <= 4096:
         return Tiling(height, 128, depth, 3, 8, 256)
     # Eight rows take the older tensor core instructions, which hide the widening better.
@@ -111,23 +111,28 @@ def _widening(problem: Problem) -> Tiling:
 
 @cache
 def experts_tiling(problem: Problem, pairs_each: float) -> Tiling:
-    """`pairs_each` is how many rows an expert has on average."""
+    """`pairs_each` is how many rows an expert has on average. The second product `adds`."""
     stages = 4 if chip().hopper else 3
     if problem.bits and problem.rows <= 4:
-        if problem.gated:
-            return Tiling(8, 32, _packed_depth(problem.depth), 4, 2, 256, early=True)
+        if not problem.adds:
+            depth = _packed_depth(problem.depth, threes=True)
+            return Tiling(8, 32, depth, 4 if depth <= 256 else 3, 2, 256, early=True)
         return Tiling(8, 64, PACKED_RUN, 4)
     if problem.rows <= 256:
-        depth = _packed_depth(problem.depth) if problem.bits and problem.gated else 128
+        depth = _packed_depth(problem.depth) if problem.bits and not problem.adds else 128
         return Tiling(16, 64, depth, 3 if depth > 128 else stages)
     if problem.bits and pairs_each <= 64:
         return Tiling(64, 128, PACKED_RUN, stages)
     return Tiling(128, 128, PACKED_RUN if problem.bits else 64, 3, 8)
 
 
-def _packed_depth(depth: int) -> int:
-    """With one run to a turn of the loop, ptxas lets no product overlap the next."""
-    return PACKED_RUN * (2 - int(triton.cdiv(depth, PACKED_RUN)) % 2)
+def _packed_depth(depth: int, threes: bool = False) -> int:
+    """With one run to a turn of the loop, ptxas lets no product overlap the next.
+
+    `threes` is for tiles so small that three runs fit, as a depth of 2,688 needs.
+    """
+    runs = int(triton.cdiv(depth, PACKED_RUN))
+    return PACKED_RUN * (3 if threes and runs % 6 == 3 else 2 - runs % 2)
 
 
 def _programs(problem: Problem, tiling: Tiling) -> int:

@@ -1,6 +1,6 @@
 """The product of many rows on Hopper, where cuBLAS would need another pass over the result.
 
-That is for SwiGLU, of which only half is written, and for FP8 with a scale to each row.
+That is for an activation, and for FP8 with a scale to each row.
 """
 
 import triton
@@ -8,8 +8,9 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from baton.kernels.cuda.launch import chip, launch, silu, wait
+from baton.kernels.cuda.launch import chip, launch, relu2, silu, wait
 from baton.kernels.cuda.norm import Rows
+from baton.kernels.interface import Activation
 from baton.kernels.matrix import Matrix
 
 TILE = tl.constexpr(128)  # rows. It has two halves of as many columns
@@ -24,9 +25,14 @@ def suits(rows: int, outputs: int, occupancy: float) -> bool:
 
 
 def wide_product(
-    x: Rows, matrix: Matrix, out: Tensor, *, swiglu: bool = False, scale: float | None = None
+    x: Rows,
+    matrix: Matrix,
+    out: Tensor,
+    *,
+    activation: Activation | None = None,
+    scale: float | None = None,
 ) -> None:
-    """out = x W^T, or SwiGLU of that. With `scale`, it is scaled and added to `out`."""
+    """out = x W^T, perhaps activated. With `scale`, it is scaled and added to `out`."""
     (rows, depth), tile, weight = x.values.shape, TILE.value, matrix.values
     step = 128 // x.values.itemsize
     launch(
@@ -40,7 +46,7 @@ def wide_product(
         K=depth,
         STEP=step,
         BLOCK_ROWS=matrix.block[0],
-        GATED=swiglu,
+        ACTIVATION=activation,
         num_warps=8,
         num_stages=3 if chip().blackwell else 4,  # there, its results take shared memory too
     )
@@ -62,7 +68,7 @@ def _write(out, m, n, result, scale):
 def _wide_product(
     x, w, out, x_scales, scales, M, scale,
     HALF: tl.constexpr, K: tl.constexpr, STEP: tl.constexpr,
-    BLOCK_ROWS: tl.constexpr, GATED: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr, ACTIVATION: tl.constexpr,
     OVERLAP: tl.constexpr,
 ):  # fmt: skip
     wait(OVERLAP)
@@ -81,8 +87,10 @@ def _wide_product(
             both *= tl.load(x_scales + row, row < M, other=0.0)[:, None]
             column = n + column % TILE + column // TILE * HALF
             both *= tl.load(scales + column // BLOCK_ROWS)[None, :]
+        if ACTIVATION == "relu2":
+            both = relu2(both)
         first, second = both.reshape(TILE, 2, TILE).permute(0, 2, 1).split()
-        if GATED:
+        if ACTIVATION == "swiglu":
             _write(out, m, n, silu(first) * second, scale)
         else:
             _write(out, m, n, first, scale)

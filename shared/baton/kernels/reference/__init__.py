@@ -3,19 +3,19 @@
 from baton.kernels.reference.attention import attention, rotate_and_store
 from baton.kernels.reference.convolution import convolve
 from baton.kernels.reference.delta_net import delta_net
-from baton.kernels.reference.experts import add_experts
+from baton.kernels.reference.experts import add_experts, mix_experts
 from baton.kernels.reference.indexer import choose, index
 from baton.kernels.reference.journal import settle_state, settle_window
 from baton.kernels.reference.latent import attend_chosen, latent_attention
 from baton.kernels.reference.linear import (
+    activate,
     add_linear,
     draft,
     embed,
     linear,
-    linear_swiglu,
+    linear_activated,
     logits,
     normalize,
-    swiglu,
 )
 from baton.kernels.reference.mamba2 import gated_norm, mamba2
 from baton.kernels.reference.rows import accept, place_rows
@@ -23,6 +23,7 @@ from baton.kernels.reference.sample import sample
 
 __all__ = [
     "accept",
+    "activate",
     "add_experts",
     "add_linear",
     "attend_chosen",
@@ -36,14 +37,14 @@ __all__ = [
     "index",
     "latent_attention",
     "linear",
-    "linear_swiglu",
+    "linear_activated",
     "logits",
     "mamba2",
+    "mix_experts",
     "normalize",
     "place_rows",
     "rotate_and_store",
     "sample",
     "settle_state",
     "settle_window",
-    "swiglu",
 ]

@@ -1,24 +1,31 @@
-"""A mixture of SwiGLU experts."""
+"""A mixture of experts."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from baton.kernels.interface import ExpertsSpec, Normed
-from baton.kernels.reference.linear import normalize, product, swiglu
+from baton.kernels.reference.linear import activate, normalize, product
 
 
 def add_experts(out: Normed, x: Normed, spec: ExpertsSpec, scale: float) -> None:
     normed = normalize(x)
-    shares = expert_shares(normed, spec)
-    total = torch.zeros_like(normed, dtype=torch.float32)
+    out.values.add_(_mix(normed, expert_shares(normed, spec), spec), alpha=scale)
+
+
+def mix_experts(x: Normed, inputs: Tensor, spec: ExpertsSpec) -> Tensor:
+    return _mix(inputs, expert_shares(normalize(x), spec), spec).to(inputs.dtype)
+
+
+def _mix(inputs: Tensor, shares: Tensor, spec: ExpertsSpec) -> Tensor:
+    total = torch.zeros_like(inputs, dtype=torch.float32)
     for stack in spec.stacks:
         own = shares[:, stack.first : stack.end]
         for expert in own.any(0).nonzero()[:, 0].tolist():
             rows = own[:, expert].nonzero()[:, 0]
-            inner = swiglu(product(normed[rows], stack.gate_up[expert]))
+            inner = activate(product(inputs[rows], stack.up[expert]), spec.activation)
             total[rows] += product(inner, stack.down[expert]) * own[rows, expert, None]
-    out.values.add_(total, alpha=scale)
+    return total
 
 
 def expert_shares(normed: Tensor, spec: ExpertsSpec) -> Tensor:

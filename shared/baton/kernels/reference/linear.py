@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from baton.kernels.interface import Normed
+from baton.kernels.interface import Activation, Normed
 from baton.kernels.lora import Lora
 from baton.kernels.matrix import Matrix
 from baton.kernels.reference.lora import add_lora
@@ -47,12 +47,16 @@ def linear(x: Normed, matrices: Sequence[Matrix], lora: Lora | None = None) -> T
     return out
 
 
-def linear_swiglu(x: Normed, matrix: Matrix, lora: Lora | None = None) -> Tensor:
-    return swiglu(linear(x, [matrix], lora))
+def linear_activated(
+    x: Normed, matrix: Matrix, activation: Activation, lora: Lora | None = None
+) -> Tensor:
+    return activate(linear(x, [matrix], lora), activation)
 
 
-def swiglu(both: Tensor) -> Tensor:
-    gate, up = both.chunk(2, dim=-1)
+def activate(x: Tensor, activation: Activation) -> Tensor:
+    if activation == "relu2":
+        return x.relu().square_()
+    gate, up = x.chunk(2, dim=-1)
     return F.silu(gate).mul_(up)
 
 
