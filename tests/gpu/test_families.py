@@ -11,6 +11,7 @@ from tests.gpu.test_engine import ON_GPU, no_compiling  # noqa: F401
 from tests.support.checkpoints import (
     build_bamba,
     build_granite,
+    build_nemotron,
     build_qwen,
     build_qwen3,
     build_qwen3_next,
@@ -19,7 +20,21 @@ from tests.support.reference import random_prompt
 
 # Heads of the published sizes: 64 by 128 in Mamba-2, and 128 or 64 in attention.
 MAMBA2 = {"hidden_size": 512, "mamba_n_heads": 16, "mamba_d_state": 128, "mamba_chunk_size": 64}
+# As in Nano: 16 heads to a KV head, 8 to a Mamba group, and widths of 3 and 2.5 packed runs.
+NEMOTRON = {"hidden_size": 384, "intermediate_size": 1024, "head_dim": 128}
+NEMOTRON |= {"num_attention_heads": 32, "num_key_value_heads": 2}
+NEMOTRON |= {"mamba_num_heads": 16, "mamba_head_dim": 64, "ssm_state_size": 128, "chunk_size": 64}
+NEMOTRON |= {"moe_intermediate_size": 320, "moe_shared_expert_intermediate_size": 640}
 BUILDERS = {
+    "nemotron": partial(build_nemotron, **NEMOTRON, n_routed_experts=8, num_experts_per_tok=6),
+    "nemotron_latent": partial(
+        build_nemotron,
+        pattern="M*E",
+        **NEMOTRON,
+        n_routed_experts=32,
+        num_experts_per_tok=22,
+        moe_latent_size=128,
+    ),
     "bamba": partial(
         build_bamba, **MAMBA2, intermediate_size=1024, mlp_bias=True, mamba_proj_bias=True
     ),

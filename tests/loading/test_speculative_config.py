@@ -62,7 +62,9 @@ def test_the_two_flags_may_not_contradict_each_other(source):
 
 @pytest.mark.parametrize("model", [{"shape": "llama-3.1-8b"}, {"tensor": "lm_head.weight"}])
 def test_a_model_without_a_head_is_pointed_to_lookup(source, model):
-    with pytest.raises(SetupError, match='has no MTP head that Baton can run: use the method "ngram"'):
+    with pytest.raises(
+        SetupError, match='has no MTP head that Baton can run: use the method "ngram"'
+    ):
         read(source(**model), {"method": "qwen3_next_mtp"})
     assert read(source(**model), NGRAM).drafts == 7
 

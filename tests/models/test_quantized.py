@@ -35,7 +35,17 @@ def test_a_block_of_zeros_or_of_one_sign_stays_finite(bits):
 
 
 @pytest.mark.parametrize("kind", ["fp8", "int4"])
-@pytest.mark.parametrize("family", ["qwen_moe", "granite_moe"])
+@pytest.mark.parametrize(
+    "family",
+    [
+        "qwen_moe",
+        "granite_moe",
+        *(
+            pytest.param(name, marks=pytest.mark.thorough)
+            for name in ("nemotron", "nemotron_latent")
+        ),
+    ],
+)
 def test_a_model_rounded_on_load_answers_as_its_dequantized_weights(request, family, kind):
     driver = Driver(request.getfixturevalue(f"{family}_folder"), quantization=kind)
     reply, reference = driver.generate(PROMPT, 6), Reference(driver.source, CPU)

@@ -207,6 +207,8 @@ PUBLISHED = {
     "gptq-desc-act": ("llama", partial(write_packed, method="gptq", shuffled=True)),
     "awq": ("qwen_moe", partial(write_packed, method="awq")),
     "modelopt": ("llama", write_modelopt),
+    "modelopt-nemotron": ("nemotron_latent", write_modelopt),
+    "ct-w4-nemotron": ("nemotron", partial(write_compressed, **INT4_ARGS, **BY_GROUP)),
 }
 
 
