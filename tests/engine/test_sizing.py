@@ -7,7 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 from baton.engine.fit import Fit
-from baton.engine.sizing import GIB, DeviceMemory, Footprint, plan_memory
+from baton.engine.sizing import GIB, DeviceMemory, Footprint, plan_memory, plan_ranks
 from baton.errors import SetupError
 from baton.loading.source import resolve
 from baton.options import EngineOptions, ModelOptions
@@ -30,7 +30,8 @@ def fit(tmp_path_factory):
 
     def fit(shape, name, workers=1, taken=0, model=None, **engine):
         source = resolve(ModelOptions(model=folder(shape), **model or {}), weights=False)
-        return Fit(source, EngineOptions(**engine), card(name, taken), workers)
+        cards = (card(each, taken) for each in name.split())
+        return Fit(source, EngineOptions(**engine), *cards, workers=workers)
 
     return fit
 
@@ -104,6 +105,32 @@ def test_a_refusal_names_only_flags_that_would_help(fit):
     assert "a lower --state-slots" in slots and "--max-num-seqs" not in slots
 
     assert "no other process on the GPU" in advice(fit("qwen3.5-4b", "L4", taken=14))
+
+
+@pytest.mark.thorough
+def test_each_rank_is_sized_by_its_own_share_and_card(fit):
+    def mixed(**engine):
+        return fit("qwen3.5-27b", "H100 L4 L4", tensor_parallel_size=3, **engine)
+
+    with pytest.raises(
+        SetupError, match=r"rank 2 of a worker .* 22.0 GiB. .*--rank-shares 79,22,22"
+    ):
+        mixed().require()
+    assert mixed(rank_shares="79,22,22").plan().roomy
+    alike = fit("qwen3.5-27b", "L40S", tensor_parallel_size=2, rank_shares="1,4")
+    assert "no --rank-shares" in advice(alike)
+
+
+def test_a_rank_gives_to_pages_the_slots_that_another_has_no_room_for():
+    def rank(page, slot):
+        model = Footprint(0, page << 20, slot << 20, 0, 0, 0, 0, 0, 64, 4096, False)
+        return model, card("L4")
+
+    ranks, options = {0: rank(8, 20), 1: rank(1, 200)}, EngineOptions()
+    first, second = (plan_memory(*each, options) for each in ranks.values())
+    sizes = plan_ranks(ranks, options).sizes
+    assert sizes.slots == second.sizes.slots and sizes.pages > 1.5 * first.sizes.pages
+    assert (sizes.pages * 8 + sizes.slots * 20) << 20 < first.allowed
 
 
 def test_the_vision_tower_takes_its_working_memory_from_a_small_cards_pools(fit):

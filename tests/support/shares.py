@@ -1,8 +1,19 @@
-"""Pools of random bytes, and each rank's share of them, cut without the handoff's code."""
+"""Workers of unequal ranks, and their shares of random pools, cut without the handoff's code."""
 
 import torch
 
 from baton.engine.pools import Pools
+
+
+def ranks(shares):
+    """The options for a degree, or for shares such as "2,1"."""
+    if isinstance(shares, int):
+        return {"tensor_parallel_size": shares}
+    return {"tensor_parallel_size": shares.count(",") + 1, "rank_shares": shares}
+
+
+def rank_flags(shares):
+    return [f"--{name.replace('_', '-')}={value}" for name, value in ranks(shares).items()]
 
 
 def share(view, placed, rank):

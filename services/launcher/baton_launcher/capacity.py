@@ -4,6 +4,7 @@ import dataclasses
 import logging
 from collections import Counter
 from collections.abc import Sequence
+from itertools import cycle
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
@@ -11,6 +12,7 @@ from msgspec.structs import replace
 from baton.engine.sizing import DeviceMemory
 from baton.loading.download import resolve_checked
 from baton.loading.source import ModelSource
+from baton.parallel.rank import Rank
 from baton_launcher.machine import Machine, Share, divide
 from baton_launcher.models import LocalModel
 
@@ -73,21 +75,22 @@ def _plainly_fits(source: ModelSource, machine: Machine, shares: list[Share]) ->
 def _fits(
     source: ModelSource, machine: Machine, shares: list[Share], model: LocalModel
 ) -> list["Fit"]:
-    """One for each size of device, count of the model's workers on it, and share of it."""
-    from baton.engine.fit import Fit
+    """One for each set of devices' sizes, count of the model's workers there, and their share."""
+    from baton.engine.fit import Fit, idle_memory
 
-    kinds = set()
-    own = (share.engine for share in shares if share.model == model.name)
-    places = Counter((engine.device, engine.gpu_memory_utilization) for engine in own)
-    for (device, each), workers in places.items():
+    def memory_of(device: str, rank: Rank) -> DeviceMemory:
         if device == "cpu":
-            free = machine.memory // model.engine.tensor_parallel_size
-            memory = DeviceMemory(False, machine.memory, free)
-        else:
-            total = machine.gpus[int(device.removeprefix("cuda:"))]
-            memory = DeviceMemory(True, total, total)
-        kinds.add((memory, workers, round(each * workers, 6)))
+            return idle_memory(machine.memory, False, rank)
+        return idle_memory(machine.gpus[int(device.removeprefix("cuda:"))], True, rank)
+
+    ranks = Rank(0, model.engine.tensor_parallel_size, model.engine.shares()).all()
+    own = (share for share in shares if share.model == model.name)
+    places = Counter((tuple(each.devices), each.engine.gpu_memory_utilization) for each in own)
+    kinds = {
+        (tuple(map(memory_of, cycle(devices), ranks)), workers, round(each * workers, 6))
+        for (devices, each), workers in places.items()
+    }
     return [
-        Fit(source, replace(model.engine, gpu_memory_utilization=utilization), memory, workers)
-        for memory, workers, utilization in kinds
+        Fit(source, replace(model.engine, gpu_memory_utilization=share), *memories, workers=workers)
+        for memories, workers, share in kinds
     ]

@@ -3,8 +3,9 @@
 import logging
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import torch
 
@@ -15,7 +16,7 @@ from baton.engine.grammar import Grammars
 from baton.engine.loop import Engine
 from baton.engine.rank_runner import RankRunner, RunStep
 from baton.engine.runner import Runner
-from baton.engine.sizing import Sizes
+from baton.engine.sizing import DeviceMemory, Footprint, Sizes
 from baton.errors import SetupError
 from baton.loading.source import ModelSource
 from baton.loading.speculation import read_speculation
@@ -29,6 +30,14 @@ from baton.scheduler.scheduler import Scheduler
 log = logging.getLogger(__name__)
 
 
+class Loaded(NamedTuple):
+    """A rank that has read its weights."""
+
+    footprint: Footprint
+    memory: DeviceMemory
+    weight_bytes: int
+
+
 class Builder:
     """Its stages are apart because the ranks must agree between them: load, allocate, warm up."""
 
@@ -40,12 +49,14 @@ class Builder:
         self.device = choose_device(options.device)
         self._ops = choose_kernels(self.device)
 
-    def load(self) -> Sizes:
-        """Read this rank's weights, and say what it has room for beside them."""
-        source, start = self._source, time.monotonic()
-        options, degree = self._options, self._rank.degree
-        if self.device.type == "cuda" and self._rank.leads:
-            Fit(source, options, measure_memory(self.device, degree)).require()
+    def load(self, others: Iterable[Loaded] = ()) -> Sizes:
+        """Read the first rank's weights, and say what it and the others have room for."""
+        footprints, memories, weights = zip(self.read(), *others, strict=True)
+        self.weight_bytes: int = sum(weights)
+        return Fit(self._source, self._options, *memories).require(footprints)
+
+    def read(self) -> Loaded:
+        source, options, start = self._source, self._options, time.monotonic()
         log.info("Loading %s onto %s", source.architecture, self.device)
         dtype = choose_dtype(source, options.dtype, self.device)
         with self._explaining_memory():
@@ -54,8 +65,8 @@ class Builder:
             )
         log.info("Loaded in %.1f s", time.monotonic() - start)
         loaded = footprint(self._model, source)
-        memory = measure_memory(self.device, degree, loaded.weights)
-        return Fit(source, options, memory).require(loaded)
+        memory = measure_memory(self.device, self._rank.degree, loaded.weights)
+        return Loaded(loaded, memory, self._model.weight_bytes)
 
     def allocate_leader(self, sizes: Sizes, tell: Callable[[RunStep], None]) -> Engine:
         """`tell` sends a step to the other ranks."""

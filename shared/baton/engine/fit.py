@@ -1,9 +1,9 @@
-"""Whether a model fits its device, known from its config alone, and which flags would make it."""
+"""Whether a model fits its devices, known from its config alone, and which flags would make it."""
 
 import dataclasses
 import itertools
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
 import psutil
@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from baton.engine.devices import choose_dtype
 from baton.engine.images import image_memory
-from baton.engine.sizing import GIB, DeviceMemory, Footprint, Plan, Sizes, plan_memory
+from baton.engine.sizing import GIB, DeviceMemory, Footprint, Plan, Sizes, plan_ranks
 from baton.errors import SetupError
 from baton.loading.source import ModelSource
 from baton.loading.speculation import SpeculativeConfig, has_head, read_speculation
@@ -28,7 +28,7 @@ HIGH_UTILIZATION = 0.95
 SHORT_MODEL_LEN = 4096
 SIZE_FLAGS = "kv_cache_tokens", "state_slots", "max_num_seqs", "max_num_batched_tokens"
 
-Change = dict[str, Any]  # new values for fields of the options, and for `workers` and `free`
+Change = dict[str, Any]  # new values for fields of the options, and for `workers` and `alone`
 Options = TypeVar("Options", ModelOptions, EngineOptions)
 
 
@@ -40,7 +40,7 @@ def footprint(model: Model, source: ModelSource) -> Footprint:
         slot=layout.slot_bytes,
         journal=layout.journal_bytes,
         hidden_state=model.hidden * itemsize,
-        logits=model.vocab * 4,
+        logits=model.vocab * 4 * model.rank.leads,
         images=image_memory(source, itemsize, source.max_model_len) if model.vision else 0,
         widened=model.widest * itemsize,
         page_tokens=layout.page_tokens,
@@ -48,16 +48,31 @@ def footprint(model: Model, source: ModelSource) -> Footprint:
         needs_full_length=source.options.max_model_len is not None,
         row_tokens=model.row_tokens,
         adapter=block_bytes(model),
+        gathering=model.embedding.gathering_bytes,
     )
 
 
-def measure_memory(device: torch.device, degree: int, weights: int = 0) -> DeviceMemory:
+def idle_memory(total: int, on_gpu: bool, rank: Rank) -> DeviceMemory:
+    """Of a device that nothing else uses. On a CPU the worker's other ranks do."""
+    shares = rank.shares or (1,) * rank.degree
+    part = 1 if on_gpu else max(shares[rank.index] / sum(shares), 1 / rank.degree)
+    return DeviceMemory(on_gpu, total, int(total * part))
+
+
+def memory_before_loading(devices: Sequence[torch.device], leader: Rank) -> list[DeviceMemory]:
+    """Only what could never fit is refused then: the system may yet free some memory."""
+    if devices[0].type != "cuda":
+        return [idle_memory(psutil.virtual_memory().total, False, rank) for rank in leader.all()]
+    # To ask another rank's GPU what is free would open a context there.
+    totals = (torch.cuda.get_device_properties(device).total_memory for device in devices[1:])
+    return [measure_memory(devices[0]), *(DeviceMemory(True, total, total) for total in totals)]
+
+
+def measure_memory(device: torch.device, degree: int = 1, weights: int = 0) -> DeviceMemory:
     """`weights` is the bytes of those that are loaded already."""
     if device.type != "cuda":
         host = psutil.virtual_memory()
-        # Before the load, only what could never fit is refused: the system may yet free some.
-        free = host.available // degree + weights if weights else host.total // degree
-        return DeviceMemory(False, host.total, free)
+        return DeviceMemory(False, host.total, host.available // degree + weights)
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info(device)
     # Counted from this process's own use, since others may be loading onto the same GPU.
@@ -72,33 +87,46 @@ def _changed(options: Options, change: Change) -> Options:
 
 
 class Fit:
-    """One model on one device, which `workers` share evenly."""
+    """One model on the devices of a worker's ranks, which `workers` share evenly."""
 
     def __init__(
-        self, source: ModelSource, options: EngineOptions, memory: DeviceMemory, workers: int = 1
+        self,
+        source: ModelSource,
+        options: EngineOptions,
+        memory: DeviceMemory,
+        *others: DeviceMemory,
+        workers: int = 1,
     ) -> None:
+        """Of each rank's device. Any further ranks have one like the last."""
         self._source = source
         self._options = options
-        self._memory = memory
+        self._memories = memory, *others
+        self._on_gpu = memory.on_gpu
         self._workers = workers
         self._footprints: dict[
-            tuple[ModelOptions, str, int, SpeculativeConfig | None], Footprint
+            tuple[ModelOptions, str, Rank, SpeculativeConfig | None], Footprint
         ] = {}
 
     def plan(self, **change: Any) -> Plan:
-        """For the first rank, which holds the most."""
+        """For the first rank, and of each set of like ranks for the last, which holds the most."""
         model, options = _changed(self._source.options, change), _changed(self._options, change)
-        workers, memory = change.get("workers", self._workers), self._memory
+        workers, degree = change.get("workers", self._workers), options.tensor_parallel_size
+        memories = [*self._memories, *[self._memories[-1]] * degree][:degree]
+        kinds = enumerate(zip(memories, options.shares() or [1] * degree, strict=True))
+        ranks = {}
+        for index in {0, *{kind: index for index, kind in kinds}.values()}:
+            memory = memories[index]
+            free = (memory.total if change.get("alone") else memory.free) // workers
+            needs = self._footprint(model, options, index)
+            ranks[index] = needs, dataclasses.replace(memory, free=free)
         share = options.gpu_memory_utilization / workers
-        memory = dataclasses.replace(memory, free=change.get("free", memory.free) // workers)
-        needs = self._footprint(model, options)
-        return plan_memory(needs, memory, replace(options, gpu_memory_utilization=share))
+        return plan_ranks(ranks, replace(options, gpu_memory_utilization=share))
 
     def with_defaults(self) -> EngineOptions:
         """On a GPU a checkpoint's draft head is used, unless the pools would be cramped for it."""
         options, source = self._options, self._source
         left_open = options.speculation and not options.speculative_config
-        if not (left_open and self._memory.on_gpu and not source.dummy and has_head(source)):
+        if not (left_open and self._on_gpu and not source.dummy and has_head(source)):
             return options
         change = {"speculative_config": {"method": "mtp"}}
         if (plan := self.plan(**change)).fits and plan.roomy:
@@ -106,9 +134,10 @@ class Fit:
         log.info("Serving without speculation: the draft head would leave too little memory")
         return options
 
-    def require(self, loaded: Footprint | None = None) -> Sizes:
+    def require(self, loaded: Sequence[Footprint] = ()) -> Sizes:
         """Or raise a SetupError that names the flags which would help, and no others."""
-        plan = plan_memory(loaded, self._memory, self._options) if loaded else self.plan()
+        ranks = dict(enumerate(zip(loaded, self._memories, strict=False)))
+        plan = plan_ranks(ranks, self._options) if loaded else self.plan()
         if plan.fits:
             return plan.sizes
         if not plan.long_enough:
@@ -117,13 +146,16 @@ class Fit:
                 f"--max-model-len {self._source.max_model_len}: "
                 "lower that, or raise --kv-cache-tokens."
             )
-        weights = (loaded or self._own_footprint()).weights
+        model, options, rank = self._source.options, self._options, plan.rank
+        weights = (loaded[rank] if loaded else self._footprint(model, options, rank)).weights
+        total = self._memories[min(rank, len(self._memories) - 1)].total
         who = f"each of {self._workers} workers" if self._workers > 1 else "a worker"
-        where = "the GPU's" if self._memory.on_gpu else "this machine's"
+        who = f"rank {rank} of {who}" if options.tensor_parallel_size > 1 else who
+        where = "the GPU's" if self._on_gpu else "this machine's"
         raise SetupError(
             f"{self._source.options.model} does not fit: {who} needs {plan.needed / GIB:.1f} GiB, "
             f"of which {weights / GIB:.1f} GiB are weights, and has {plan.allowed / GIB:.1f} GiB "
-            f"of {where} {self._memory.total / GIB:.1f} GiB. {self._advice()}"
+            f"of {where} {total / GIB:.1f} GiB. {self._advice()}"
         )
 
     def _advice(self) -> str:
@@ -138,7 +170,7 @@ class Fit:
             )
             helping = helping or list(itertools.islice(together, 1))
         degrees = [n for n in (2, 4, 8) if n > self._options.tensor_parallel_size]
-        for degree in degrees if self._memory.on_gpu else ():
+        for degree in degrees if self._on_gpu else ():
             if self._helps({"tensor_parallel_size": degree, "rank_shares": None, "workers": 1}):
                 helping.append(f"--tensor-parallel-size {degree} on {degree} such GPUs a worker")
                 break
@@ -148,7 +180,13 @@ class Fit:
 
     def _remedies(self) -> Iterator[tuple[str, Change]]:
         """From the one that costs the user least."""
-        source, options, memory = self._source, self._options, self._memory
+        source, options, memories = self._source, self._options, self._memories
+        sizes = [round(memory.total / GIB) for memory in memories]
+        if len(set(sizes)) > 1:
+            shares = ",".join(map(str, sizes))
+            yield f"--rank-shares {shares}", {"rank_shares": shares}
+        elif options.rank_shares:
+            yield "no --rank-shares", {"rank_shares": None}
         if self._workers > 1:
             yield "one worker on the device (--prefill 0 --decode 1)", {"workers": 1}
         for field in SIZE_FLAGS:
@@ -156,9 +194,10 @@ class Fit:
                 yield f"a lower --{field.replace('_', '-')}", {field: 1}
         if source.max_model_len > SHORT_MODEL_LEN:
             yield f"--max-model-len {SHORT_MODEL_LEN}", {"max_model_len": SHORT_MODEL_LEN}
-        if memory.on_gpu and memory.free < memory.total * options.gpu_memory_utilization:
-            yield "no other process on the GPU", {"free": memory.total}
-        if memory.on_gpu and options.gpu_memory_utilization < HIGH_UTILIZATION:
+        share = options.gpu_memory_utilization
+        if self._on_gpu and any(memory.free < memory.total * share for memory in memories):
+            yield "no other process on the GPU", {"alone": True}
+        if self._on_gpu and options.gpu_memory_utilization < HIGH_UTILIZATION:
             flag = f"--gpu-memory-utilization {HIGH_UTILIZATION}"
             yield flag, {"gpu_memory_utilization": HIGH_UTILIZATION}
         if options.enable_lora and options.max_loras > 1:
@@ -167,7 +206,7 @@ class Fit:
             yield "no --speculative-config", {"speculative_config": {}}
         if source.images:
             yield "--language-model-only", {"language_model_only": True}
-        if not memory.on_gpu and options.dtype in ("auto", "float32"):
+        if not self._on_gpu and options.dtype in ("auto", "float32"):
             yield "--dtype bfloat16", {"dtype": "bfloat16"}
         yield "--kv-cache-dtype fp8", {"kv_cache_dtype": "fp8"}
         for kind in "fp8", "int4":
@@ -180,12 +219,10 @@ class Fit:
             return False
         return plan.needed <= plan.allowed
 
-    def _own_footprint(self) -> Footprint:
-        return self._footprint(self._source.options, self._options)
-
-    def _footprint(self, model: ModelOptions, options: EngineOptions) -> Footprint:
-        degree, speculation = options.tensor_parallel_size, read_speculation(self._source, options)
-        key = model, options.dtype, degree, speculation
+    def _footprint(self, model: ModelOptions, options: EngineOptions, index: int) -> Footprint:
+        rank = Rank(index, options.tensor_parallel_size, options.shares())
+        speculation = read_speculation(self._source, options)
+        key = model, options.dtype, rank, speculation
         if key not in self._footprints:
             source = dataclasses.replace(
                 self._source,
@@ -193,9 +230,8 @@ class Fit:
                 max_model_len=model.max_model_len or self._source.max_model_len,
                 images=None if model.language_model_only else self._source.images,
             )
-            device = torch.device("cuda" if self._memory.on_gpu else "cpu")
+            device = torch.device("cuda" if self._on_gpu else "cpu")
             dtype = choose_dtype(source, options.dtype, device)
-            meta, rank = torch.device("meta"), Rank(0, degree, options.shares())
-            built = load_model(source, meta, dtype, rank, speculation=speculation)
+            built = load_model(source, torch.device("meta"), dtype, rank, speculation=speculation)
             self._footprints[key] = footprint(built, source)
         return self._footprints[key]

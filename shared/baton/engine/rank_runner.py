@@ -1,4 +1,4 @@
-"""The part of a step that every rank runs: the pools' upkeep, and the layers."""
+"""The part of a step that every rank runs: the pools' upkeep, the layers and the head."""
 
 from functools import partial
 
@@ -20,6 +20,8 @@ from baton.models.model import Model
 from baton.parallel.collectives import all_reduce, broadcast
 from baton.scheduler.step import Settle, Step
 
+SCORED_AT_ONCE = 128  # rows of a prompt's logits, which would not fit all together
+
 
 class RunStep(Struct, tag=True):
     """One step, as every rank needs it. Its parts run in the order of its fields."""
@@ -32,6 +34,8 @@ class RunStep(Struct, tag=True):
     long_chunk: LongChunk | None = None
     has_images: bool = False
     packed: bytes = b""  # the batch, for a rank that did not pack it
+    logit_rows: int = 0  # to sample from, with padding
+    scored: list[tuple[int, int]] = []  # the start and the number of tokens whose logits are scored
 
 
 class RankRunner:
@@ -57,6 +61,15 @@ class RankRunner:
         counts = (torch.zeros(sizes.seats + 1, dtype=torch.int32, device=device) for _ in range(2))
         self._progress = Progress(*counts)
         self._residual = torch.zeros((tokens, model.hidden), dtype=model.dtype, device=device)
+        width = model.vocab if model.rank.leads else 0
+        self._logits = torch.zeros((sizes.decode_tokens, width), device=device)
+
+    def follow(self, step: RunStep) -> None:
+        """All of a step, on a rank other than the first."""
+        self.run(step)
+        self._run_head(step)
+        for start, count in step.scored:
+            self._prompt_logits(start, count)
 
     def run(self, step: RunStep) -> None:
         """Once the first rank's device has ended it, no rank's still writes to its pools.
@@ -85,6 +98,10 @@ class RankRunner:
 
     def rehearse(self) -> None:
         """Run, on no sequence, every kernel that a step can need."""
+        for rows in row_buckets(self.sizes.decode_tokens):
+            self._head(rows)
+        for rows in row_buckets(SCORED_AT_ONCE):
+            self._prompt_logits(0, rows)
         if self.model.layout.journal:
             self._settle([Settle(0, 0, 1, True)])
         self._packer.pack(Step(), shape_for(self.sizes.seats, self.sizes.seats, 0, 0))
@@ -109,6 +126,8 @@ class RankRunner:
                 self.graphs.capture(each, partial(self._forward, each))
         for drafting in reversed(self._draftings()):
             self.graphs.capture(("draft", *drafting), partial(self._draft, *drafting))
+        for rows in reversed(row_buckets(self.sizes.decode_tokens)):
+            self.graphs.capture(("head", rows), partial(self._head, rows))
 
     def _graph_shapes(self) -> list[Shape]:
         return graph_shapes(self.sizes, bool(self.model.layout.slot))
@@ -145,7 +164,21 @@ class RankRunner:
         residual = self._residual[: batch.shape.tokens]
         if batch.shape.rows:
             self.ops.place_rows(batch, self._progress, self.model.layout.page_tokens, skipped)
-        if self.model.rank.leads:
-            self.model.embed(batch.token, residual, self.ops)
-        broadcast(residual, self.model.rank)
+        self.model.embed(batch.token, residual, self.ops)
         return residual
+
+    def _run_head(self, step: RunStep) -> None:
+        if step.logit_rows:
+            self.graphs.run(("head", step.logit_rows), partial(self._head, step.logit_rows))
+
+    def _head(self, rows: int) -> None:
+        wanted = self._packer.result_tokens[:rows]
+        self.model.logits(self._residual, wanted, self._logits[:rows], self.ops)
+
+    def _prompt_logits(self, start: int, count: int) -> Tensor:
+        rows = torch.arange(start, start + count, dtype=torch.int32, device=self.device)
+        logits = self._logits.new_empty((count, self._logits.shape[1]))
+        self.model.logits(
+            self._residual, rows.clamp_(max=len(self._residual) - 1), logits, self.ops
+        )
+        return logits

@@ -1,6 +1,6 @@
 """Queues a step's work on the device. Nothing here waits for it."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -15,15 +15,13 @@ from baton.engine.images import Images, images_in
 from baton.engine.logits_processor import changes_logits
 from baton.engine.logprobs import Scores
 from baton.engine.packer import measure, shape_for
-from baton.engine.rank_runner import RankRunner, RunStep
+from baton.engine.rank_runner import SCORED_AT_ONCE, RankRunner, RunStep
 from baton.engine.sampler import Draw, Row, Sampler
 from baton.engine.sizing import Sizes
 from baton.engine.staging import download, upload
 from baton.kernels.interface import Kernels
 from baton.models.model import Model
 from baton.scheduler.step import Chunk, Step
-
-SCORED_AT_ONCE = 128  # rows of a prompt's logits, which would not fit all together
 
 
 @dataclass(slots=True)
@@ -42,7 +40,7 @@ class Launch:
 
 
 class Runner(RankRunner):
-    """The first rank, which also has the embedding, the vision tower, the head and the sampler."""
+    """The first rank, which also has the vision tower and the sampler."""
 
     def __init__(
         self,
@@ -59,7 +57,6 @@ class Runner(RankRunner):
         self._row_buckets: list[int] = []
         self._logit_buckets: list[int] = []
         self._launch = Launch(Step())  # the last one
-        self._logits = torch.zeros((sizes.decode_tokens, model.vocab), device=self.device)
         self._every_row = self._packer.batch(shape_for(0, sizes.seats, 0, 0, sizes.row_tokens))
         self._sampler = Sampler(
             self._logits, self._every_row, self._progress, ops, self.graphs, grammars
@@ -77,6 +74,9 @@ class Runner(RankRunner):
                 command.adapters = {each.adapter_place: each.job.adapter for each in adapted}
                 command.shape = command.shape._replace(adapted=bool(command.adapters))
             command.long_chunk = self._packer.pack(step, command.shape)
+            command.logit_rows = launch.rows = _padded(rows, self._logit_buckets)
+        scored = list(_scored(step))
+        command.scored = [(start, len(targets)) for _, runs in scored for start, targets in runs]
         if passes := step.head_passes:
             command.drafting = _padded(len(step.decodes), self._row_buckets), passes
         if self.model.rank.degree > 1:
@@ -84,14 +84,14 @@ class Runner(RankRunner):
         if command.has_images:
             self.images.write(step, self._spare_embedding, self._spare_rotation)
         self.run(command)
-        if rows:
-            launch.rows = _padded(rows, self._logit_buckets)
-            self.graphs.run(("head", launch.rows), partial(self._head, launch.rows))
-            start = step.decode_tokens
-            for chunk in step.chunks:
-                if chunk.sequence.scores_prompt:
-                    launch.prompt_scores.append((chunk, self._score(chunk, start)))
-                start += chunk.end - chunk.start
+        self._run_head(command)
+        for chunk, runs in scored:
+            alternatives = chunk.sequence.job.sampling.prompt_logprobs or 0
+            scores = [
+                _score(self._prompt_logits(start, len(targets)), targets, alternatives)
+                for start, targets in runs
+            ]
+            launch.prompt_scores.append((chunk, scores))
         return launch
 
     def sample(self, launch: Launch) -> None:
@@ -103,7 +103,7 @@ class Runner(RankRunner):
         for work in self._after_forward().values():
             work()
         for rows in row_buckets(SCORED_AT_ONCE):
-            self._score_rows(0, torch.zeros(rows, dtype=torch.int32, device=self.device), 1)
+            _score(self._logits.new_zeros((rows, self.model.vocab)), np.zeros(rows, np.int32), 1)
         super().rehearse()
 
     def capture(self) -> None:
@@ -118,7 +118,6 @@ class Runner(RankRunner):
         if self.sizes.row_tokens > 1:
             works["accept"] = self._sampler.accept
         for rows in row_buckets(self.sizes.decode_tokens):
-            works["head", rows] = partial(self._head, rows)
             for greedy in (True, False):
                 works["sample", rows, greedy] = partial(self._sampler.sample, rows, greedy)
         return works
@@ -138,27 +137,20 @@ class Runner(RankRunner):
         event.record()
         return event
 
-    def _head(self, rows: int) -> None:
-        wanted = self._packer.result_tokens[:rows]
-        self.model.logits(self._residual, wanted, self._logits[:rows], self.ops)
 
-    def _score(self, chunk: Chunk, start: int) -> list[Scores]:
-        """Of the prompt's tokens that the chunk's logits predict."""
-        sequence = chunk.sequence
-        targets = upload(np.array(sequence.tokens[chunk.start + 1 : chunk.end + 1]), self.device)
-        alternatives = sequence.job.sampling.prompt_logprobs or 0
-        return [
-            self._score_rows(start + first, targets[first : first + SCORED_AT_ONCE], alternatives)
-            for first in range(0, len(targets), SCORED_AT_ONCE)
-        ]
+def _scored(step: Step) -> Iterator[tuple[Chunk, list[tuple[int, np.ndarray]]]]:
+    """Of each chunk that is scored, runs of rows: where they start, and the tokens they predict."""
+    start = step.decode_tokens
+    for chunk in step.chunks:
+        if chunk.sequence.scores_prompt:
+            targets = np.array(chunk.sequence.tokens[chunk.start + 1 : chunk.end + 1])
+            firsts = range(0, len(targets), SCORED_AT_ONCE)
+            yield chunk, [(start + at, targets[at : at + SCORED_AT_ONCE]) for at in firsts]
+        start += chunk.end - chunk.start
 
-    def _score_rows(self, start: int, targets: Tensor, alternatives: int) -> Scores:
-        rows = torch.arange(start, start + len(targets), dtype=torch.int32, device=self.device)
-        logits = self._logits.new_empty((len(rows), self._logits.shape[1]))
-        self.model.logits(
-            self._residual, rows.clamp_(max=len(self._residual) - 1), logits, self.ops
-        )
-        return Scores(logits.log_softmax(-1), targets, alternatives)
+
+def _score(logits: Tensor, targets: np.ndarray, alternatives: int) -> Scores:
+    return Scores(logits.log_softmax(-1), upload(targets, logits.device), alternatives)
 
 
 def _padded(rows: int, buckets: list[int]) -> int:

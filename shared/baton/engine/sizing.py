@@ -1,6 +1,10 @@
 """Divides a device's memory among a step, pages and slots. Plain numbers in, plain numbers out."""
 
-from dataclasses import dataclass
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import astuple, dataclass
+
+from msgspec.structs import replace
 
 from baton.kernels.lora import RANK_BLOCK
 from baton.options import EngineOptions
@@ -46,6 +50,7 @@ class Footprint:
     needs_full_length: bool  # the user asked for that length, so a shorter one will not do
     row_tokens: int = 1  # the most in a decode row
     adapter: int = 0  # a LoRA adapter, for each block of ranks
+    gathering: int = 0  # one row's logits, on their way to the first rank
 
 
 @dataclass(frozen=True)
@@ -89,10 +94,31 @@ class Plan:
     allowed: int
     long_enough: bool  # false if --kv-cache-tokens is under --max-model-len
     roomy: bool
+    rank: int = 0  # whose bytes those are
 
     @property
     def fits(self) -> bool:
         return self.needed <= self.allowed and self.long_enough
+
+
+def plan_ranks(ranks: Mapping[int, tuple[Footprint, DeviceMemory]], options: EngineOptions) -> Plan:
+    """Sizes that all these ranks have room for, or else the plan of the one that lacks most."""
+    plans = [
+        dataclasses.replace(plan_memory(*each, options), rank=rank) for rank, each in ranks.items()
+    ]
+    tightest = min(plans, key=lambda plan: (plan.fits, plan.allowed - plan.needed))
+    if len(plans) == 1 or not tightest.fits:
+        return tightest
+    # A rank with room for more slots, or for a larger batch, than the others gives that to pages.
+    least = _least([plan.sizes for plan in plans])
+    batch = {"max_num_seqs": least.seats, "max_num_batched_tokens": least.prefill_tokens}
+    agreed = replace(options, state_slots=least.slots or None, **batch)
+    sizes = _least([plan_memory(*each, agreed).sizes for each in ranks.values()])
+    return dataclasses.replace(tightest, sizes=sizes, roomy=all(plan.roomy for plan in plans))
+
+
+def _least(sizes: list[Sizes]) -> Sizes:
+    return Sizes(*map(min, zip(*map(astuple, sizes), strict=True)))
 
 
 def plan_memory(model: Footprint, memory: DeviceMemory, options: EngineOptions) -> Plan:
@@ -120,6 +146,7 @@ def _plan_batch(
         rows = decode_tokens(seqs, model.row_tokens)
         step = (tokens + rows) * model.hidden_state * ACTIVATION_WIDTHS
         step += max(rows * LOGITS_COPIES, rows + SCORING_ROWS) * model.logits
+        step += (rows + SCORING_ROWS // 2) * model.gathering
         fixed += step + CUDA_OVERHEAD_BYTES + model.widened
         fixed += max(model.images - _margin(memory, allowed), 0)
         budget = allowed - fixed

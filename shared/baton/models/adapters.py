@@ -43,7 +43,8 @@ class AdapterPool:
     @property
     def largest_file(self) -> int:
         """Of an adapter that may fit, in float32, with room for a tower that is not served."""
-        return self._weights.shape[1] * self._model.rank.degree * 4 + (1 << 30)
+        shapes = {each.module: each.shape for linear in self._linears for each in linear.shares}
+        return sum(map(sum, shapes.values())) * self._max_rank * 4 + (1 << 30)
 
     def pack(self, adapter: StoredAdapter) -> PackedAdapter:
         """Safe on any thread. Raises SetupError for an adapter that it cannot apply exactly."""

@@ -45,13 +45,9 @@ class Model:
         self.layout, self._names = union(part.layout for part in self._parts)
         self.layout_without_head = union(layer.layout for layer in body.layers)[0]
         self.rough_head = None  # a CPU would widen it for every draft
-        if (
-            head
-            and self.rank.leads
-            and self.device.type != "cpu"
-            and not embedding.head.matrix.bits
-        ):
-            self.rough_head = rough_copy(embedding.head.matrix)
+        logits = embedding.head.matrix
+        if head and self.device.type != "cpu" and logits.outputs and not logits.bits:
+            self.rough_head = rough_copy(logits)
         if not self.layout.paged:
             raise SetupError("The model has no attention layer, and Baton needs at least one.")
         self._norms = [*(layer.norm for layer in body.layers), body.norm]
@@ -93,11 +89,10 @@ class Model:
         """
         rotation, positions = self.body.rotation, len(self.body.rotation)
         rotation.resize_(positions + count, rotation.shape[1])
-        embeddings = self.embedding.add_spare_rows(count) if self.vision else rotation[:0]
-        return embeddings, rotation[positions:]
+        return self.embedding.add_spare_rows(count, self.vision is not None), rotation[positions:]
 
     def embed(self, tokens: Tensor, residual: Tensor, ops: Kernels) -> None:
-        ops.embed(self.embedding.table, self.body.embedding_scale, tokens, residual)
+        self.embedding.embed(tokens, self.body.embedding_scale, residual, ops)
 
     def forward(self, batch: Batch, residual: Tensor, ops: Kernels) -> None:
         """Take `residual`, [tokens, hidden], from the embeddings to the last layer's result."""
@@ -118,12 +113,11 @@ class Model:
         assert self.draft_head
         caches = self._caches[len(self.body.layers) :]
         found = self.draft_head.guess(embeddings, earlier, batch, caches, ops)
-        if self.rank.leads:
-            ops.draft(found, self.embedding.head.matrix, self.rough_head, out)
+        self.embedding.draft(found, self.rough_head, out, ops)
         return found
 
     def logits(self, residual: Tensor, rows: Tensor, out: Tensor, ops: Kernels) -> None:
-        ops.logits(Normed(residual, self.body.norm), rows, self.embedding.head.matrix, out)
+        self.embedding.logits(Normed(residual, self.body.norm), rows, out, ops)
 
     def settle(self, journals: Tensor, ops: Kernels) -> None:
         for layer, cache in self._kinds.values():

@@ -1,4 +1,4 @@
-"""The process group of a worker's ranks, and the sums and broadcasts across it."""
+"""The process group of a worker's ranks, and the sums, broadcasts and gathers across it."""
 
 import os
 
@@ -38,3 +38,10 @@ def broadcast(tensor: Tensor, rank: Rank) -> None:
     """Give every rank the first one's values."""
     if rank.degree > 1:
         dist.broadcast(tensor, 0)
+
+
+def gather(tensor: Tensor, rank: Rank) -> list[Tensor]:
+    """On the first rank, every rank's. On the others, none."""
+    every = [torch.empty_like(tensor) for _ in range(rank.degree * rank.leads)]
+    dist.gather(tensor, every or None, 0)
+    return every

@@ -176,7 +176,7 @@ def _describe(
         can_switch=True,
         can_reset=True,
         draft_head=layout.describe() if runner.model.draft_head else "",
-        weight_bytes=runner.model.weight_bytes * group.rank.degree,
+        weight_bytes=group.weight_bytes,
     )
 
 

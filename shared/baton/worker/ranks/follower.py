@@ -15,9 +15,8 @@ from typing import Any
 import torch
 from msgspec import Raw, msgpack
 
-from baton.engine.build import Builder
+from baton.engine.build import Builder, Loaded
 from baton.engine.rank_runner import RankRunner, RunStep
-from baton.engine.sizing import Sizes
 from baton.errors import SetupError
 from baton.handoff.agent import TransferError
 from baton.handoff.mover import Mover
@@ -60,7 +59,7 @@ class CommandLoop:
     def _obey(self, command: messages.Command, answer: Callable[..., None]) -> None:
         match command:
             case RunStep():
-                self._runner.run(command)
+                self._runner.follow(command)
             case messages.Send(target, pages, slots):
                 self._mover.write(Write(target, pages, slots, answer))
             case messages.Scatter(pages, slot, senders):
@@ -96,12 +95,12 @@ class CommandLoop:
                 gc.freeze()
                 answer()
 
-    def _load(self, command: messages.LoadModel) -> Sizes:
+    def _load(self, command: messages.LoadModel) -> Loaded:
         device, self._rank = command.engine.device, command.rank
         if command.worker and (objection := bind_to_device(device, command.worker, Hardware())):
             raise SetupError(f"--require-rdma is set, but on {device} {objection}.")
         self._builder = Builder(resolve(command.model, weights=True), command.engine, self._rank)
-        return self._builder.load()
+        return self._builder.read()
 
     def _hold(self, command: messages.HoldAdapter, answer: Callable[..., None]) -> None:
         assert self._runner.adapters

@@ -10,19 +10,17 @@ import tempfile
 import threading
 from concurrent.futures import Future
 from contextlib import suppress
-from dataclasses import astuple
 from multiprocessing.connection import Connection
 from typing import Any
 
 from msgspec import msgpack
 from msgspec.structs import replace
 
-from baton.engine.build import Builder
+from baton.engine.build import Builder, Loaded
 from baton.engine.devices import choose_devices, choose_kernels
-from baton.engine.fit import Fit, measure_memory
+from baton.engine.fit import Fit, memory_before_loading
 from baton.engine.loop import Engine
 from baton.engine.pools import Pools
-from baton.engine.sizing import Sizes
 from baton.errors import SetupError
 from baton.handoff.agent import TransferError
 from baton.handoff.mover import Mover
@@ -92,6 +90,7 @@ class RankGroup:
         self._devices = choose_devices(options)
         choose_kernels(self._devices[0])  # to miss them before the download
         self.mover: Mover | None = None  # this rank's, once every rank has one
+        self.weight_bytes = 0  # of all the ranks, once they have loaded
         self.rank = Rank(0, degree := len(self._devices), options.shares())
         # Ranks find each other through a file that has no name, so that none is left behind.
         self._store = tempfile.TemporaryFile() if degree > 1 else None  # noqa: SIM115
@@ -100,26 +99,26 @@ class RankGroup:
 
     def fetch(self, model: ModelOptions) -> ModelSource:
         """Downloads the model, unless it cannot fit."""
+        return resolve_checked(model, lambda source: self._fit(source).require())
 
-        def check(source: ModelSource) -> None:
-            Fit(source, self._options, measure_memory(self._devices[0], self.rank.degree)).require()
-
-        return resolve_checked(model, check)
+    def _fit(self, source: ModelSource) -> Fit:
+        return Fit(source, self._options, *memory_before_loading(self._devices, self.rank))
 
     def start_engine(self, source: ModelSource, worker: WorkerOptions | None = None) -> Engine:
         """With `worker`, the followers also pick the ports and cores nearest their devices."""
         if self._devices[0].type == "cuda":
-            memory = measure_memory(self._devices[0], self.rank.degree)
-            self._options = Fit(source, self._options, memory).with_defaults()
+            fit = self._fit(source)
+            fit.require()
+            self._options = fit.with_defaults()
         builder = Builder(source, self._options, self.rank)
         same_files = replace(source.options, model=str(source.folder), revision=None)
         loading = []
         for follower in self.followers:
             own = replace(self._options, device=str(self._devices[follower.index]))
             rank = self.rank.all()[follower.index]
-            loading.append(follower.call(LoadModel(rank, same_files, own, worker), Sizes))
-        rooms = [builder.load(), *(each.result() for each in loading)]
-        sizes = Sizes(*map(min, zip(*map(astuple, rooms), strict=True)))
+            loading.append(follower.call(LoadModel(rank, same_files, own, worker), Loaded))
+        sizes = builder.load(each.result() for each in loading)
+        self.weight_bytes = builder.weight_bytes
         engine = builder.allocate_leader(sizes, self.tell)
         for allocated in self.call(Allocate(sizes)):
             allocated.result()

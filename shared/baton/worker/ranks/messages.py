@@ -12,7 +12,7 @@ from baton.protocol.peers import Target
 
 
 class LoadModel(Struct, tag=True):
-    """Answered with the Sizes that the rank has room for."""
+    """Answered with Loaded."""
 
     rank: Rank
     model: ModelOptions
