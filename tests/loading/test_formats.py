@@ -57,8 +57,8 @@ def test_a_share_that_cuts_through_blocks_has_the_same_weights(published, name):
         with pytest.raises(SetupError, match=r"desc_act.*--tensor-parallel-size 1"):
             model_of(folder, Rank(3, 4))
         return
-    ours, theirs = (matrices(model_of(each, Rank(3, 4))) for each in (folder, twin))
-    for found, expected in zip(ours, theirs, strict=True):
+    ours = model_of(folder, Rank(3, 4))
+    for found, expected in zip(matrices(ours), matrices(model_of(twin, ours.rank)), strict=True):
         assert torch.allclose(found, expected, rtol=1e-5, atol=0)
 
 

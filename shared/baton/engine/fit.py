@@ -28,7 +28,7 @@ HIGH_UTILIZATION = 0.95
 SHORT_MODEL_LEN = 4096
 SIZE_FLAGS = "kv_cache_tokens", "state_slots", "max_num_seqs", "max_num_batched_tokens"
 
-Change = dict[str, Any]  # new values for fields of the options, and for `workers` and `alone`
+Change = dict[str, Any]  # new values for fields of the options, and for `workers` and `free`
 Options = TypeVar("Options", ModelOptions, EngineOptions)
 
 
@@ -116,7 +116,7 @@ class Fit:
         ranks = {}
         for index in {0, *{kind: index for index, kind in kinds}.values()}:
             memory = memories[index]
-            free = (memory.total if change.get("alone") else memory.free) // workers
+            free = min(change.get("free", memory.free), memory.total) // workers
             needs = self._footprint(model, options, index)
             ranks[index] = needs, dataclasses.replace(memory, free=free)
         share = options.gpu_memory_utilization / workers
@@ -196,7 +196,7 @@ class Fit:
             yield f"--max-model-len {SHORT_MODEL_LEN}", {"max_model_len": SHORT_MODEL_LEN}
         share = options.gpu_memory_utilization
         if self._on_gpu and any(memory.free < memory.total * share for memory in memories):
-            yield "no other process on the GPU", {"alone": True}
+            yield "no other process on the GPU", {"free": max(each.total for each in memories)}
         if self._on_gpu and options.gpu_memory_utilization < HIGH_UTILIZATION:
             flag = f"--gpu-memory-utilization {HIGH_UTILIZATION}"
             yield flag, {"gpu_memory_utilization": HIGH_UTILIZATION}
