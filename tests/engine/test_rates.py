@@ -1,9 +1,11 @@
 """A worker's estimates of its own costs, against made-up steps whose true costs are known."""
 
+import itertools
 import random
 
 import pytest
 
+from baton.engine import calibration
 from baton.engine.calibration import calibrate
 from baton.engine.rates import Rate, StepRates, fit_steps
 from tests.engine.driver import Driver
@@ -86,3 +88,18 @@ def test_the_warm_up_leaves_nothing_but_its_timings(qwen_folder, overlap):
     assert driver.engine.rates.prefill.per_second > 0 and driver.engine.busy_since is None
     assert not (scheduler.prefilled_tokens or scheduler.outbox or memory.tree.events)
     assert (memory.pages.free, memory.slots.free) == (memory.pages.total, memory.slots.total)
+
+
+def test_the_warm_up_finds_what_drafts_cost_though_the_host_stalls(shallow_folder, monkeypatch):
+    options = {"speculative_config": {"method": "ngram"}, "max_num_batched_tokens": 16}
+    driver = Driver(shallow_folder, overlap=False, max_num_seqs=1, **options)
+    runner, times, stalls = driver.engine.runner, [], itertools.cycle([0.1, 0.1, 0])
+
+    def timed(step, forward=runner.forward):
+        times.append(0.01 + (step.drafts and 0.002 + 0.001 * step.drafts + next(stalls)))
+        return forward(step)
+
+    monkeypatch.setattr(runner, "forward", timed)
+    monkeypatch.setattr(calibration, "perf_counter", lambda: sum(times))
+    calibrate(driver.engine)
+    assert driver.scheduler.drafting.costs.at(1) == pytest.approx((0.3, 0.1))

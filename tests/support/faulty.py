@@ -63,12 +63,16 @@ def _wrap(owner, name):
 
 def _install(faults):
     from baton.cache import layout
+    from baton.engine import calibration
     from baton.engine.runner import Runner
     from baton.handoff.agent import Agent, TransferError
     from baton.handoff.receiver import Receiver
     from baton.offload.folder import Folder
+    from baton.scheduler.drafting import DraftCosts
 
     layout.MIN_PAGE_TOKENS = int(os.environ.get("FAULT_PAGE_TOKENS", layout.MIN_PAGE_TOKENS))
+    # Drafts are free, so that how many a step gets does not depend on the machine's load.
+    calibration._draft_costs = lambda *_: DraftCosts()
     doomed = set()
 
     @_wrap(Runner, "forward")

@@ -66,7 +66,9 @@ def _time_decodes(engine: Engine, rows: int, drafts: int) -> float:
         scratch.scheduler.end(sequence)
     while scratch.step():
         pass
-    return median(times)
+    # A busy host only adds time, and a cost that it inflates would keep drafts off for good. But
+    # where steps overlap, one that follows a delay seems shorter than it is.
+    return median(times) if engine.overlap else min(times)
 
 
 def fixed_drafting(
