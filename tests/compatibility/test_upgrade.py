@@ -9,6 +9,8 @@ import pytest
 from tests.chaos.streams import Stream, begin, prompt_of
 from tests.compatibility.checkout import RELEASE, unpack
 from tests.support.checkpoints import TOKEN_IDS
+from tests.support.draft_heads import LOOKUP_FLAGS, MTP_FLAGS
+from tests.support.faulty import Faults, start_faulty
 from tests.support.reference import assert_matches
 from tests.support.servers import route, start_redis, start_worker
 
@@ -79,6 +81,60 @@ def test_streams_cross_between_versions_by_handoff_and_by_drain(
         assert counted(client, 'baton_migrations_total{outcome="ok"}') >= 1
         assert counted(client, "baton_resumes_total") == 0
         client.assert_clean()
+
+
+@pytest.mark.parametrize(
+    ("drafts", "router", "leaving", "coming"),
+    [
+        pytest.param(MTP_FLAGS, "old", "old", "new", id="head"),
+        pytest.param(MTP_FLAGS, "new", "new", "old", id="head, rolled back"),
+        pytest.param(LOOKUP_FLAGS, "old", "new", "old", id="lookup, rolled back"),
+    ],
+)
+def test_no_reply_changes_while_workers_that_draft_replace_the_releases_or_give_way_to_them(
+    versions, qwen_head_folder, drafts, router, leaving, coming, tmp_path
+):
+    """State with a head's part passes neither way. Lookup keeps none, and pairs as before."""
+    folder = qwen_head_folder
+    with contextlib.ExitStack() as stack:
+        redis = "--redis", stack.enter_context(start_redis()).url
+        flags = *redis, "--local-prefill-tokens", 0
+        client = stack.enter_context(route(folder, [], *flags, env=versions[router], wait=False))
+
+        def start(role, version):
+            if version == "old":
+                return stack.enter_context(start_worker(role, folder, *redis, env=versions["old"]))
+            return stack.enter_context(start_faulty(role, folder, *redis, *drafts, folder=tmp_path))
+
+        def check_replies(seed):
+            replies = client.complete_all([prompt_of(200, seed + each) for each in range(4)], 16)
+            for reply in replies:
+                assert_matches(folder, reply.prompt, reply.tokens, reply.logprobs)
+            return replies
+
+        drained = [start("decode", leaving), start("prefill", leaving)]
+        start("prefill", coming)
+        start("decode", coming)
+        client.process.wait_for(lambda: client.ready(4))
+        check_replies(10)
+
+        (name,) = [each["id"] for each in client.workers() if each["pid"] == drained[0].pid]
+        with Faults(tmp_path).on("slow_steps"):
+            streams = begin([Stream(client, prompt_of(70, seed), 300) for seed in range(4)])
+            assert name in {each.headers["x-baton-decode"] for each in streams if not each.finish}
+            for worker in drained:
+                worker.signal(signal.SIGTERM)
+            client.process.wait_for(lambda: [each.popen.poll() for each in drained] == [0, 0])
+        for stream in streams:
+            assert len(stream.result()) == 300
+            assert_matches(folder, stream.body["prompt"], stream.tokens)
+        moved = counted(client, 'baton_migrations_total{outcome="ok"}')
+        assert bool(moved) == (drafts is LOOKUP_FLAGS)
+        assert all(reply.prefill_id for reply in check_replies(20))
+        client.assert_clean()
+        if router == "new":
+            assert counted(client, "baton_fleet_accepted_tokens_total")
+            assert not counted(client, "baton_resumes_total")
 
 
 def test_a_worker_of_the_release_skips_no_new_field(versions, qwen_folder):

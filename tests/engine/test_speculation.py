@@ -1,5 +1,6 @@
 """Drafts change no reply, and the draft head computes what it was trained to."""
 
+import contextlib
 import random
 
 import pytest
@@ -186,6 +187,15 @@ def test_preempted_sequences_go_on_exactly(qwen_head_folder, plain):
     prompts = [random_prompt(60, seed) for seed in range(2)]
     replies = [driver.submit(prompt, 80) for prompt in prompts]
     driver.finish()
-    assert driver.scheduler.preemptions
+    assert driver.scheduler.preemptions and driver.scheduler.drafting.accepted
     for prompt, reply in zip(prompts, replies, strict=True):
         reference.assert_matches(qwen_head_folder, prompt, reply.tokens, reply.logprobs)
+
+
+@THOROUGH
+def test_every_rank_takes_back_the_drafts_of_a_step_in_flight(qwen_head_folder, plain):
+    """As on a GPU. A worker on a CPU plans no step ahead."""
+    driver = Driver(qwen_head_folder, speculative_config=MTP, tensor_parallel_size=2)
+    with contextlib.closing(driver.group):
+        assert_same(driver.generate(PROMPT, 40), plain.generate(PROMPT, 40))
+    assert 0 < driver.scheduler.drafting.accepted < driver.scheduler.drafting.drafted
