@@ -88,6 +88,16 @@ def test_a_chip_without_fp8_widens_the_weights_of_a_prefill(cuda, form, monkeypa
     check_products(cuda, 65, 320, 128, form)
 
 
+@pytest.mark.parametrize("form", ["fp8 blocks", "int4"])
+@pytest.mark.parametrize("rows", [3, 300] if ON_GPU else [3])
+def test_a_matrix_narrower_than_any_tile_may_be_quantized(cuda, rows, form):
+    """As DeltaNet's gates are in some repositories."""
+    narrow, x = random_matrix(6, 256, form), normed(randn(rows, 256))
+    allowed = 2 * ROUNDED_ROWS if "fp8" in form and rows > 64 else None
+    exact = reference.linear(exactly(x), [narrow])
+    assert_close(cuda.linear(x, [narrow])[None], exact[None], allowed=allowed)
+
+
 @pytest.mark.parametrize("rows", [2, 300] if ON_GPU else [2])
 def test_columns_in_activation_order_take_their_own_inputs(cuda, rows):
     def shuffle(matrix):
