@@ -53,7 +53,7 @@ def test_latent_attention_matches_the_reference(
 
     torch.manual_seed(0)
     monkeypatch.setattr(packer, "LONG_CHUNK_PAIRS", 1 << 20 if ON_GPU else 500)
-    monkeypatch.setattr(attend_expanded, "PIECE", 1 << 24 if ON_GPU else 1)
+    monkeypatch.setattr(attend_expanded, "EXPANDED_AT_ONCE", 1 << 24 if ON_GPU else 1)
     up = randn(heads, key + value, latent, scale=latent**-0.5)
     norm, table = 1 + randn(latent, dtype=torch.float32, scale=0.3), rotation(shared)
     spec = LatentSpec(up, key, norm, 1e-6, 1.5 / (key + shared) ** 0.5, table if rope else None)

@@ -18,9 +18,9 @@ class Written(NamedTuple):
 
 
 def projections(model):
-    """Every plain matrix of the language model's layers."""
+    """Every plain matrix of the language model's layers, but the one that MLA absorbs."""
     linears = (name for name, each in model.named_modules() if isinstance(each, torch.nn.Linear))
-    return [name for name in linears if ".layers." in name]
+    return [name for name in linears if ".layers." in name and "kv_b_proj" not in name]
 
 
 @contextlib.contextmanager

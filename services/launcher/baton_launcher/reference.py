@@ -12,6 +12,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from baton.kernels.matrix import FP8_MAX, Matrix, to_fp8
 from baton.layers.attention import Attention
+from baton.layers.mla import LatentAttention
 from baton.loading.config import read_config
 from baton.loading.formats import Shape
 from baton.loading.source import ModelSource
@@ -30,6 +31,7 @@ class Reference:
         # Baton's quantized matrices by module, and then by their place in a stack.
         self._matrices: dict[str, dict[int | None, Matrix]] = defaultdict(dict)
         self._page_scales: list[tuple[float, float]] = []
+        self._latent_scales: list[float] = []
         self._read_with_baton()
 
     def original(self, dtype: torch.dtype = torch.float32) -> Any:
@@ -46,7 +48,11 @@ class Reference:
             for name, module in model.named_modules():
                 if (own := self._matrices.get(short_name(name), {}).get(None)) and own.bits == 8:
                     module.register_forward_pre_hook(_round_rows)
-        if rounding and self.fp8_pages:
+        if rounding and self.fp8_pages and self._latent_scales:
+            layers = [module for module in model.modules() if hasattr(module, "kv_a_layernorm")]
+            for layer, scale in zip(layers, self._latent_scales, strict=True):
+                _round_latents(layer, scale)
+        elif rounding and self.fp8_pages:
             layers = [module for module in model.modules() if hasattr(module, "k_proj")]
             scales = dict(zip(layers, self._page_scales, strict=True))
             transformers.AttentionInterface.register("fp8_pages", partial(_attend, scales))
@@ -65,6 +71,8 @@ class Reference:
         if self.fp8_pages or self._source.scheme or self._source.rounding or self._has_fp8:
             model = load_model(self._source, torch.device("cpu"), torch.float32, Rank(), keep)
             self._page_scales = _page_scales(model)
+            latent = (layer for layer in model.body.layers if isinstance(layer, LatentAttention))
+            self._latent_scales = [layer.spec.page_scale for layer in latent]
 
     @cached_property
     def _stored(self) -> StoredTensors:
@@ -125,6 +133,18 @@ def _rounded(x: Tensor, scale: Tensor | float) -> Tensor:
 def _round_rows(_: nn.Module, inputs: tuple[Tensor]) -> Tensor:
     (x,) = inputs
     return _rounded(x, x.abs().amax(-1, keepdim=True).float().clamp(min=1e-30) / FP8_MAX)
+
+
+def _round_latents(layer: Any, scale: float) -> None:
+    """Keys are rounded before RoPE here, and after it in the pages, which costs as much."""
+
+    def round_from(first: int, scale: float, _: nn.Module, __: object, x: Tensor) -> Tensor:
+        return torch.cat([x[..., :first], _rounded(x[..., first:], scale)], dim=-1)
+
+    layer.kv_a_layernorm.register_forward_hook(partial(round_from, 0, scale))
+    layer.kv_a_proj_with_mqa.register_forward_hook(partial(round_from, layer.kv_lora_rank, scale))
+    if indexer := getattr(layer, "indexer", None):
+        indexer.k_norm.register_forward_hook(partial(round_from, 0, 1.0))
 
 
 def _attend(

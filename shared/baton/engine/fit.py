@@ -48,6 +48,7 @@ def footprint(model: Model, source: ModelSource) -> Footprint:
         needs_full_length=source.options.max_model_len is not None,
         row_tokens=model.row_tokens,
         adapter=block_bytes(model),
+        scratch=model.scratch_bytes,
         gathering=model.embedding.gathering_bytes,
     )
 

@@ -94,7 +94,10 @@ class RankRunner:
             self._drafted()
         if step.has_images:
             broadcast(self._spare_rotation[: step.shape.tokens], self.model.rank)
-        self.graphs.run(step.shape, partial(self._forward, step.shape, step.long_chunk))
+        if step.long_chunk and self.model.leaves_graph(step.long_chunk):
+            self._forward(step.shape, step.long_chunk)
+        else:
+            self.graphs.run(step.shape, partial(self._forward, step.shape, step.long_chunk))
 
     def rehearse(self) -> None:
         """Run, on no sequence, every kernel that a step can need."""

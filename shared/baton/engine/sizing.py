@@ -50,6 +50,7 @@ class Footprint:
     needs_full_length: bool  # the user asked for that length, so a shorter one will not do
     row_tokens: int = 1  # the most in a decode row
     adapter: int = 0  # a LoRA adapter, for each block of ranks
+    scratch: int = 0  # of a layer's kernels. Graphs and other steps each have their own
     gathering: int = 0  # one row's logits, on their way to the first rank
 
 
@@ -147,7 +148,7 @@ def _plan_batch(
         step = (tokens + rows) * model.hidden_state * ACTIVATION_WIDTHS
         step += max(rows * LOGITS_COPIES, rows + SCORING_ROWS) * model.logits
         step += (rows + SCORING_ROWS // 2) * model.gathering
-        fixed += step + CUDA_OVERHEAD_BYTES + model.widened
+        fixed += step + CUDA_OVERHEAD_BYTES + model.widened + 2 * model.scratch
         fixed += max(model.images - _margin(memory, allowed), 0)
         budget = allowed - fixed
     else:

@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-SCORES_AT_ONCE = 1 << 26  # of an indexer on a GPU, in float32
+# What the GPU's kernels hold at once: an indexer's scores, and a long chunk's keys and values.
+SCORES_AT_ONCE = EXPANDED_AT_ONCE = 1 << 26
 
 
 class Latents(NamedTuple):

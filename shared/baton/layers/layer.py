@@ -7,7 +7,7 @@ from functools import cached_property
 from torch import Tensor
 
 from baton.cache.layout import CacheLayout
-from baton.kernels.batch import Batch
+from baton.kernels.batch import Batch, LongChunk
 from baton.kernels.interface import Kernels, Norm
 from baton.layers.linear import Linear
 from baton.layers.residual import Residual
@@ -39,6 +39,11 @@ class Stateful:
 
 class Layer(Stateful, ABC):
     norm: Norm  # of its input
+    scratch_bytes = 0  # that its GPU kernels may take in a step, however few its tokens
+
+    def leaves_graph(self, chunk: LongChunk) -> bool:
+        """Whether a step with this chunk ends sooner if it is launched, and not replayed."""
+        return False
 
     @abstractmethod
     def forward(self, stream: Residual, batch: Batch, cache: Cache, ops: Kernels) -> None:

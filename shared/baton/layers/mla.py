@@ -9,9 +9,9 @@ from typing import Any, Self
 from torch import Tensor
 
 from baton.cache.layout import CacheLayout, CacheTensor
-from baton.kernels.batch import Batch
+from baton.kernels.batch import Batch, LongChunk
 from baton.kernels.interface import Kernels, Norm, Normed
-from baton.kernels.latent import Chosen, Latents, LatentSpec
+from baton.kernels.latent import EXPANDED_AT_ONCE, Chosen, Latents, LatentSpec
 from baton.layers.layer import Cache, Layer
 from baton.layers.linear import Linear, Projection
 from baton.layers.norm import NormConfig
@@ -21,6 +21,7 @@ from baton.loading.weights import Weights
 from baton.parallel.rank import Part, grouped
 
 INNER_EPS = 1e-6  # of the norms inside the layer, whatever rms_norm_eps is, as in `transformers`
+EXPANDING_TOKENS = 512  # a chunk of so many repays making keys and values of its context
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,8 @@ class LatentConfig:
 
 
 class LatentAttention(Layer):
+    scratch_bytes = 2 * EXPANDED_AT_ONCE
+
     def __init__(
         self, config: LatentConfig, weights: Weights, norm: Norm, rotation: Tensor | None = None
     ) -> None:
@@ -92,6 +95,10 @@ class LatentAttention(Layer):
         pages = Latents(cache["latent"], cache["shared_keys"])
         found = ops.latent_attention(q, x, self.spec, pages, batch, chosen)  # type: ignore[attr-defined]
         stream.add_linear(found, self.output)
+
+    def leaves_graph(self, chunk: LongChunk) -> bool:
+        """A graph has no room for a context's keys and values, so it absorbs at thrice the cost."""
+        return chunk.length >= EXPANDING_TOKENS
 
     def weight_bytes(self, rows: int | None = None) -> float:
         return super().weight_bytes(rows) + self.spec.up.nbytes

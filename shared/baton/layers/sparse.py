@@ -9,9 +9,9 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from baton.kernels.batch import Batch
+from baton.kernels.batch import Batch, LongChunk
 from baton.kernels.interface import Kernels, Norm
-from baton.kernels.latent import Chosen, IndexSpec
+from baton.kernels.latent import SCORES_AT_ONCE, Chosen, IndexSpec
 from baton.layers.layer import Cache
 from baton.layers.linear import Projection
 from baton.layers.mla import INNER_EPS, LatentAttention, LatentConfig
@@ -27,7 +27,20 @@ class IndexerConfig:
     interleaved: bool  # as in IndexSpec
 
 
-class IndexedAttention(LatentAttention):
+class SparseAttention(LatentAttention):
+    """It attends to what the last indexer chose, which may be an earlier layer's."""
+
+    def leaves_graph(self, chunk: LongChunk) -> bool:
+        return False
+
+    def _choose(self, q: Tensor, x: Tensor, batch: Batch, cache: Cache, ops: Kernels) -> Chosen:
+        assert batch.chosen
+        return batch.chosen
+
+
+class IndexedAttention(SparseAttention):
+    scratch_bytes = 4 * SCORES_AT_ONCE
+
     def __init__(
         self,
         config: LatentConfig,
@@ -57,13 +70,5 @@ class IndexedAttention(LatentAttention):
 
     def _choose(self, q: Tensor, x: Tensor, batch: Batch, cache: Cache, ops: Kernels) -> Chosen:
         batch.chosen = ops.index(q, x, self.index, cache["index_keys"], batch)  # type: ignore[attr-defined]
-        assert batch.chosen
-        return batch.chosen
-
-
-class FollowingAttention(LatentAttention):
-    """It has no indexer, and attends to what the last one before it chose."""
-
-    def _choose(self, q: Tensor, x: Tensor, batch: Batch, cache: Cache, ops: Kernels) -> Chosen:
         assert batch.chosen
         return batch.chosen

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from baton.cache.layout import CacheLayout, union
 from baton.errors import SetupError
-from baton.kernels.batch import Batch
+from baton.kernels.batch import Batch, LongChunk
 from baton.kernels.interface import Kernels, Norm, Normed
 from baton.layers.embedding import Embedding
 from baton.layers.layer import Cache, Layer, Stateful
@@ -66,6 +66,13 @@ class Model:
         linears = [linear for part in self._parts for linear in part.linears]
         quantized = [each for linear in linears for each in linear.matrices if each.bits]
         return max((matrix.outputs * matrix.inputs for matrix in quantized), default=0)
+
+    @property
+    def scratch_bytes(self) -> int:
+        return max(layer.scratch_bytes for layer in self.body.layers)
+
+    def leaves_graph(self, chunk: LongChunk) -> bool:
+        return any(layer.leaves_graph(chunk) for layer in self.body.layers)
 
     def use_cache(self, views: dict[str, Tensor]) -> None:
         """Give each layer its part of the pools, whose views go by the names in `layout`."""

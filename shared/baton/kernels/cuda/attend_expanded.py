@@ -14,9 +14,8 @@ from baton.kernels.cuda.attend_chunks import absorb
 from baton.kernels.cuda.attend_rows import FLOOR
 from baton.kernels.cuda.latent_softmax import LOG2_E
 from baton.kernels.cuda.launch import chip, launch, wait
-from baton.kernels.latent import Latents, LatentSpec
+from baton.kernels.latent import EXPANDED_AT_ONCE, Latents, LatentSpec
 
-PIECE = 1 << 26  # numbers of keys and values
 # Queries and keys of a tile, warps and stages.
 HOPPER_TILING, SMALL_TILING = (128, 64, 8, 3), (64, 32, 4, 2)
 
@@ -41,7 +40,7 @@ def attend_expanded(
     totals = out.new_empty(out[rows].shape, dtype=torch.float32)
     weights = totals.new_empty(totals.shape[:2])
     queries, keys, warps, stages = HOPPER_TILING if chip().hopper else SMALL_TILING
-    step = max(PIECE // (heads * both * page), 1) * page
+    step = max(EXPANDED_AT_ONCE // (heads * both * page), 1) * page
     for first in range(0, context, step):
         length = min(step, context - first)
         own = all_pages[chunk.pages + first // page :][: triton.cdiv(length, page)]

@@ -84,7 +84,7 @@ def splits_for(programs: int) -> int:
 def new_parts(out: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """Room for partial results of all heads, and for their weights."""
     shape = count, *out.shape[1:]
-    return out.new_empty(shape, dtype=torch.float32), out.new_empty(shape[:2], dtype=torch.float32)
+    return out.new_empty(shape), out.new_empty(shape[:2], dtype=torch.float32)
 
 
 def merge_spans(parts: Tensor, weights: Tensor, out: Tensor, batch: Batch) -> None:
