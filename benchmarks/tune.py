@@ -91,8 +91,9 @@ def one_step(options: argparse.Namespace) -> Callable[[], None]:
     """The layers' part of a real step, which can be repeated."""
     config = json.loads((Path(options.model) / "config.json").read_text())
     fewer = {"num_hidden_layers": options.layers}
-    if kinds := config.get("text_config", config).get("layer_types"):
-        fewer["layer_types"] = kinds[: options.layers]
+    for key in "layer_types", "layers_block_type", "hybrid_override_pattern":
+        if kinds := config.get("text_config", config).get(key):
+            fewer[key] = kinds[: options.layers]
     model = ModelOptions(
         model=options.model,
         load_format="dummy",

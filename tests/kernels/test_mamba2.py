@@ -27,7 +27,7 @@ from tests.support.servers import ROOT
 # (heads, groups, head_dim, state_dim). Bamba-9B's are (128, 1, 64, 128).
 SHAPES = [(4, 2, 16, 16)]
 if ON_GPU:
-    SHAPES += [(128, 1, 64, 128), (48, 2, 32, 128), (8, 1, 128, 256)]
+    SHAPES += [(128, 1, 64, 128), (48, 2, 32, 128), (8, 1, 128, 256), (64, 8, 64, 128)]
 
 
 def make_spec(heads, groups, dim, state):

@@ -40,6 +40,7 @@ def refusal(line, command="serve"):
     ("line", "meaning"),
     [
         ("M --enable-reasoning --reasoning-parser deepseek_r1", "--reasoning-parser=deepseek_r1"),
+        ("M --reasoning-parser nemotron_v3", "--reasoning-parser=qwen3"),
         (
             "M -tp 2 --enable-expert-parallel --language-model-only --trust-remote-code",
             "--language-model-only --tensor-parallel-size=2",

@@ -41,6 +41,7 @@ ALIASES = {
 VALUES = {
     "--dtype": {"half": "float16", "float": "float32"},
     "--tool-call-parser": {"qwen3_json": "hermes", "granite4": "hermes", "hf": "auto"},
+    "--reasoning-parser": {"nemotron_v3": "qwen3"},
     "--log-level": {name.upper(): name for name in ("debug", "info", "warning", "error")},
     "--max-logprobs": {"-1": "1M"},
 }

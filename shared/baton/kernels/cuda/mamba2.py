@@ -68,14 +68,15 @@ def mamba2(x: Tensor, spec: Mamba2Spec, memory: RecurrentMemory, batch: Batch) -
 
 def gated_norm(y: Tensor, z: Tensor, spec: Mamba2Spec) -> Tensor:
     width = spec.inner // spec.groups
+    block = triton.next_power_of_2(width)
     launch(
         _gated_norm,
         (len(y), spec.groups),
         *(y, z, spec.norm, z.stride(0), spec.eps),
         INNER=spec.inner,
         WIDTH=width,
-        BLOCK=triton.next_power_of_2(width),
-        num_warps=8,
+        BLOCK=block,
+        num_warps=min(max(block // 256, 1), 8),  # so that a thread loads 16 bytes at once
     )
     return y
 

@@ -117,7 +117,7 @@ def experts_tiling(problem: Problem, pairs_each: float) -> Tiling:
         if not problem.adds:
             depth = _packed_depth(problem.depth, threes=True)
             return Tiling(8, 32, depth, 4 if depth <= 256 else 3, 2, 256, early=True)
-        return Tiling(8, 64, PACKED_RUN, 4)
+        return Tiling(8, 64, PACKED_RUN, 4, prefetch=256 if problem.depth > 512 else 0)
     if problem.rows <= 256:
         depth = _packed_depth(problem.depth) if problem.bits and not problem.adds else 128
         return Tiling(16, 64, depth, 3 if depth > 128 else stages)
