@@ -128,6 +128,9 @@ class _Calls:
             self._opened = '"\\n" ' + f"{_FUNCTION} " * self._is_xml + self._closed
             more = f'"; " {body}' if calls.bare else f'"\\n" {self._opener} {self._opened}'
         self._more = f" ({more})*" if syntax.parallel and more else ""
+        if self._is_xml:
+            # Nemotron ends its last call with a newline too, which must not force one more.
+            self._more += ' "\\n"?'
 
     def _call(self, name: str, schema: Schema, lenient: bool) -> str:
         """In Qwen's XML and GLM's, from the function's name on."""
