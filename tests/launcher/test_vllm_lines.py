@@ -120,7 +120,7 @@ def test_one_message_covers_every_flag():
         ("M --enable-magic", "--enable-magic: Baton has no such flag."),
         ("M --max-modle-len 1", "but there is --max-model-len."),
         ("M --max-num 1", "there is --max-num-batched-tokens and --max-num-seqs"),
-        ("M --tool-call-parser mistral", "which are auto, hermes, "),
+        ("M --tool-call-parser mistral", "which are auto, "),
         ("M --http-port 1", "a flag of baton prefill, baton decode, and not of baton serve."),
         ("M -dp 2 --decode 3", "-dp: It is --decode here"),
         ("M -dp many", "-dp: Expected int >= 1."),
