@@ -139,6 +139,13 @@ def test_a_worker_asks_for_as_many_gpus_as_its_degree(values, degrees, gpus):
         assert worker["resources"].get("limits", {}).get("nvidia.com/gpu") == count
 
 
+def test_a_pool_has_its_own_rank_shares():
+    common = {"tensorParallelSize": 3, "rankShares": [2.4, 1, 1]}
+    manifests = render({"worker": common, "prefill": {"rankShares": []}})
+    assert "--rank-shares=2.4,1,1" in container(manifests, "decode")["args"]
+    assert "--rank-shares" not in str(container(manifests, "prefill")["args"])
+
+
 @pytest.mark.parametrize(
     ("values", "complaint"),
     [
@@ -153,6 +160,7 @@ def test_a_worker_asks_for_as_many_gpus_as_its_degree(values, degrees, gpus):
         ({"prefill": {"args": ["--quantization=fp8"]}}, "/prefill/args"),
         ({"quantization": "awq"}, "/quantization"),
         ({"decode": {"args": ["--revision", "main"]}}, "/decode/args"),
+        ({"decode": {"rankShares": [2, 1]}}, "2 rankShares, but its tensorParallelSize is 1"),
         ({"worker": {"tensorParallelSize": 0}}, "/worker/tensorParallelSize"),
         ({"decode": {"args": ["--tensor-parallel-size=2"]}}, "Set decode.tensorParallelSize"),
         ({"worker": {"resources": {"limits": {"nvidia.com/gpu": 2}}}}, "tensorParallelSize is 1"),

@@ -25,7 +25,7 @@ def folder(tmp_path_factory):
 def server(folder):
     flags = ["--prefill", 1, "--local-prefill-tokens", 0, "--max-num-batched-tokens", 50]
     flags += ["--allowed-media-domains", "127.0.0.1", "--max-images", 3, "--kv-cache-tokens", 640]
-    flags += ["--max-image-pixels", 100_000, "--tensor-parallel-size", 2]
+    flags += ["--max-image-pixels", 100_000, "--tensor-parallel-size", 2, "--rank-shares", "1,3"]
     with serve(folder, *flags) as client:
         yield client
         client.assert_clean()

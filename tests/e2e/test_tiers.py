@@ -9,11 +9,12 @@ import pytest
 
 from tests.chaos.cluster import metric
 from tests.support.adapters import adapter_for
-from tests.support.checkpoints import FAMILIES
+from tests.support.checkpoints import FAMILIES, build_qwen
 from tests.support.faulty import start_faulty
 from tests.support.images import ask, build_seeing_qwen, errors, noise, part, saved
 from tests.support.reference import assert_matches, random_prompt
 from tests.support.servers import baton, route, serve, wait_until
+from tests.support.shares import rank_flags
 
 CRAMPED = "--kv-cache-tokens", 512, "--state-slots", 4, "--kv-offloading-size", 0.1
 
@@ -169,6 +170,17 @@ def test_two_ranks_with_an_adapter_and_a_salt_match_from_both_tiers(qwen_folder,
     converse_through_both_tiers(
         qwen_folder, tmp_path, *flags, reference=adapter.merged, model="a", cache_salt="salt"
     )
+
+
+@pytest.mark.thorough
+def test_unequal_ranks_match_from_both_tiers_and_other_shares_find_no_files(tmp_path):
+    """The first rank has some of each slot and nothing of the pages."""
+    many_heads = {"linear_num_key_heads": 6, "linear_num_value_heads": 12, "num_hidden_layers": 2}
+    folder, disk = build_qwen(tmp_path / "model", **many_heads), tmp_path / "disk"
+    converse_through_both_tiers(folder, disk, *rank_flags("1,4"))
+    with serve(folder, *CRAMPED, "--disk-cache-dir", disk, *rank_flags("4,1")) as client:
+        check(folder, client.complete(random_prompt(171, 1) + [7] * 9), 0)
+        assert not tier(client, "disk", "errors")
 
 
 @pytest.mark.thorough

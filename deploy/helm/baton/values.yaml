@@ -125,6 +125,7 @@ worker:
   gpuResource: nvidia.com/gpu
   # The GPUs, all on one node, that each worker splits the model over. The pools may differ.
   tensorParallelSize: 1
+  rankShares: []  # How much each of those takes, such as [2, 1, 1]. Empty is equal shares.
   # false stops an old worker before its successor starts, so that a rollout needs no spare GPU.
   # true starts the successor first.
   surge: false

@@ -81,7 +81,10 @@ def profile_engine(engine: Engine, model: str) -> Profile:
         raise SetupError("No sequence that could be timed fits: raise --kv-cache-tokens.")
     log.info("Timed %d kinds of step in %.1f s", len(bench.steps), perf_counter() - start)
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
-    degree = engine.runner.model.rank.degree
+    if (rank := engine.runner.model.rank).degree > 1:
+        name = f"{rank.degree} x {name}"
+    if rank.shares:
+        name += " in shares of " + ",".join(f"{share:g}" for share in rank.shares)
     speculation = None
     if own.drafting and bench.drafted_steps:
         speculation = Speculation(
@@ -91,7 +94,7 @@ def profile_engine(engine: Engine, model: str) -> Profile:
         )
     return Profile(
         model=model,
-        device=f"{degree} x {name}" if degree > 1 else name,
+        device=name,
         paged=own.memory.layout.paged,
         slot=own.memory.layout.slot,
         pages=sizes.pages,

@@ -155,6 +155,6 @@ async def _round(sending: _Visit, receiving: _Visit, length: int) -> Transfer:
     assert isinstance(received, Checksummed)
     if received.tokens != sent.tokens:
         raise TransferError(f"{receiving.info.id} had no room to cache the prefix")
-    if received != sent:
+    if not received.is_copy_of(sent):
         raise TransferError(f"the checksums differ: {sent.digest} and {received.digest}")
     return Transfer(sent.size, seconds)

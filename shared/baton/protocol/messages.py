@@ -313,6 +313,12 @@ class Checksummed(Struct, tag=True):
     tokens: int
     size: int  # in bytes
     digest: str
+    heads: tuple[tuple[str, str], ...] = ()  # the name and the hash of each copy that differs
+
+    def is_copy_of(self, source: "Checksummed") -> bool:
+        """Ranks of unequal size may round their copies of a head differently. Any one will do."""
+        same_heads = self.heads and dict(self.heads).keys() == dict(source.heads).keys()
+        return self.digest == source.digest or bool(same_heads and {*self.heads} <= {*source.heads})
 
 
 class CacheReset(Struct, tag=True):

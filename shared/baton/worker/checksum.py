@@ -10,19 +10,19 @@ from baton.worker.ranks.messages import Digest
 
 
 def checksum(engine: Engine, group: RankGroup, command: Checksum) -> Checksummed:
-    """It is the same in any arrangement, as long as all copies of a head agree."""
+    """Its digest is the same in any arrangement, as long as all copies of a head agree."""
     memory, runner = engine.scheduler.memory, engine.runner
     layout, match = memory.layout, memory.tree.match(command.salt, command.tokens)
     # Whole pages only: the rest of a partly filled one may be anything.
     pages = list(match.pages[: match.resume // layout.page_tokens])
-    others = group.call(Digest(pages, match.slot), set[str])
+    others = group.call(Digest(pages, match.slot), set[tuple[str, str]])
     heads = head_digests(runner.pools, pages, match.slot).union(*(each.result() for each in others))
     size = len(pages) * layout.page_bytes + bool(match.slot) * layout.slot_bytes
-    digest = xxhash.xxh3_128_hexdigest(" ".join(sorted(heads)).encode())
-    return Checksummed(match.resume, size, digest)
+    digest = xxhash.xxh3_128_hexdigest(" ".join(sorted(map(":".join, heads))).encode())
+    return Checksummed(match.resume, size, digest, tuple(heads))
 
 
-def head_digests(pools: Pools, pages: list[int], slot: int) -> set[str]:
+def head_digests(pools: Pools, pages: list[int], slot: int) -> set[tuple[str, str]]:
     """A name and a hash for each head that this rank holds."""
     found = set()
     for pool, ids, tensors in (
@@ -35,7 +35,6 @@ def head_digests(pools: Pools, pages: list[int], slot: int) -> set[str]:
             for part, run in enumerate(placed.runs):
                 for head in run.heads:
                     data = columns.narrow(1, run.at(head), run.width).contiguous().numpy().data
-                    found.add(
-                        f"{placed.tensor.name}/{part}/{head}:{xxhash.xxh3_64_hexdigest(data)}"
-                    )
+                    name = f"{placed.tensor.name}/{part}/{head}"
+                    found.add((name, xxhash.xxh3_64_hexdigest(data)))
     return found

@@ -20,6 +20,9 @@
 {{- if regexMatch "(^| )(--tensor[-_]p|--?tp([= ]|$))" (join " " $pool.args) }}
 {{- fail (printf "Set %s.tensorParallelSize, which also asks for the GPUs, and not the flag in args." $role) }}
 {{- end }}
+{{- if and $pool.rankShares (ne (len $pool.rankShares) $degree) }}
+{{- fail (printf "The %s pool has %d rankShares, but its tensorParallelSize is %d. Give one share for each rank." $pool.component (len $pool.rankShares) $degree) }}
+{{- end }}
 {{- if $pool.gpu }}
 {{- range $kind := list "requests" "limits" }}
 {{- $asked := dig $kind $pool.gpuResource $degree $resources }}
@@ -56,6 +59,9 @@ containers:
       {{- include "baton.logArgs" $ | nindent 6 }}
       - --device={{ $pool.gpu | ternary "cuda" "cpu" }}
       - --tensor-parallel-size={{ $degree }}
+      {{- with $pool.rankShares }}
+      - --rank-shares={{ join "," . }}
+      {{- end }}
       - --host=0.0.0.0
       - --advertise-host=$(POD_IP)
       - --port=7000
