@@ -67,6 +67,17 @@ def test_each_row_of_fused_projections_gets_its_own_adapter(cuda, rows, form):
     assert_close(ours[None, :, -6:], exact[None, :, -6:])
 
 
+@pytest.mark.parametrize("rows", [3, pytest.param(130, marks=THOROUGH)])
+def test_each_low_rank_half_takes_its_own_columns_and_adapters(cuda, rows):
+    depth, outputs = (128, 4096) if ON_GPU else (16, 80)
+    x = randn(rows, 2 * depth + 48)[:, 16:-32]
+    matrices = randn(2, outputs, depth, scale=depth**-0.5)
+    loras = None, random_lora(rows, depth, [(0, outputs)])
+    ours = cuda.linear_each(x, matrices, loras)
+    exact = reference.linear_each(x.float(), matrices.float(), loras)
+    assert_close(ours.flatten(0, 1), exact.flatten(0, 1))
+
+
 @pytest.mark.parametrize(("rows", "form"), CASES)
 @pytest.mark.parametrize("activation", ["swiglu", pytest.param("relu2", marks=THOROUGH)])
 def test_adapters_enter_before_the_activation(cuda, rows, form, activation):

@@ -12,6 +12,9 @@ from baton.kernels.matrix import Matrix
 
 NOT_FINITE = -1  # sampled in place of a token from a row with NaN, +inf or nothing but -inf
 REJECTED = -2  # in place of a token that was sampled behind a rejected draft
+# A token's log decay counts as no less. What that leaves is lost in float32's rounding, while a
+# huge term would swamp the others in a running sum.
+FORGOTTEN = -30.0
 
 # SwiGLU takes the gate's columns and then those of the up projection, and gives half as many.
 Activation = Literal["swiglu", "relu2"]
@@ -59,9 +62,18 @@ class AttentionSpec:
     first_position: int = 0  # that decode rows attend to: a draft head has no entry for position 0
 
 
+class DeltaInputs(NamedTuple):
+    """Columns of one product, but for KDA's z and a."""
+
+    qkv: Tensor
+    z: Tensor  # of the output's gate
+    b: Tensor  # of the update's strength
+    a: Tensor  # of the decay
+
+
 @dataclass(slots=True)
 class DeltaNetSpec:
-    """One layer. Its input holds, side by side, q, k, v, z, b and a."""
+    """One layer of Gated DeltaNet or of KDA."""
 
     key_heads: int
     value_heads: int
@@ -69,9 +81,10 @@ class DeltaNetSpec:
     value_dim: int
     conv: Tensor  # [width, channels] float32, over q, k and v
     decay_rate: Tensor  # [value_heads] float32: exp(A_log)
-    dt_bias: Tensor  # [value_heads] float32
+    dt_bias: Tensor  # float32, one for each decay
     norm: Tensor  # [value_dim] float32
     eps: float
+    kda: bool = False  # a head has a decay for each channel of its keys, and its gate is a sigmoid
 
     @property
     def channels(self) -> int:
@@ -93,7 +106,7 @@ class RecurrentMemory(NamedTuple):
     ring: Tensor  # [seats, tokens, channels] of the convolution's inputs
     keys: Tensor  # [seats, key_heads, steps, key_dim] float32
     updates: Tensor  # [seats, heads, steps, value_dim] float32
-    decays: Tensor  # [seats, heads, steps] float32
+    decays: Tensor  # [seats, heads, steps] float32. KDA's have key_dim too, and scale S's columns
 
 
 @dataclass(slots=True)
@@ -191,6 +204,9 @@ class Kernels(Protocol):
     ) -> Tensor:
         """The activation of the product."""
 
+    def linear_each(self, x: Tensor, matrices: Tensor, loras: Sequence[Lora | None]) -> Tensor:
+        """[matrices, tokens, outputs]: each narrow, plain matrix takes its own run of columns."""
+
     def activate(self, x: Tensor, activation: Activation) -> Tensor:
         """For a product that had a bias added."""
 
@@ -230,7 +246,7 @@ class Kernels(Protocol):
         """A short causal convolution. With a bias, SiLU follows."""
 
     def delta_net(
-        self, x: Tensor, spec: DeltaNetSpec, memory: RecurrentMemory, batch: Batch
+        self, x: DeltaInputs, spec: DeltaNetSpec, memory: RecurrentMemory, batch: Batch
     ) -> Tensor:
         """The convolution, the gated delta rule and the gated norm."""
 

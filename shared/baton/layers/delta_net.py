@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from baton.cache.layout import CacheLayout
 from baton.kernels.batch import Batch
-from baton.kernels.interface import DeltaNetSpec, Kernels, Norm, RecurrentMemory
+from baton.kernels.interface import DeltaInputs, DeltaNetSpec, Kernels, Norm, RecurrentMemory
 from baton.layers.layer import Cache
 from baton.layers.linear import Linear, Projection
 from baton.layers.recurrent import Recurrent, load_taps, recurrent_layout
@@ -64,6 +64,8 @@ class DeltaNet(Recurrent):
         self.layout = config.layout(weights.dtype_name, weights.row_tokens)
 
     def forward(self, stream: Residual, batch: Batch, cache: Cache, ops: Kernels) -> None:
-        x = self.project.project(stream.normed, ops)
-        found = ops.delta_net(x, self.spec, RecurrentMemory(*cache.values()), batch)
+        spec, heads = self.spec, self.spec.value_heads
+        widths = [spec.channels, heads * spec.value_dim, heads, heads]
+        x = DeltaInputs(*self.project.project(stream.normed, ops).split(widths, dim=1))
+        found = ops.delta_net(x, spec, RecurrentMemory(*cache.values()), batch)
         stream.add_linear(found, self.output)

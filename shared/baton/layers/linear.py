@@ -126,20 +126,20 @@ class Linear:
         return not all(matrix.values.numel() for matrix in self.matrices)
 
     def project(self, x: Normed, ops: Kernels) -> Tensor:
-        out = ops.linear(x, self.matrices, self._lora(x))
+        out = ops.linear(x, self.matrices, self.lora(x))
         return out if self.bias is None else out.add_(self.bias)
 
     def project_activated(self, x: Normed, activation: Activation, ops: Kernels) -> Tensor:
         if len(self.matrices) == 1 and self.bias is None:
-            return ops.linear_activated(x, self.matrix, activation, self._lora(x))
+            return ops.linear_activated(x, self.matrix, activation, self.lora(x))
         return ops.activate(self.project(x, ops), activation)
 
     def add_to(self, out: Normed, x: Tensor, scale: float, ops: Kernels) -> None:
         if self.bias is not None:
             out.values.add_(self.bias, alpha=scale)
-        ops.add_linear(out, x, self.matrix, scale, self._lora(out))
+        ops.add_linear(out, x, self.matrix, scale, self.lora(out))
 
-    def _lora(self, rows: Normed) -> Lora | None:
+    def lora(self, rows: Normed) -> Lora | None:
         if self.adapters is None or rows.adapter is None:
             return None
         return Lora(self.adapters, rows.adapter)

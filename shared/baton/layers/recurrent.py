@@ -19,9 +19,11 @@ class Recurrent(Layer):
         ops.settle_window(memory.window, memory.ring, journals)
 
 
-def load_taps(weights: Weights, channels: Sequence[Part], width: int) -> Tensor:
+def load_taps(
+    weights: Weights, channels: Sequence[Part], width: int, name: str = "conv1d"
+) -> Tensor:
     """[width, this rank's channels]."""
-    return weights.share("conv1d.weight", channels, 1, width)[:, 0].T.contiguous()
+    return weights.share(f"{name}.weight", channels, 1, width)[:, 0].T.contiguous()
 
 
 def ring_tokens(conv_width: int, row_tokens: int) -> int:
@@ -30,7 +32,13 @@ def ring_tokens(conv_width: int, row_tokens: int) -> int:
 
 
 def recurrent_layout(
-    keys: Part, values: Part, channels: tuple[Part, ...], conv_width: int, dtype: str, row: int
+    keys: Part,
+    values: Part,
+    channels: tuple[Part, ...],
+    conv_width: int,
+    dtype: str,
+    row: int,
+    kda: bool = False,
 ) -> CacheLayout:
     """In the order of `RecurrentMemory`. A decode row has up to `row` tokens."""
 
@@ -50,6 +58,6 @@ def recurrent_layout(
             inputs("new_inputs", ring_tokens(conv_width, row)),
             by_head("new_keys", keys, JOURNAL_STEPS, keys.width),
             by_head("new_updates", values, JOURNAL_STEPS, values.width),
-            by_head("new_decays", values, JOURNAL_STEPS),
+            by_head("new_decays", values, JOURNAL_STEPS, *[keys.width] * kda),
         ),
     )

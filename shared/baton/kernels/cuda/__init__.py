@@ -13,6 +13,7 @@ from baton.kernels.cuda.indexer import choose, index
 from baton.kernels.cuda.journal import settle_state, settle_window
 from baton.kernels.cuda.latent import latent_attention
 from baton.kernels.cuda.linear import activate, add_linear, embed, linear, linear_activated, logits
+from baton.kernels.cuda.low_rank import linear_each
 from baton.kernels.cuda.mamba2 import gated_norm, mamba2
 from baton.kernels.cuda.norm import normalize
 from baton.kernels.cuda.rows import accept, place_rows
@@ -35,6 +36,7 @@ __all__ = [
     "latent_attention",
     "linear",
     "linear_activated",
+    "linear_each",
     "logits",
     "mamba2",
     "mix_experts",

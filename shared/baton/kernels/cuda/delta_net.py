@@ -1,4 +1,4 @@
-"""Gated DeltaNet: decode rows in one fused kernel, chunks through a scan."""
+"""Gated DeltaNet and KDA: decode rows through the journal, chunks through a scan."""
 
 import triton
 from torch import Tensor
@@ -7,17 +7,17 @@ from baton.errors import SetupError
 from baton.kernels.batch import Batch
 from baton.kernels.cuda.delta_chunks import run_chunks
 from baton.kernels.cuda.delta_rows import run_rows
-from baton.kernels.interface import DeltaNetSpec, RecurrentMemory
+from baton.kernels.interface import DeltaInputs, DeltaNetSpec, RecurrentMemory
 
 
-def delta_net(x: Tensor, spec: DeltaNetSpec, memory: RecurrentMemory, batch: Batch) -> Tensor:
+def delta_net(x: DeltaInputs, spec: DeltaNetSpec, memory: RecurrentMemory, batch: Batch) -> Tensor:
     dim = spec.key_dim
-    if dim != spec.value_dim or dim != triton.next_power_of_2(dim) or len(spec.conv) != 4:
+    if dim != spec.value_dim or dim != max(triton.next_power_of_2(dim), 16) or len(spec.conv) != 4:
         raise SetupError(
-            "The GPU kernels need DeltaNet keys and values of one size, a power of two, "
-            "and a convolution of width 4: use --device cpu."
+            "The GPU kernels need DeltaNet's or KDA's keys and values of one size, a power of two "
+            "from 16, and a convolution of width 4: use --device cpu."
         )
-    out = x.new_empty((len(x), spec.value_heads * dim))
+    out = x.z.new_empty(x.z.shape)
     if batch.shape.chunks:
         run_chunks(x, spec, memory, batch, out)
     if batch.shape.rows:

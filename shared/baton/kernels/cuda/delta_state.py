@@ -1,10 +1,11 @@
-"""Streams DeltaNet's state S through decode rows: each term b + S p, and then the gated norm."""
+"""Streams the state S through decode rows: each term b + S p, and then the gated norm."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from baton.kernels.batch import Batch
+from baton.kernels.cuda.journal import fading
 from baton.kernels.cuda.launch import launch, release, silu, wait
 from baton.kernels.cuda.rows import lanes, row_span
 from baton.kernels.interface import DeltaNetSpec, RecurrentMemory
@@ -21,7 +22,8 @@ def apply_state(
         *(z.stride(0), memory.state.stride(0), memory.updates.stride(0)),
         *(batch.row_start, batch.row_seat, batch.row_slot, batch.row_journaled),
     )
-    sizes = {"HEADS": spec.value_heads, "DIM": spec.key_dim, "STEPS": memory.decays.shape[-1]}
+    sizes = {"HEADS": spec.value_heads, "DIM": spec.key_dim, "STEPS": memory.keys.shape[2]}
+    sizes["KDA"] = spec.kda
     if batch.shape.width == 1:
         # Two programs to a processor.
         launch(_apply_to_token, grid, *common, **sizes, num_warps=8, maxnreg=128)
@@ -39,10 +41,16 @@ def apply_state(
 
 
 @triton.jit
+def output_gate(z, KDA: tl.constexpr):
+    return tl.sigmoid(z.to(tl.float32)) if KDA else silu(z.to(tl.float32))
+
+
+@triton.jit
 def _apply_to_token(
     z, terms, out, norm, eps, states, all_updates, z_stride, slot_stride, seat_stride,
     row_start, row_seat, row_slot, row_journaled,
-    HEADS: tl.constexpr, DIM: tl.constexpr, STEPS: tl.constexpr, OVERLAP: tl.constexpr,
+    HEADS: tl.constexpr, DIM: tl.constexpr, STEPS: tl.constexpr, KDA: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """The terms have the journal's part already. The tensor cores would be a sixth slower."""
     head, row = tl.program_id(0), tl.program_id(1)
@@ -63,7 +71,7 @@ def _apply_to_token(
 
     own = terms + (row * HEADS + head) * 4 * DIM
     update, answer = tl.load(own + d), tl.load(own + DIM + d)
-    gate = silu(tl.load(z + row * z_stride + head * DIM + d).to(tl.float32)) * tl.load(norm + d)
+    gate = output_gate(tl.load(z + row * z_stride + head * DIM + d), KDA) * tl.load(norm + d)
     by_p, by_r = tl.zeros((DIM, BAND), tl.float32), tl.zeros((DIM, BAND), tl.float32)
     for index in tl.static_range(4):
         by_p += state[index] * tl.load(own + 2 * DIM + index * BAND + band)
@@ -80,7 +88,7 @@ def _apply_to_tokens(
     z, terms, out, norm, eps, states, all_updates, z_stride, slot_stride, seat_stride,
     row_start, row_seat, row_slot, row_journaled, all_keys, all_decays,
     HEADS: tl.constexpr, DIM: tl.constexpr, STEPS: tl.constexpr, KEY_HEADS: tl.constexpr,
-    LANES: tl.constexpr, BAND: tl.constexpr, OVERLAP: tl.constexpr,
+    LANES: tl.constexpr, BAND: tl.constexpr, KDA: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     head, row = tl.program_id(0), tl.program_id(1)
     seat, slot = tl.load(row_seat + row).to(tl.int64), tl.load(row_slot + row).to(tl.int64)
@@ -93,11 +101,11 @@ def _apply_to_tokens(
     cells = states + slot * slot_stride + (head * DIM + e) * DIM
     keys = all_keys + seat * seat_stride + (head // (HEADS // KEY_HEADS) * STEPS + j[:, None]) * DIM
     updates = all_updates + seat * seat_stride + head * STEPS * DIM + e
-    decays = all_decays + seat * seat_stride + head * STEPS
+    decays = all_decays + seat * seat_stride + head * STEPS * (DIM if KDA else 1)
 
     past_updates = tl.load(updates + j[None, :] * DIM, j[None, :] < steps, other=0.0)
-    decayed = tl.load(decays + steps - 1, steps > 0, other=0.0)
-    fades = tl.exp(decayed - tl.load(decays + j[:, None], j[:, None] < steps, other=0.0))
+    # One decay for all channels is applied after the products, and KDA's before them.
+    decayed, fades = (0.0, 1.0) if KDA else fading(decays, steps, j[:, None], 1)
     gains = tl.load(norm + e)
     wait(OVERLAP)
     release(OVERLAP)
@@ -110,11 +118,15 @@ def _apply_to_tokens(
     for first in range(0, DIM, BAND):
         d = first + tl.arange(0, BAND)
         p = tl.load(own + 2 * LANES * DIM + d[:, None])
-        found = tl.dot(tl.load(cells + d[None, :], eviction_policy="evict_first"), p, found)
-        by_key = tl.dot(tl.load(keys + d[None, :], j[:, None] < steps, other=0.0), p, by_key)
+        state = tl.load(cells + d[None, :], eviction_policy="evict_first")
+        past_keys, faded_p = tl.load(keys + d[None, :], j[:, None] < steps, other=0.0), p
+        if KDA:
+            whole, since = fading(decays + d[None, :], steps, j[:, None], DIM)
+            past_keys, faded_p = past_keys * since, p * tl.exp(whole).T
+        found, by_key = tl.dot(state, faded_p, found), tl.dot(past_keys, p, by_key)
     found = tl.dot(past_updates, fades * by_key, b + tl.exp(decayed) * found)
     update, answer = found.reshape(DIM, LANES, 2).split()
     tl.store(updates + (steps + lane) * DIM, update, lane < count)
     answer *= tl.rsqrt(tl.sum(answer * answer, 0) / DIM + eps)[None, :]
-    answer *= gains * silu(gate.to(tl.float32))
+    answer *= gains * output_gate(gate, KDA)
     tl.store(out + ((start + lane) * HEADS + head) * DIM + e, answer, lane < count)

@@ -22,7 +22,8 @@ def settle_state(memory: RecurrentMemory, journals: Tensor) -> None:
         HEADS=heads,
         KEY_DIM=key_dim,
         DIM=value_dim,
-        STEPS=memory.decays.shape[-1],
+        STEPS=memory.keys.shape[3],
+        KDA=memory.decays.ndim == memory.keys.ndim,
     )
 
 
@@ -40,6 +41,13 @@ def settle_window(window: Tensor, ring: Tensor, journals: Tensor) -> None:
 
 
 @triton.jit
+def fading(decays, steps, entry, WIDTH: tl.constexpr):
+    """A journal's whole log decay, and the decay since each entry, which has WIDTH numbers."""
+    total = tl.load(decays + (steps - 1) * WIDTH, steps > 0, other=0.0)
+    return total, tl.exp(total - tl.load(decays + entry * WIDTH, entry < steps, other=0.0))
+
+
+@triton.jit
 def _read(journals):
     own = journals + 3 * tl.program_id(2)
     return tl.load(own).to(tl.int64), tl.load(own + 1).to(tl.int64), tl.load(own + 2)
@@ -49,7 +57,7 @@ def _read(journals):
 def _settle_state(
     states, all_keys, all_updates, all_decays, slot_stride, seat_stride, journals,
     KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, KEY_DIM: tl.constexpr, DIM: tl.constexpr,
-    STEPS: tl.constexpr, OVERLAP: tl.constexpr,
+    STEPS: tl.constexpr, KDA: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     ROWS: tl.constexpr = min(DIM, 32)
     wait(OVERLAP)
@@ -58,13 +66,14 @@ def _settle_state(
     key_head = head // (HEADS // KEY_HEADS)
     keys = all_keys + seat * seat_stride + (layer * KEY_HEADS + key_head) * STEPS * KEY_DIM
     updates = all_updates + seat * seat_stride + (layer * HEADS + head) * STEPS * DIM
-    decays = all_decays + seat * seat_stride + (layer * HEADS + head) * STEPS
+    WIDTH: tl.constexpr = KEY_DIM if KDA else 1
+    decays = all_decays + seat * seat_stride + (layer * HEADS + head) * STEPS * WIDTH
     cells = states + slot * slot_stride + (layer * HEADS + head) * DIM * KEY_DIM
 
     d, j = tl.arange(0, KEY_DIM)[None, :], tl.arange(0, STEPS)
-    kept, total = j < steps, tl.load(decays + steps - 1)
-    fades = tl.exp(total - tl.load(decays + j, kept, other=0.0))
-    faded = fades[:, None] * tl.load(keys + j[:, None] * KEY_DIM + d, kept[:, None], other=0.0)
+    kept = j < steps
+    total, fades = fading(decays + d if KDA else decays, steps, j[:, None], WIDTH)
+    faded = fades * tl.load(keys + j[:, None] * KEY_DIM + d, kept[:, None], other=0.0)
     for first in tl.range(0, DIM, ROWS, num_stages=3):
         e = first + tl.arange(0, ROWS)[:, None]
         changes = tl.load(updates + j[None, :] * DIM + e, kept[None, :], other=0.0)

@@ -99,7 +99,10 @@ def relu2(x):
 
 @triton.jit
 def softplus(x):
-    grown = tl.exp(x)
-    # log(1 + x) loses a small x, and slowly decaying heads have nothing else.
-    smooth = tl.where(grown < 1e-2, grown * (1 - grown * (0.5 - grown / 3)), tl.log(1 + grown))
-    return tl.where(x > 20, x, smooth)
+    # log(1 + y) loses a small y, and slowly decaying heads have nothing else. So it is taken as
+    # 2 atanh(y / (2 + y)), whose series is also quicker than the logarithm.
+    y = tl.exp(-tl.abs(x))
+    z, series = y / (2 + y), 2 / 11
+    for term in tl.static_range(5):
+        series = series * (z * z) + 2 / (9 - 2 * term)
+    return tl.maximum(x, 0.0) + z * series

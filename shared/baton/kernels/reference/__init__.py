@@ -14,6 +14,7 @@ from baton.kernels.reference.linear import (
     embed,
     linear,
     linear_activated,
+    linear_each,
     logits,
     normalize,
 )
@@ -38,6 +39,7 @@ __all__ = [
     "latent_attention",
     "linear",
     "linear_activated",
+    "linear_each",
     "logits",
     "mamba2",
     "mix_experts",

@@ -1,6 +1,7 @@
 """Gated DeltaNet (Yang, Kautz and Hatamizadeh, 2024), with its convolution and gated norm.
 
-For each head: S <- a S + u k^T with u = beta (v - a S k), and the output is S q.
+For each head: S <- S a + u k^T with u = beta (v - S a k), and the output is S q. The decay a is a
+number, or in KDA (Kimi Team, 2025) a diagonal matrix.
 """
 
 import torch
@@ -8,28 +9,29 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from baton.kernels.batch import Batch
-from baton.kernels.interface import DeltaNetSpec, RecurrentMemory
+from baton.kernels.interface import FORGOTTEN, DeltaInputs, DeltaNetSpec, RecurrentMemory
 from baton.kernels.reference.convolution import read_slot, segments, sums
 from baton.kernels.reference.journal import append, decayed, row_tokens, state_at
 from baton.kernels.reference.linear import rms
 
 BLOCK_TOKENS = 64
+KDA_BLOCK_TOKENS = 16  # it takes a decay for each pair of a block's tokens and each channel
 L2_EPS = 1e-6
 
 
-def delta_net(x: Tensor, spec: DeltaNetSpec, memory: RecurrentMemory, batch: Batch) -> Tensor:
-    heads = spec.value_heads
-    qkv, z, b, a = x.split([spec.channels, heads * spec.value_dim, heads, heads], dim=-1)
+def delta_net(x: DeltaInputs, spec: DeltaNetSpec, memory: RecurrentMemory, batch: Batch) -> Tensor:
+    heads, (qkv, z, b, a) = spec.value_heads, x
     beta = b.float().sigmoid()
-    log_decay = -spec.decay_rate * F.softplus(a.float() + spec.dt_bias)
-    out = x.new_zeros((len(x), heads, spec.value_dim), dtype=torch.float32)
+    time_step = F.softplus(a.float() + spec.dt_bias).unflatten(1, (heads, -1))
+    log_decay = (-spec.decay_rate[:, None] * time_step).clamp_(min=FORGOTTEN)
+    out = z.new_zeros((len(z), heads, spec.value_dim), dtype=torch.float32)
     convolved = sums(qkv, spec.conv, memory.window, memory.ring, batch)
 
     for tokens, at in row_tokens(batch):
         q, k, v = _heads(convolved[tokens], spec)
-        state = state_at(memory, at).mul_(log_decay[tokens, :, None, None].exp())
+        state = state_at(memory, at).mul_(log_decay[tokens, :, None].exp())
         update = beta[tokens, :, None] * (v - (state @ k[..., None])[..., 0])
-        total = decayed(memory, at) + log_decay[tokens]
+        total = decayed(memory, at) + log_decay[tokens].squeeze(2)
         append(memory, at, k[:, :: heads // spec.key_heads], update, total)
         out[tokens] = (state @ q[..., None])[..., 0] + update * (q * k).sum(-1, keepdim=True)
     for own, read, write in segments(batch):
@@ -37,8 +39,8 @@ def delta_net(x: Tensor, spec: DeltaNetSpec, memory: RecurrentMemory, batch: Bat
         state = read_slot(memory.state, read)
         out[own], memory.state[write] = scan(q, k, v, log_decay[own], beta[own], state)
 
-    gate = F.silu(z.float()).view_as(out)
-    return (rms(out, spec.eps) * spec.norm * gate).flatten(1).to(x.dtype)
+    gate = (F.sigmoid if spec.kda else F.silu)(z.float()).view_as(out)
+    return (rms(out, spec.eps) * spec.norm * gate).flatten(1).to(z.dtype)
 
 
 def _heads(convolved: Tensor, spec: DeltaNetSpec) -> tuple[Tensor, Tensor, Tensor]:
@@ -56,26 +58,29 @@ def scan(
 ) -> tuple[Tensor, Tensor]:
     """The rule over [tokens, heads, ...], a block at a time: the outputs and the final state.
 
-    Within a block the updates U satisfy one unit lower triangular system,
-    (I + beta D * K K^T) U = beta (V - decay K S^T), where D holds the decay between two tokens.
+    `log_decay` ends in a dimension of 1, or of the keys' channels. Within a block the updates U
+    satisfy one unit lower triangular system, (I + beta K K^T) U = beta (V - K S^T), where each
+    product is taken with the decay between its two factors.
     """
-    outputs = []
-    blocks = (
-        tensor.transpose(0, 1).split(BLOCK_TOKENS, 1) for tensor in (q, k, v, log_decay, beta)
-    )
+    outputs, size = [], BLOCK_TOKENS if log_decay.shape[2] == 1 else KDA_BLOCK_TOKENS
+    blocks = (tensor.transpose(0, 1).split(size, 1) for tensor in (q, k, v, log_decay, beta))
     for q, k, v, log_decay, beta in zip(*blocks, strict=True):
-        total = log_decay.cumsum(-1)
-        causal = torch.ones(
-            total.shape[1], total.shape[1], dtype=torch.bool, device=q.device
-        ).tril()
-        between = torch.where(causal, total[:, :, None] - total[:, None, :], -torch.inf).exp()
-        decay, beta = total.exp()[..., None], beta[..., None]
+        total = log_decay.cumsum(1)
+        between = (total[:, :, None] - total[:, None, :]).clamp_(max=0).exp_()
+        decay, beta = total.exp(), beta[..., None]
         updates = torch.linalg.solve_triangular(
-            beta * between * (k @ k.mT),
-            beta * (v - decay * (k @ state.mT)),
+            beta * _overlaps(k, k, between),
+            beta * (v - (decay * k) @ state.mT),
             upper=False,
             unitriangular=True,
         )
-        outputs.append(decay * (q @ state.mT) + (between * (q @ k.mT)) @ updates)
-        state = decay[:, -1:] * state + (updates * between[:, -1, :, None]).mT @ k
+        outputs.append((decay * q) @ state.mT + _overlaps(q, k, between) @ updates)
+        state = decay[:, -1:] * state + updates.mT @ (between[:, -1] * k)
     return torch.cat(outputs, dim=1).transpose(0, 1), state
+
+
+def _overlaps(later: Tensor, keys: Tensor, between: Tensor) -> Tensor:
+    """Of each token with the keys up to its own."""
+    if between.shape[3] == 1:
+        return (between[..., 0] * (later @ keys.mT)).tril_()
+    return ((between * keys[:, None]) @ later[..., None])[..., 0].tril_()

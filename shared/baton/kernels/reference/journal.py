@@ -29,20 +29,23 @@ def row_tokens(batch: Batch) -> Iterator[tuple[Tensor, Cursors]]:
 
 def decayed(memory: RecurrentMemory, at: Cursors) -> Tensor:
     """G of each row."""
-    return torch.where(at.steps[:, None] > 0, memory.decays[at.seats, :, at.steps - 1], 0)
+    last = memory.decays[at.seats, :, at.steps - 1]
+    return torch.where(at.steps > 0, last.movedim(0, -1), 0).movedim(-1, 0)
 
 
 def state_at(memory: RecurrentMemory, at: Cursors) -> Tensor:
     """S of each row."""
     seats, slots, steps = at
-    entry = torch.arange(memory.decays.shape[-1], device=steps.device)
+    _, heads, entries, _ = memory.updates.shape
     # Later entries may hold anything, NaN too, so they are selected away and not multiplied by 0.
-    kept, decays = (entry < steps[:, None])[:, None], memory.decays[seats]
-    total = decayed(memory, at)
-    faded = memory.updates[seats] * (total[..., None] - decays).exp()[..., None]
-    keys = memory.keys[seats].repeat_interleave(decays.shape[1] // memory.keys.shape[1], dim=1)
-    change = torch.where(kept[..., None], faded, 0).mT @ torch.where(kept[..., None], keys, 0)
-    return change.addcmul_(memory.state[slots], total[..., None, None].exp())
+    kept = (torch.arange(entries, device=steps.device) < steps[:, None])[:, None, :, None]
+    # The last dimension of these is 1, or the keys' channels.
+    decays = memory.decays[seats].view(len(seats), heads, entries, -1)
+    total = decayed(memory, at).reshape(len(seats), heads, 1, -1)
+    keys = memory.keys[seats].repeat_interleave(heads // memory.keys.shape[1], dim=1)
+    faded = torch.where(kept, keys * (total - decays).exp(), 0)
+    change = torch.where(kept, memory.updates[seats], 0).mT @ faded
+    return change.addcmul_(memory.state[slots], total.exp())
 
 
 def window_at(window: Tensor, ring: Tensor, at: Cursors) -> Tensor:

@@ -53,6 +53,15 @@ def linear_activated(
     return activate(linear(x, [matrix], lora), activation)
 
 
+def linear_each(x: Tensor, matrices: Tensor, loras: Sequence[Lora | None]) -> Tensor:
+    inputs = x.unflatten(1, (len(matrices), -1)).transpose(0, 1)
+    out = inputs @ matrices.mT
+    for result, own, lora in zip(out, inputs, loras, strict=True):
+        if lora:
+            add_lora(result, own, lora)
+    return out
+
+
 def activate(x: Tensor, activation: Activation) -> Tensor:
     if activation == "relu2":
         return x.relu().square_()
