@@ -24,6 +24,7 @@ if not Path("/dev/nvidiactl").exists():
 pytest_plugins = [
     "tests.support.checkpoints",
     "tests.support.draft_heads",
+    "tests.support.kimi",
     "tests.support.quantized",
     "tests.support.servers",
 ]

@@ -32,12 +32,13 @@ DEGREES = {
     "qwen3": (1, 2, 1),
     "qwen3_moe": (2, 1, 1),
     "qwen3_next": (4, 1, 1),
+    "kimi": (2, 3, 1),
     "nemotron": (2, 3, 1),
     "nemotron_latent": (1, 2, 1),
 }
 CHUNK = 48
-# These keep what Llama or Bamba does. tests/engine runs them too, in one process.
-LIKE_OTHERS = "qwen3", "qwen3_moe", "nemotron", "nemotron_latent"
+# These keep much what Llama, Bamba or Qwen does. tests/engine runs them too, in one process.
+LIKE_OTHERS = "qwen3", "qwen3_moe", "kimi", "nemotron", "nemotron_latent"
 
 
 def in_make_test(families):

@@ -24,8 +24,9 @@ def test_a_rank_reads_only_its_share_of_each_matrix(family, request, monkeypatch
 
     def counting(self, name, *arguments):
         part = read(self, name, *arguments)
-        # Latent experts' projections are whole on every rank.
-        if ("proj" in name or "linear.weight" in name) and "latent_proj" not in name:
+        # Latent experts' projections, and those down to a low rank, are whole on every rank.
+        copied = "latent_proj" in name or "_a_proj" in name
+        if ("proj" in name or "linear.weight" in name) and not copied:
             sizes.append(part.numel() * (name.startswith("layers") and "bias" not in name))
         return part
 

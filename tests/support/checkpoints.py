@@ -14,7 +14,7 @@ SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCAB_SIZE = 2048
 MAX_POSITIONS = 16384
 FAMILIES = ["qwen", "llama", "bamba", "granite", "qwen_moe", "granite_moe"]  # each has NAME_folder
-FAMILIES += ["qwen3", "qwen3_moe", "qwen3_next"]
+FAMILIES += ["qwen3", "qwen3_moe", "qwen3_next", "kimi"]
 FAMILIES += ["nemotron", "nemotron_latent"]
 
 # Their ids follow the 256 bytes, below the ids that tests and benchmarks draw prompts from.

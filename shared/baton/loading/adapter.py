@@ -53,8 +53,13 @@ class Factors(NamedTuple):
 
 @dataclass(frozen=True)
 class StoredAdapter:
-    factors: dict[str, Factors]  # by their modules' short names
+    factors: dict[str, Factors]  # by `module_key`
     digest: str  # of what it computes, wherever its files are and however they were written
+
+
+def module_key(module: str) -> str:
+    """The same for the names that Kimi Linear's modules have in its files and in `transformers`."""
+    return short_name(module).replace(".forget_gate.", ".").replace(".block_sparse_moe.", ".mlp.")
 
 
 def find_adapter(path: str, revision: str | None = None) -> tuple[Path, str | None]:
@@ -85,7 +90,7 @@ def read_adapter(folder: Path, most_bytes: float = math.inf) -> StoredAdapter:
         if any(each.numel() and not each.float().any() for each in pair.values()):
             continue  # it adds nothing, as in a vision tower after training on text
         found = _factors(module, pair, config)
-        if factors.setdefault(short_name(module), found) is not found:
+        if factors.setdefault(module_key(module), found) is not found:
             raise SetupError(f"It adapts {module} twice: save it again, as one adapter.")
     digest = xxhash.xxh3_128()
     for name, (_, a, b, scale) in sorted(factors.items()):

@@ -18,6 +18,7 @@ _QWEN3_5_MOE = Family("qwen3_5", "qwen3_5_moe", "Qwen3_5MoeTextConfig", draft_he
 FAMILIES = {
     "BambaForCausalLM": Family("bamba", "bamba", "BambaConfig"),
     "GraniteMoeHybridForCausalLM": Family("granite", "granitemoehybrid", "GraniteMoeHybridConfig"),
+    "KimiLinearForCausalLM": Family("kimi_linear", "kimi_linear", "KimiLinearConfig"),
     "LlamaForCausalLM": Family("llama", "llama", "LlamaConfig"),
     "NemotronHForCausalLM": Family("nemotron_h", "nemotron_h", "NemotronHConfig"),
     "Qwen3ForCausalLM": Family("qwen3", "qwen3", "Qwen3Config"),
@@ -28,11 +29,23 @@ FAMILIES = {
     "Qwen3_5MoeForCausalLM": _QWEN3_5_MOE,
     "Qwen3_5MoeForConditionalGeneration": _QWEN3_5_MOE,
 }
+# Their language models also call themselves Kimi Linear. By model_type, and by keys of their own.
+_LATER_KIMIS = {
+    "K3.1": {"kimi_k31", "dsa_config"},
+    "K3": {
+        *("kimi_k3", "attn_res_block_size", "mla_use_output_gate", "routed_expert_hidden_size"),
+        *("activation_situ_beta", "gate_lower_bound", "use_full_rank_gate"),
+    },
+}
 
 
 def architecture_of(model: str, config: dict[str, Any]) -> str:
     """A key of FAMILIES."""
     model_type = (config.get("model_type") or "").removesuffix("_text")
+    if model_type.startswith("kimi") or "KimiLinearForCausalLM" in (
+        config.get("architectures") or ()
+    ):
+        _refuse_later_kimis(model, config)
     by_type = [name for name, family in FAMILIES.items() if family.model_type == model_type]
     # A model saved under FSDP has that in front of its class's name.
     names = [name.removeprefix("FSDP") for name in config.get("architectures") or by_type]
@@ -48,3 +61,15 @@ def architecture_of(model: str, config: dict[str, Any]) -> str:
             "which transformers loads as another model: correct one of them."
         )
     return known[0]
+
+
+def _refuse_later_kimis(model: str, config: dict[str, Any]) -> None:
+    text = config.get("text_config") or config
+    fields = text | (text.get("linear_attn_config") or {})
+    marks = {config.get("model_type"), *(key for key, value in fields.items() if value)}
+    for name, own in _LATER_KIMIS.items():
+        if found := own & marks:
+            raise SetupError(
+                f"{model} is Kimi {name}, by {min(found)} in its config.json. Baton does not serve "
+                "it, because transformers has no such model to check it against."
+            )

@@ -27,7 +27,10 @@ _WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model", TIKTOKEN]
 _SAMPLE_BYTES = 4096
-_DEFAULTS = {"BambaForCausalLM": {"max_position_embeddings": 262144}}  # as in `transformers`
+_DEFAULTS = {  # as in `transformers`
+    "BambaForCausalLM": {"max_position_embeddings": 262144},
+    "KimiLinearForCausalLM": {"model_max_length": 1048576},
+}
 SAMPLING_FIELDS = {
     "temperature": "temperature",
     "top_k": "top_k",
@@ -203,7 +206,9 @@ def _size(model: str, text_config: dict[str, Any], name: str) -> int:
 
 
 def _max_model_len(options: ModelOptions, text_config: dict[str, Any]) -> int:
-    limit = _size(options.model, text_config, "max_position_embeddings")
+    usual, kimis = "max_position_embeddings", "model_max_length"
+    name = kimis if kimis in text_config and usual not in text_config else usual
+    limit = _size(options.model, text_config, name)
     rope = text_config.get("rope_scaling") or text_config.get("rope_parameters") or {}
     if rope.get("rope_type", rope.get("type")) == "yarn":
         # Model cards say to add YaRN to a config and to leave its length as it is.

@@ -12,7 +12,7 @@ from torch import Tensor
 from baton.errors import SetupError
 from baton.kernels.lora import RANK_BLOCK, LoraStack
 from baton.layers.linear import Linear, Share
-from baton.loading.adapter import Factors, StoredAdapter
+from baton.loading.adapter import Factors, StoredAdapter, module_key
 from baton.models.model import Model
 
 
@@ -54,7 +54,7 @@ class AdapterPool:
         for number, (linear, (a,), (b,)) in enumerate(self._parts(weights)):
             own_rows = b.split([share.outputs for share in linear.shares], dim=1)
             for share, rows in zip(linear.shares, own_rows, strict=True):
-                if factors := adapter.factors.get(share.module):
+                if factors := adapter.factors.get(module_key(share.module)):
                     used = self._write(factors, share, a[linear.modules.index(share.module)], rows)
                     blocks[number].clamp_(min=used)
         if self._weights.is_cuda:
@@ -73,7 +73,7 @@ class AdapterPool:
         return zip(self._linears, views[::2], views[1::2], strict=True)
 
     def _check_modules(self, adapter: StoredAdapter) -> None:
-        known = {module for linear in self._linears for module in linear.modules}
+        known = {module_key(module) for linear in self._linears for module in linear.modules}
         for name, factors in adapter.factors.items():
             if name.startswith("visual."):
                 if self._model.vision:
