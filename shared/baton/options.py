@@ -123,8 +123,8 @@ class EngineOptions(Struct, frozen=True, kw_only=True):
             )
         if len(shares) != self.tensor_parallel_size:
             raise ValueError(
-                f"--rank-shares {self.rank_shares} is for --tensor-parallel-size {len(shares)}, "
-                f"which is {self.tensor_parallel_size}: give one share for each rank."
+                f"--rank-shares {self.rank_shares} needs one share for each rank, and "
+                f"--tensor-parallel-size is {self.tensor_parallel_size}: change either."
             )
         return shares
 

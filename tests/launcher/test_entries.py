@@ -89,6 +89,7 @@ def test_an_entry_has_its_own_flags_over_the_commands(start, tmp_path, saved):
         ("serve a --enforce-eager b", "b: No flag takes it"),
         ("serve a b --ray=default", "--ray serves one model"),
         ("serve --models x=", 'entry 1 needs a "model"'),
+        ("""serve --models '{"model": "a", "rank-shares": "2,1"}'""", "a: --rank-shares 2,1 needs"),
         ("serve --models []", "--models is empty"),
         ("serve --models '{model: a}'", "not valid JSON"),
         ("""serve --models a '{"decode": 2}'""", 'entry 2 needs a "model"'),

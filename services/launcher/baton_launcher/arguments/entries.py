@@ -25,7 +25,10 @@ class Entry:
 
     def over(self, defaults: Options) -> Options:
         own = {name: self.fields[name] for name in self.fields.keys() & defaults.__struct_fields__}
-        return type(defaults)(**asdict(defaults) | own)
+        try:
+            return type(defaults)(**asdict(defaults) | own)
+        except ValueError as error:  # of its __post_init__
+            raise SetupError(f"--models {self.fields['model']}: {error}") from None
 
 
 def read_entries(
