@@ -108,6 +108,8 @@ def _install(faults):
 
     @_wrap(Receiver, "on_offer")
     def _(on_offer, receiver, offer, reply, objection):
+        while faults.strikes("hold_offers"):
+            time.sleep(0.01)
         on_offer(receiver, offer, reply, "a test" if faults.strikes("refuse") else objection)
 
     @_wrap(Agent, "prepare")

@@ -40,6 +40,10 @@ class Peers:
     ) -> None:
         self._received, self._lost = received, lost
 
+    @property
+    def owes_word(self) -> bool:
+        return bool(self._owed)
+
     def connection(self, peer: Peer) -> PeerConnection:
         if peer not in self._connections:
             connection = self._connections[peer] = PeerConnection(

@@ -60,6 +60,11 @@ class Sender:
         departure = Departure(next(self._ids), peer, cargo, sequence)
         self.departures[departure.id] = departure
 
+    @property
+    def is_awaited(self) -> bool:
+        """Whether a peer may be keeping room for something of this worker's."""
+        return bool(self.departures) or self._peers.owes_word
+
     def is_sending(self, sequence: Sequence) -> bool:
         return any(
             each.sequence is sequence and each.stage is not Stage.ABANDONED

@@ -13,6 +13,9 @@ from baton.scheduler.scheduler import Scheduler
 PUSHED_PREFIXES = 32
 SUCCESSOR_WAIT_S = 0.3  # for a router to name a successor
 PUSHING_S = 1.0  # the longest that an otherwise empty worker goes on pushing prefixes
+# And the longest that it stays for a handoff that has begun. Its peer would keep the room for that
+# in quarantine, for good if the two are containers on one machine.
+FINISHING_S = 10.0
 
 
 class Draining:
@@ -48,13 +51,17 @@ class Draining:
         if self._scheduler.sequences:
             self._busy_at = now
             return False
+        if now - self._busy_at > PUSHING_S:
+            self._unpushed.clear()
         tiers = self._scheduler.tiers
         if tiers and tiers.has_unwritten and not self.next_role:
             return False
-        if (self._unpushed and not self.next_role) or (self._sender and self._sender.departures):
-            return now - self._busy_at > PUSHING_S
+        if self._sender and self._sender.is_awaited:
+            return now - self._busy_at > (PUSHING_S if self.next_role else FINISHING_S)
         if self.next_role:
             return True
+        if self._unpushed:
+            return False
         if self._successor is None and has_routers and self._scheduler.memory.tree.checkpoints:
             return now - self._began > SUCCESSOR_WAIT_S
         return True
