@@ -27,7 +27,8 @@ test-clients: install
 
 test-cluster: install
 	@test -n "$(IMAGE)" || { echo "Set IMAGE to Baton's CPU image, as REPOSITORY:TAG."; exit 1; }
-	CLUSTER_IMAGE=$(IMAGE) $(BIN)/pytest -v --timeout 1800 tests/cluster $(ARGS)
+	CLUSTER_IMAGE=$(IMAGE) CLUSTER_RELEASE_IMAGE=$(RELEASE_IMAGE) \
+		$(BIN)/pytest -v -rs --timeout 1800 tests/cluster $(ARGS)
 
 test-ray: install
 	scripts/install dev,ray

@@ -1,45 +1,19 @@
-"""One release's life on the cluster that KUBECONFIG names: `make test-cluster IMAGE=...`.
-
-The tests run in order. They make and delete one namespace, and give one node a made-up resource
-that stands in for GPUs. CLUSTER_REDIS_IMAGE, CLUSTER_INGRESS_CLASS and CLUSTER_INGRESS_URL replace
-the chart's Redis image, the first IngressClass and the address that the Ingress reports.
-"""
+"""One release's life. One node gets a made-up resource that stands in for GPUs."""
 
 import json
-import os
-import secrets
-import shutil
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
-from pathlib import Path
 
 import pytest
 
-from tests.cluster.release import API_KEY, Release, load, stream
-from tests.support.checkpoints import build_qwen
-from tests.support.reference import assert_matches, random_prompt
+from tests.cluster.release import SEATS, load, stream, writers_of
+from tests.support.reference import random_prompt
 
-IMAGE = os.environ.get("CLUSTER_IMAGE", "")
 GPU = "baton.test/gpu"
-SEATS = 8
-
-pytestmark = pytest.mark.skipif(not IMAGE, reason="needs a cluster: make test-cluster IMAGE=...")
 
 
-@pytest.fixture(scope="module")
-def models(tmp_path_factory):
-    """Two revisions of one model, in shards that each fit into a ConfigMap."""
-    folders = {name: tmp_path_factory.mktemp(name) for name in ("first", "second")}
-    for seed, folder in enumerate(folders.values()):
-        build_qwen(folder, sharded=True, seed=seed)
-        shutil.copy(Path(__file__).with_name("sitecustomize.py"), folder)
-    return folders
-
-
-def weights(models, name):
-    count = len(list(models[name].iterdir()))
-    sources = [{"configMap": {"name": f"{name}-{number}"}} for number in range(count)]
-    return {"offline": True, "volume": {"projected": {"sources": sources}}}
+def weights(release, name):
+    return {"offline": True, "volume": release.volume(**{name: "model"}), "subPath": "model"}
 
 
 def set_gpus(release, count):
@@ -50,78 +24,16 @@ def set_gpus(release, count):
 
 
 @pytest.fixture(scope="module")
-def release(models, tmp_path_factory):
-    release = Release(f"baton-test-{secrets.token_hex(3)}", tmp_path_factory.mktemp("release"))
-    release.kubectl("create", "namespace", release.namespace)
+def release(uninstalled):
+    values = uninstalled.values() | {"model": "/weights", "weights": weights(uninstalled, "first")}
+    values["worker"]["env"] = {"PYTHONPATH": "/weights"}
+    values["worker"]["resources"] = values["worker"]["resources"] | {"limits": {GPU: 1}}
+    set_gpus(uninstalled, "3")  # one for each worker, and none to spare
     try:
-        restricted = "pod-security.kubernetes.io/enforce=restricted"
-        release.kubectl("label", "namespace", release.namespace, restricted)
-        set_gpus(release, "3")  # one for each worker, and none to spare
-        for name, folder in models.items():
-            for number, file in enumerate(folder.iterdir()):
-                release.kubectl("create", "configmap", f"{name}-{number}", f"--from-file={file}")
-        release.kubectl("create", "secret", "generic", "keys", f"--from-literal=api-keys={API_KEY}")
-        release.upgrade(values(release, models))
-        release.settle()
-        release.url = os.environ.get("CLUSTER_INGRESS_URL") or ingress_url(release)
-        with release.client() as client:
-            release.wait(lambda: client.get("/v1/models").status_code == 200)
-        yield release
+        uninstalled.install(values)
+        yield uninstalled
     finally:
-        print(release.kubectl("get", "pods"))
-        set_gpus(release, None)
-        release.kubectl("delete", "namespace", release.namespace, "--wait=false")
-
-
-def values(release, models):
-    repository, _, tag = IMAGE.rpartition(":")
-    small = {"requests": {"cpu": "50m", "memory": "256Mi"}}
-    redis = os.environ.get("CLUSTER_REDIS_IMAGE")
-    ingress_class = os.environ.get("CLUSTER_INGRESS_CLASS")
-    ingress_class = ingress_class or release.get("ingressclasses")["items"][0]["metadata"]["name"]
-    return {
-        "model": "/weights",
-        "weights": weights(models, "first"),
-        "image": {"repository": repository, "tag": tag},
-        "redis": {"image": redis} if redis else {},
-        "ingress": {"className": ingress_class, "host": release.host},
-        "secrets": {"apiKeys": "keys"},
-        "drainSeconds": 180,
-        "slo": {"ttftSeconds": 30, "tpotSeconds": 3},
-        "router": {"resources": small, "args": ["--local-prefill-tokens=0"]},
-        "worker": {
-            "gpu": False,
-            "stallSeconds": 20,
-            "resources": small | {"limits": {GPU: 1}},
-            "args": ["--kv-cache-tokens=32768", "--state-slots=64", f"--max-num-seqs={SEATS}"],
-            "env": {"PYTHONPATH": "/weights"},
-        },
-        "test": {"requests": 8, "replyTokens": 16, "minGigabytesPerSecond": 0.0001},
-    }
-
-
-def ingress_url(release):
-    def reported():
-        return release.get("ingress", "baton-api")["status"]["loadBalancer"].get("ingress")
-
-    address = release.wait(reported, 120)[0]
-    return f"http://{address.get('ip') or address['hostname']}"
-
-
-def revisions_of(streams, models):
-    """The revisions that wrote the streams. Each must be one revision's from start to end."""
-    seen = set()
-    for prompt, tokens in {(tuple(each.prompt), tuple(each.tokens)) for each in streams}:
-        for name, folder in models.items():
-            try:
-                assert_matches(folder, prompt, tokens)
-            except AssertionError:
-                continue
-            seen.add(name)
-            break
-        else:
-            pytest.fail(f"a reply of {len(tokens)} tokens is neither revision's")
-    return seen
+        set_gpus(uninstalled, None)
 
 
 def test_a_chat_through_the_ingress_is_handed_off_and_logged_by_all_three(release):
@@ -166,7 +78,8 @@ def test_no_stream_is_lost_when_a_deployment_restarts(release, models, component
         release.kubectl("rollout", "restart", f"deployment/baton-{component}")
         release.settle()
     assert not before.keys() & release.pods(component).keys()
-    assert revisions_of(streams, models) == {"first"}
+    assert "quarantined" not in release.in_router("baton", "status")
+    assert writers_of(streams, models) == {"first"}
 
 
 def test_no_stream_is_lost_when_a_decode_pod_is_deleted_by_force(release, models):
@@ -178,7 +91,7 @@ def test_no_stream_is_lost_when_a_decode_pod_is_deleted_by_force(release, models
         release.kubectl("delete", "pod", pod, "--force", "--grace-period=0")
         release.settle()
     assert any("resumes at token" in line["message"] for line in release.logs("router"))
-    assert revisions_of(streams, models) == {"first"}
+    assert writers_of(streams, models) == {"first"}
 
 
 def test_a_frozen_engine_fails_its_probe_and_its_streams_go_on(release, models):
@@ -188,15 +101,15 @@ def test_a_frozen_engine_fails_its_probe_and_its_streams_go_on(release, models):
         release.wait(lambda: release.restarts("decode")[pod] == 1, 180)
         release.settle()
     assert sum(release.restarts("decode").values()) == 1
-    assert revisions_of(streams, models) == {"first"}
+    assert writers_of(streams, models) == {"first"}
 
 
 def test_no_request_fails_while_the_revision_changes(release, models):
     secret = release.get("secret", "baton-fleet")["data"]
     with load(release) as streams:
-        release.upgrade({"weights": weights(models, "second")})
+        release.upgrade({"weights": weights(release, "second")})
         release.settle()
-    assert revisions_of(streams, models) == {"first", "second"}
+    assert writers_of(streams, models) == {"first", "second"}
     assert release.get("secret", "baton-fleet")["data"] == secret
 
 
@@ -215,7 +128,7 @@ def test_no_request_fails_while_a_broken_image_is_rolled_out_and_back(release, m
         release.wait(lambda: len(streams) > count + 10)
         release.helm("rollback", "baton")
         release.settle()
-    assert revisions_of(streams, models) == {"second"}
+    assert writers_of(streams, models) == {"second"}
 
 
 def test_helm_test_passes_and_fails_on_an_impossible_slo_or_bandwidth(release):
@@ -256,7 +169,7 @@ def test_the_planner_grows_the_decode_pool_and_drains_it_again(release, models):
         "decode pool from 2 to 3",
         "decode pool from 3 to 2",
     ]
-    assert len(revisions_of(streams, models)) == 1
+    assert len(writers_of(streams, models)) == 1
 
 
 def test_uninstalling_leaves_nothing_running(release):
