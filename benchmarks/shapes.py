@@ -110,6 +110,14 @@ SHAPES = {
         "moe_shared_expert_intermediate_size": 3712,
         "routed_scaling_factor": 2.5,
     },
+    # The config class has its sizes as defaults. These are four of its 61 layers.
+    "deepseek-v3.2": {
+        "architectures": ["DeepseekV32ForCausalLM"],
+        "model_type": "deepseek_v32",
+        "vocab_size": 129280,
+        "max_position_embeddings": 163840,
+        "num_hidden_layers": 4,
+    },
     "llama-3.1-8b": {
         "architectures": ["LlamaForCausalLM"],
         "model_type": "llama",

@@ -27,6 +27,7 @@ pytest_plugins = [
     "tests.support.kimi",
     "tests.support.quantized",
     "tests.support.servers",
+    "tests.support.sparse_checkpoints",
 ]
 pytest.register_assert_rewrite("tests.support.reference")
 

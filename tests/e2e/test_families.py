@@ -35,10 +35,12 @@ DEGREES = {
     "kimi": (2, 3, 1),
     "nemotron": (2, 3, 1),
     "nemotron_latent": (1, 2, 1),
+    "deepseek_v32": (2, 3, 1),
+    "glm_dsa": (1, 2, 1),
 }
 CHUNK = 48
 # These keep much what Llama, Bamba or Qwen does. tests/engine runs them too, in one process.
-LIKE_OTHERS = "qwen3", "qwen3_moe", "kimi", "nemotron", "nemotron_latent"
+LIKE_OTHERS = "qwen3", "qwen3_moe", "kimi", "nemotron", "nemotron_latent", "deepseek_v32", "glm_dsa"
 
 
 def in_make_test(families):

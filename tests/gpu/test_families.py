@@ -17,6 +17,7 @@ from tests.support.checkpoints import (
     build_qwen3_next,
 )
 from tests.support.reference import random_prompt
+from tests.support.sparse_checkpoints import build_deepseek_v32, build_glm_dsa
 
 # Heads of the published sizes: 64 by 128 in Mamba-2, and 128 or 64 in attention.
 MAMBA2 = {"hidden_size": 512, "mamba_n_heads": 16, "mamba_d_state": 128, "mamba_chunk_size": 64}
@@ -25,7 +26,16 @@ NEMOTRON = {"hidden_size": 384, "intermediate_size": 1024, "head_dim": 128}
 NEMOTRON |= {"num_attention_heads": 32, "num_key_value_heads": 2}
 NEMOTRON |= {"mamba_num_heads": 16, "mamba_head_dim": 64, "ssm_state_size": 128, "chunk_size": 64}
 NEMOTRON |= {"moe_intermediate_size": 320, "moe_shared_expert_intermediate_size": 640}
+# The published latents, heads and top-k, which the longest prompt outgrows.
+SPARSE = {"hidden_size": 512, "intermediate_size": 1024, "moe_intermediate_size": 128}
+SPARSE |= {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "index_head_dim": 128, "index_topk": 2048}
+DEEPSEEK = {"num_attention_heads": 128, "num_key_value_heads": 128, "index_n_heads": 64}
+DEEPSEEK |= {"q_lora_rank": 1536, "qk_nope_head_dim": 128, "v_head_dim": 128}
+GLM = {"num_attention_heads": 64, "num_key_value_heads": 64, "index_n_heads": 32}
+GLM |= {"q_lora_rank": 2048, "qk_nope_head_dim": 192, "v_head_dim": 256}
 BUILDERS = {
+    "deepseek_v32": partial(build_deepseek_v32, **SPARSE, **DEEPSEEK),
+    "glm_dsa": partial(build_glm_dsa, **SPARSE, **GLM),
     "nemotron": partial(build_nemotron, **NEMOTRON, n_routed_experts=8, num_experts_per_tok=6),
     "nemotron_latent": partial(
         build_nemotron,

@@ -24,8 +24,8 @@ def test_a_rank_reads_only_its_share_of_each_matrix(family, request, monkeypatch
 
     def counting(self, name, *arguments):
         part = read(self, name, *arguments)
-        # Latent experts' projections, and those down to a low rank, are whole on every rank.
-        copied = "latent_proj" in name or "_a_proj" in name
+        # Latent experts' projections, those down to a low rank, and indexers are on every rank.
+        copied = any(part in name for part in ("latent_proj", "_a_proj", "indexer"))
         if ("proj" in name or "linear.weight" in name) and not copied:
             sizes.append(part.numel() * (name.startswith("layers") and "bias" not in name))
         return part

@@ -14,7 +14,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 FP8 = torch.float8_e4m3fn
-PROJECTION = re.compile(r"(?!.*visual).*(_proj|_proj_qkv|_proj_z|put_linear)\.weight$")
+PROJECTION = re.compile(
+    r"(?!.*(visual|weights_proj)).*(_proj(_qkv|_z|_with_mqa)?|put_linear|\.wk|\.wq_b)\.weight$"
+)
 
 
 def copy_with(folder, target, tensors, **config):

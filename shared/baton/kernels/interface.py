@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple, Protocol
 from torch import Tensor
 
 from baton.kernels.batch import Batch, Progress, SampleBatch
+from baton.kernels.latent import Chosen, IndexSpec, Latents, LatentSpec, Source
 from baton.kernels.lora import Lora
 from baton.kernels.matrix import Matrix
 
@@ -233,6 +234,49 @@ class Kernels(Protocol):
         self, x: Tensor, spec: AttentionSpec, keys: Tensor, values: Tensor, batch: Batch
     ) -> Tensor:
         """The first half of `attention`, which gives the queries."""
+
+    def latent_attention(
+        self,
+        q: Tensor,
+        x: Tensor,
+        spec: LatentSpec,
+        pages: Latents,
+        batch: Batch,
+        chosen: Chosen | None,
+    ) -> Tensor:
+        """Store the latents and shared keys that lie side by side in `x`; attend."""
+
+    def attend_chosen(
+        self,
+        queries: Latents,
+        sources: Sequence[Source],
+        scale: float,
+        gain: float,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
+        """The middle of `latent_attention`: one softmax over one or two pools of one dtype.
+
+        `scale` multiplies the scores, and `gain` the results. A head's sink is one more score, in
+        float32, whose value is zero.
+        """
+
+    def index(self, q: Tensor, x: Tensor, spec: IndexSpec, keys: Tensor, batch: Batch) -> Chosen:
+        """Store the step's index keys in [pages, page_tokens, dim], rotate `q`, and `choose`."""
+
+    def choose(
+        self,
+        queries: Tensor,
+        weights: Tensor,
+        keys: Tensor,
+        batch: Batch,
+        most: int,
+        longest: int,
+        tokens_per_entry: int = 1,
+    ) -> Chosen:
+        """Each token's best entries, of those that end with it or before, in their order.
+
+        A score is the sum over the heads of weight * relu(query . key). Ties go to the earliest.
+        """
 
     def convolve(
         self,

@@ -93,7 +93,7 @@ class LatentAttention(Layer):
         )
         chosen = self._choose(more_q, more_x, batch, cache, ops)
         pages = Latents(cache["latent"], cache["shared_keys"])
-        found = ops.latent_attention(q, x, self.spec, pages, batch, chosen)  # type: ignore[attr-defined]
+        found = ops.latent_attention(q, x, self.spec, pages, batch, chosen)
         stream.add_linear(found, self.output)
 
     def leaves_graph(self, chunk: LongChunk) -> bool:

@@ -69,6 +69,5 @@ class IndexedAttention(SparseAttention):
         return [*inputs, key, replace(shares, unrounded=True)], [*queries, asking]
 
     def _choose(self, q: Tensor, x: Tensor, batch: Batch, cache: Cache, ops: Kernels) -> Chosen:
-        batch.chosen = ops.index(q, x, self.index, cache["index_keys"], batch)  # type: ignore[attr-defined]
-        assert batch.chosen
+        batch.chosen = ops.index(q, x, self.index, cache["index_keys"], batch)
         return batch.chosen

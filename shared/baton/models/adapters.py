@@ -81,6 +81,11 @@ class AdapterPool:
                         f"It adapts the vision tower, in {factors.module}, which Baton does not: "
                         "serve text alone with --language-model-only, or merge it into its model."
                     )
+            elif name.endswith(".kv_b_proj"):
+                raise SetupError(
+                    f"It adapts {factors.module}, which latent attention absorbs into its queries "
+                    "and results: train it without that module, or merge it into its model."
+                )
             elif name not in known:
                 raise SetupError(
                     f"It adapts {factors.module}, which is no attention, feed-forward or recurrent "
