@@ -89,37 +89,35 @@ def time_prefill(tokens: int, fla: bool, tune: bool) -> None:
     log2_decay, beta = (log_decay / torch.tensor(2.0).log()).half(), x.b.float().sigmoid()
     start = torch.zeros_like(memory.state[0])
     expected, _ = scan(q.float() * DIM**-0.5, k.float(), v.float(), log_decay, beta, start)
-    out = torch.empty_like(v)
 
-    def ours(q: torch.Tensor, k: torch.Tensor) -> torch.Tensor:
-        kda_scan.scan(q, k, v, log2_decay, beta, memory.state, batch, out)
-        return out
+    def ours() -> Callable[[], torch.Tensor]:
+        """On copies, since it overwrites them. Only its first result means anything."""
+        copies = (each.clone() for each in (q, k, v, log2_decay))
+        return partial(kda_scan.scan, *copies, beta, memory.state, batch)
 
-    def report(name: str, run: Callable[[torch.Tensor, torch.Tensor], torch.Tensor]) -> None:
-        out.zero_()
-        error = (run(q.clone(), k.clone()) - expected).norm() / expected.norm()
-        spent = repeated(partial(run, q.clone(), k.clone()))
-        print(f"{tokens} tokens, {name}: {spent} µs, error {error:.4f}", flush=True)
+    def report(name: str, run: Callable[[], torch.Tensor]) -> None:
+        error = (run() - expected).norm() / expected.norm()
+        print(f"{tokens} tokens, {name}: {repeated(run)} µs, error {error:.4f}", flush=True)
 
-    report("Baton's scan", ours)
+    report("Baton's scan", ours())
     spent = repeated(partial(cuda.delta_net, x, spec, memory, batch))
     print(f"{tokens} tokens, Baton's scan, convolution and gated norm: {spent} µs", flush=True)
     with compiling_in_parallel():
         for settings in TUNINGS * tune:
             with patch.multiple(kda_scan, **settings):
-                ours(q.clone(), k.clone())
+                ours()()
     for settings in TUNINGS * tune:
         with patch.multiple(kda_scan, **settings):
             try:
-                report(str(settings), ours)
+                report(str(settings), ours())
             except OutOfResources as error:
                 print(f"{settings}: {error}")
     if fla:
         from fla.ops.kda import chunk_kda
 
-        rest = v[None], log_decay[None], beta[None]
+        inputs = [each[None] for each in (q, k, v, log_decay, beta)]
         options = {"initial_state": start[None], "output_final_state": True, "state_v_first": True}
-        report("FLA's scan", lambda q, k: chunk_kda(q[None], k[None], *rest, **options)[0][0])
+        report("FLA's scan", lambda: chunk_kda(*inputs, **options)[0][0])
 
 
 def time_decode(rows: int, fla: bool) -> None:

@@ -27,10 +27,10 @@ def run_chunks(
     x: DeltaInputs, spec: DeltaNetSpec, memory: RecurrentMemory, batch: Batch, out: Tensor
 ) -> None:
     inputs = convolve(x, spec, memory, batch)
-    answers = torch.empty_like(inputs[2])
     if spec.kda:
-        kda_scan.scan(*inputs, memory.state, batch, answers)
+        answers = kda_scan.scan(*inputs, memory.state, batch)
     else:
+        answers = torch.empty_like(inputs[2])
         rounds = batch.segment_bounds, batch.segment_read, batch.segment_write
         for bounds, reads, writes in zip(*rounds, strict=True):
             scan(*inputs, memory.state, bounds, reads, writes, answers)

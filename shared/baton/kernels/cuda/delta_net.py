@@ -9,6 +9,8 @@ from baton.kernels.cuda.delta_chunks import run_chunks
 from baton.kernels.cuda.delta_rows import run_rows
 from baton.kernels.interface import DeltaInputs, DeltaNetSpec, RecurrentMemory
 
+MAX_KDA_DIM = 128  # the scan's blocks fill a processor's shared memory
+
 
 def delta_net(x: DeltaInputs, spec: DeltaNetSpec, memory: RecurrentMemory, batch: Batch) -> Tensor:
     dim = spec.key_dim
@@ -16,6 +18,10 @@ def delta_net(x: DeltaInputs, spec: DeltaNetSpec, memory: RecurrentMemory, batch
         raise SetupError(
             "The GPU kernels need DeltaNet's or KDA's keys and values of one size, a power of two "
             "from 16, and a convolution of width 4: use --device cpu."
+        )
+    if spec.kda and dim > MAX_KDA_DIM:
+        raise SetupError(
+            f"The GPU kernels need KDA heads of at most {MAX_KDA_DIM}: use --device cpu."
         )
     out = x.z.new_empty(x.z.shape)
     if batch.shape.chunks:

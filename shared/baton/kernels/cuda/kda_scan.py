@@ -30,14 +30,13 @@ def scan(
     beta: Tensor,
     states: Tensor,
     batch: Batch,
-    out: Tensor,
-) -> None:
-    """In scan order. It overwrites q and k, and prepares blocks in the dtype of the decays."""
+) -> Tensor:
+    """In scan order. It overwrites all but beta, and prepares blocks in the dtype of the decays."""
     (length, heads, dim), bounds = v.shape, batch.segment_bounds
     blocks, band = length // SCAN_BLOCK_TOKENS, min(BAND, dim)
     pairs = v.new_empty((blocks, heads, 2, SCAN_BLOCK_TOKENS, SCAN_BLOCK_TOKENS))
     decays = v.new_empty((blocks, heads, dim), dtype=torch.float32)
-    prepared = q, k, torch.empty_like(k), pairs, decays
+    prepared = q, k, log2_decay.view(k.dtype), pairs, decays
     launch(
         _prepare_block,
         (heads, blocks),
@@ -51,7 +50,7 @@ def scan(
     launch(
         _scan_blocks,
         (dim // band, heads, batch.shape.chunks),
-        *(*prepared, v, out, states, states.stride(0), bounds, batch.segment_read),
+        *(*prepared, v, states, states.stride(0), bounds, batch.segment_read),
         *(batch.segment_write, batch.shape.rounds, bounds.stride(0), batch.segment_read.stride(0)),
         HEADS=heads,
         DIM=dim,
@@ -59,6 +58,7 @@ def scan(
         STAGES=SCAN_STAGES if chip().hopper else 2,
         num_warps=SCAN_WARPS,
     )
+    return v
 
 
 @cache
@@ -125,7 +125,7 @@ def _prepare_block(
 
 @triton.jit(do_not_specialize=["rounds", "bounds_stride", "segment_stride"])
 def _scan_blocks(
-    all_q, all_k, late_keys, all_pairs, decays, all_v, out, states, slot_stride,
+    all_q, all_k, late_keys, all_pairs, decays, all_v, states, slot_stride,
     bounds, reads, writes, rounds, bounds_stride, segment_stride,
     HEADS: tl.constexpr, DIM: tl.constexpr, BAND: tl.constexpr, STAGES: tl.constexpr,
     OVERLAP: tl.constexpr,
@@ -152,6 +152,6 @@ def _scan_blocks(
             found = tl.dot(updates, tl.load(pairs + BLOCK * BLOCK).T, tl.dot(before, q.T))
             state *= tl.load(decays + (block * HEADS + head) * DIM + d)
             state = tl.dot(updates, tl.load(late_keys + own + d), state)
-            tl.store(out + own + e, (found * DIM**-0.5).T)
+            tl.store(all_v + own + e, (found * DIM**-0.5).T)
         write = tl.load(writes + round * segment_stride + chunk).to(tl.int64)
         tl.store(states + write * slot_stride + cells, state, first < end)
