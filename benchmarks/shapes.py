@@ -118,6 +118,16 @@ SHAPES = {
         "max_position_embeddings": 163840,
         "num_hidden_layers": 4,
     },
+    # The config class has its sizes as defaults.
+    "kimi-linear-48b-a3b": {
+        "architectures": ["KimiLinearForCausalLM"],
+        "model_type": "kimi_linear",
+        "vocab_size": 163840,
+        "layer_types": [
+            "full_attention" if number % 4 == 0 or number == 27 else "linear_attention"
+            for number in range(1, 28)
+        ],
+    },
     "llama-3.1-8b": {
         "architectures": ["LlamaForCausalLM"],
         "model_type": "llama",

@@ -106,7 +106,8 @@ def test_a_head_that_is_often_right_changes_no_reply_of_a_batch(headed, qwen_hea
         ("bamba", 4, True),
         ("qwen", 15, False),
         *(pytest.param(name, 2, True, marks=THOROUGH) for name in ("llama", "granite", "qwen_moe")),
-        pytest.param("granite_moe", 15, False, marks=THOROUGH),
+        *(pytest.param(name, 15, False, marks=THOROUGH) for name in ("granite_moe", "kimi")),
+        pytest.param("kimi", 5, True, marks=THOROUGH),
         *(pytest.param(name, 7, True, marks=THOROUGH) for name in ("nemotron", "nemotron_latent")),
     ],
 )

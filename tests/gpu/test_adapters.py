@@ -20,6 +20,7 @@ from tests.support.adapters import projections
 from tests.support.checkpoints import build_qwen
 
 MODELS = {"dense": partial(build_qwen, **QWEN), "experts": BUILDERS["qwen_moe"]}
+MODELS["kimi"] = BUILDERS["kimi"]
 
 
 @torch.no_grad()

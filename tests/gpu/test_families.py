@@ -16,6 +16,7 @@ from tests.support.checkpoints import (
     build_qwen3,
     build_qwen3_next,
 )
+from tests.support.kimi import build_kimi
 from tests.support.reference import random_prompt
 from tests.support.sparse_checkpoints import build_deepseek_v32, build_glm_dsa
 
@@ -26,6 +27,9 @@ NEMOTRON = {"hidden_size": 384, "intermediate_size": 1024, "head_dim": 128}
 NEMOTRON |= {"num_attention_heads": 32, "num_key_value_heads": 2}
 NEMOTRON |= {"mamba_num_heads": 16, "mamba_head_dim": 64, "ssm_state_size": 128, "chunk_size": 64}
 NEMOTRON |= {"moe_intermediate_size": 320, "moe_shared_expert_intermediate_size": 640}
+KIMI = {"hidden_size": 512, "intermediate_size": 1024, "moe_intermediate_size": 128}
+KIMI |= {"linear_num_heads": 32, "linear_head_dim": 128, "num_attention_heads": 32}
+KIMI |= {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
 # The published latents, heads and top-k, which the longest prompt outgrows.
 SPARSE = {"hidden_size": 512, "intermediate_size": 1024, "moe_intermediate_size": 128}
 SPARSE |= {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "index_head_dim": 128, "index_topk": 2048}
@@ -58,6 +62,7 @@ BUILDERS = {
         intermediate_size=128,
         shared_intermediate_size=256,
     ),
+    "kimi": partial(build_kimi, **KIMI, num_local_experts=16, num_experts_per_tok=8),
     "qwen_moe": partial(
         build_qwen,
         **QWEN | {"num_key_value_heads": 2},

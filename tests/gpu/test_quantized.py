@@ -20,6 +20,7 @@ CASES = {
     "int4": (DENSE, {"quantization": "int4"}),
     "block fp8 experts": (BUILDERS["qwen_moe"], {}),
     "int4 mamba experts": (BUILDERS["granite_moe"], {"quantization": "int4"}),
+    "fp8 kimi": (BUILDERS["kimi"], {"quantization": "fp8"}),
     "fp8 nemotron": (BUILDERS["nemotron"], {"quantization": "fp8"}),
 }
 

@@ -29,6 +29,7 @@ WITH_HEAD = partial(build_with_head, **QWEN)
         *((family, 2) for family in ("bamba", "qwen_moe", "with a draft head")),
         *((family, "1,1,1") for family in ("bamba", "with a draft head")),
         ("nemotron", "2,1,1"),
+        ("kimi", "2,1"),
         ("qwen3_next", "1,20"),
     ],
 )

@@ -43,7 +43,9 @@ def test_a_checkpoints_head_drafts_by_default_and_nothing_compiles(tmp_path, no_
     assert_match_in_bf16(folder, prompts + longer[:5], replies + again)
 
 
-@pytest.mark.parametrize(("family", "drafts"), [("qwen_moe", 15), ("bamba", 7), ("nemotron", 7)])
+@pytest.mark.parametrize(
+    ("family", "drafts"), [("qwen_moe", 15), ("bamba", 7), ("nemotron", 7), ("kimi", 3)]
+)
 def test_long_rows_match(family, drafts, tmp_path):
     folder = BUILDERS[family](tmp_path)
     config = {"method": "ngram", "num_speculative_tokens": drafts}

@@ -30,6 +30,10 @@ SHAPES = {
     "qwen3.5-4b": {"num_hidden_layers": 4},
     "qwen3.5-35b-a3b": {"num_hidden_layers": 4},
     "deepseek-v3.2": {"num_hidden_layers": 2, "first_k_dense_replace": 1},
+    "kimi-linear-48b-a3b": {
+        "num_hidden_layers": 2,
+        "layer_types": ["linear_attention", "full_attention"],
+    },
     "bamba-9b": {"num_hidden_layers": 2, "attn_layer_indices": [1]},
     "nemotron-3-nano": {"hybrid_override_pattern": "ME*-", "intermediate_size": 21504},
 }
