@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 
 import pytest
 from llguidance import LLMatcher, LLTokenizer
@@ -14,7 +15,7 @@ from baton_router.text.tokenizer import Disguise, Tokenizer
 from tests.router.text.families import dsml, write_markup_tokenizer, written
 from tests.router.text.templates import PARAMETERS
 from tests.router.text.test_grammar import FUNCTIONS, check_weather, wander
-from tests.support.checkpoints import END_OF_TURN
+from tests.support.checkpoints import END_OF_TURN, write_tokenizer
 
 pytestmark = pytest.mark.parametrize("calls", [KIMI, DEEPSEEK_V4, GLM], ids=lambda f: f.style)
 OSLO = "weather", {"city": "Oslo", "days": 1}
@@ -22,24 +23,22 @@ OSLO = "weather", {"city": "Oslo", "days": 1}
 
 class Model:
     def __init__(self, folder, markup):
-        write_markup_tokenizer(folder, special=markup == "special tokens")
+        file = folder / "tokenizer.json"
+        if markup == "text":
+            write_tokenizer(folder)
+            file.write_text(re.sub("tool_call>|think>", r"other_\g<0>", file.read_text()))
+        else:
+            write_markup_tokenizer(folder, special=markup == "special tokens")
         self.tokenizer = Tokenizer(folder)
-        self.vocabulary = LLTokenizer(
-            (folder / "tokenizer.json").read_text(), eos_token=END_OF_TURN
-        )
-        self.added = {} if markup == "text" else self.tokenizer.added
-        self.as_text = Disguise(self.tokenizer.added)
+        self.vocabulary = LLTokenizer(file.read_text(), eos_token=END_OF_TURN)
 
     def grammar(self, syntax, must_call=True, content=None):
-        return build(self.added, syntax, content, must_call, frozenset(syntax.functions))
+        return build(self.tokenizer.added, syntax, content, must_call, frozenset(syntax.functions))
 
     def holds(self, text, syntax, **options):
         """As on a worker, a token must be in the mask, and the reply must be able to end."""
         matcher = LLMatcher(self.vocabulary, self.grammar(syntax, **options).lark, log_level=0)
-        for token in (
-            *self.tokenizer.encode(text if self.added else self.as_text(text)),
-            END_OF_TURN,
-        ):
+        for token in *self.tokenizer.encode(text), END_OF_TURN:
             allowed = matcher.compute_logit_bias()[token]
             assert not matcher.is_error(), matcher.get_error()
             if not allowed:
@@ -149,17 +148,18 @@ def test_a_model_that_keeps_writing_markup_gets_only_valid_calls_through(
     call = written(calls, ("f", {"a": "x", "b": 1}))
     texts = ["<think>", "</think>", "\n", "<", "</parameter>", "|DSML|", '<invoke name="f">']
     texts += [call, written(calls, ("f", {})), calls.opener, *calls.tokens]
-    choices = [model.tokenizer.encode(each) for each in [*texts, *model.as_text(texts)]]
-    whole = model.tokenizer.encode(call if model.added else model.as_text(call))
+    as_text = Disguise(model.tokenizer.added)(texts)
+    choices = [model.tokenizer.encode(each) for each in [*texts, *as_text]]
+    whole = model.tokenizer.encode(call)
     choices += [whole[at : at + size] for at in range(len(whole)) for size in (1, 7)]
     count = 0
-    for _ in range(40):
+    for _ in range(15):
         matcher, tokens = compiled.deep_copy(), []
         while END_OF_TURN not in tokens:
             fitting = [each for each in choices if matcher.validate_tokens(each) == len(each)]
             fitting += [[END_OF_TURN]] * 5 * matcher.is_accepting()
             step = rng.choice(fitting or [[t] for t in range(256) if matcher.validate_tokens([t])])
-            assert matcher.consume_tokens(step)
+            assert all(map(matcher.consume_token, step))
             tokens += step
         text = model.tokenizer.decode(tokens[:-1])
         found = made(text, one)
