@@ -1,10 +1,12 @@
 """The prompts of DeepSeek, whose templates are Baton's own, and of Kimi."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 
 from baton.protocol.tokens import pack, shared_length
+from baton.scheduler.marks import choose_marks
 from baton_router.text.calls import DEEPSEEK_V4, DEEPSEEK_V32, DSML, GLM, KIMI
 from baton_router.text.chat import Call, Chat, Turn
 from baton_router.text.prompt import Prompter
@@ -186,3 +188,11 @@ def test_hints_lie_where_later_prompts_branch_off(models, name, thinking, tools)
     for later in futures:
         shared = shared_length(pack(now.tokens), pack(prompt(*later).tokens))
         assert any(shared - 1 <= hint <= shared for hint in now.hints)
+
+
+def test_a_worker_keeps_a_checkpoint_next_to_the_think_that_the_next_turn_drops(models):
+    prompt, cold = (
+        models["v4"].prompt(SYSTEM, Turn("user", ["Rain? " * 9])),
+        SimpleNamespace(shared=0, resume=0),
+    )
+    assert choose_marks(len(prompt.tokens), cold, prompt.hints)[-1] >= len(prompt.tokens) - 2

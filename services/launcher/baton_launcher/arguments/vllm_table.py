@@ -40,8 +40,15 @@ ALIASES = {
 # vLLM's words for values of Baton's own flags.
 VALUES = {
     "--dtype": {"half": "float16", "float": "float32"},
-    "--tool-call-parser": {"qwen3_json": "hermes", "granite4": "hermes", "hf": "auto"},
-    "--reasoning-parser": {"nemotron_v3": "qwen3"},
+    "--tool-call-parser": {
+        "qwen3_json": "hermes",
+        "granite4": "hermes",
+        "glm45": "glm47",
+        "hf": "auto",
+    },
+    "--reasoning-parser": dict.fromkeys(
+        ["nemotron_v3", "deepseek_v3", "deepseek_v4", "glm45", "glm47", "kimi_k2"], "qwen3"
+    ),
     "--log-level": {name.upper(): name for name in ("debug", "info", "warning", "error")},
     "--max-logprobs": {"-1": "1M"},
 }
@@ -57,7 +64,8 @@ IGNORED = {
     "--kv-offloading-backend=native "
     "--scheduling-policy=fcfs|priority --logprobs-mode=raw_logprobs --response-role=assistant "
     "--runner=auto|generate --task=auto|generate --convert=auto|none "
-    "--tokenizer-mode=auto|hf|slow --config-format=auto|hf": "It is what Baton does anyway",
+    "--tokenizer-mode=auto|hf|slow|deepseek_v32 "
+    "--config-format=auto|hf": "It is what Baton does anyway",
     "--max-model-len=auto|-1": "The default is the model's limit, or what fits in memory",
     "--quantization=awq|awq_marlin|gptq|gptq_marlin|moe_wna16|compressed-tensors|modelopt"
     "|modelopt_fp4": "Baton reads a checkpoint's quantization from its config",

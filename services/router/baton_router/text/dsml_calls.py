@@ -20,7 +20,7 @@ _PLAIN_END = "</parameter>"
 _IN_VALUE = (*_STARTS, *(f"\n{start}" for start in _STARTS), _PLAIN_END)
 
 _SECTION = rf"<{_MARK} ?\w*calls?>"
-_EXACT_PARAMETER = rf'\s*<{DSML}parameter name="([^\n{BAR}]*?)" string="(true|false)">'
+_EXACT_PARAMETER = rf'\s*<{DSML}parameter name="([^\n{BAR}]{{0,1024}}?)" string="(true|false)">'
 _AFTER_PLAIN_END = rf"{_PLAIN_END}\s*(?:<{_MARK}parameter|</{_MARK}invoke)"
 # A tag that lacks its `>` ends with its line, or where the next one begins.
 _TAG = rf"\s*(?:<|{DSML} ?(?:invoke|parameter|\w*calls))[^<>\n]{{0,1024}}[<>\n]"

@@ -8,7 +8,7 @@ from baton_router.text.scanner import Prose, Scanner, Sink, Waits, drop
 from baton_router.text.schema import Arguments
 
 _HEAD = r"<tool_call>\s*([^<>\s]{1,256})\s*(?:<arg_key>|</tool_call>)"
-_KEY = r"\s*<arg_key>([^\n]*?)</arg_key>\s*<arg_value>"
+_KEY = r"\s*<arg_key>([^\n]{0,1024}?)</arg_key>\s*<arg_value>"
 _VALUE_END, _CALL_END = "</arg_value>", "</tool_call>"
 # What has to come after each closing tag, unless the reply ends, for the tag to end a value.
 _GOES_ON = {_VALUE_END: r"\s*(?:<arg_key>|</?tool_call>)", _CALL_END: r"\s*<tool_call>"}
