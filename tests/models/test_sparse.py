@@ -120,6 +120,7 @@ def test_an_adapter_on_the_absorbed_matrix_is_refused_by_name(deepseek_v32_folde
     [
         ({"scoring_func": "softmax"}, "scoring_func=softmax"),
         ({"indexer_rope_interleave": False}, "indexer_rope_interleave=False"),
+        ({"index_topk": 0}, "attend to nothing"),
         ({"attention_bias": True}, "attention_bias=True"),
         ({"index_topk_pattern": "SFF"}, r"layer 0 has \['shared'\]"),
         ({"index_topk_pattern": "FF"}, r"layer 2 has \[\]"),

@@ -1,5 +1,6 @@
 """Reads a rank's share of a checkpoint's weights, straight to its device."""
 
+import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
@@ -13,6 +14,8 @@ from baton.loading.formats import PACKED_NAMES, Module, Shape, rounded, stored_q
 from baton.loading.schemes import Format, Scheme
 from baton.loading.tensors import FLOATS, StoredTensors
 from baton.parallel.rank import Part, Rank, Span
+
+log = logging.getLogger(__name__)
 
 DUMMY_STD = 0.02
 PIECE = 1 << 24  # weights that are rounded or repacked at once, which bounds the working memory
@@ -56,8 +59,9 @@ class Weights:
 
     def leave_out(self) -> None:
         """All under this prefix is known to change no reply, and may stay unread."""
-        for name in self.stored or ():
-            if self.stored and name.startswith(self.prefix):
+        if self.stored and (names := [n for n in self.stored if n.startswith(self.prefix)]):
+            log.info("Not loaded: %s*", self.prefix)
+            for name in names:
                 self.stored.discard(name)
 
     def has_matrix(self, module: str) -> bool:

@@ -31,6 +31,8 @@ def build(config: Config, weights: Weights, source: ModelSource) -> Body:
         require(config, key, value, None)
     norms = NormConfig(config.hidden_size, config.rms_norm_eps)
     latent = LatentConfig.read(config, score_gain=yarn_score_gain(config))
+    if config.index_topk < 1:
+        raise SetupError(f"With index_topk={config.index_topk}, a token would attend to nothing.")
     sizes = config.index_n_heads, config.index_head_dim, config.index_topk, source.max_model_len
     indexer = IndexerConfig(*sizes, interleaved=glm)
     rotation = rotation_table(config, latent.shared_dim, source.max_model_len, weights.device)

@@ -8,12 +8,15 @@ are few enough to bisect in registers. Where ties make them more, the whole row 
 import triton
 import triton.language as tl
 
+from baton.errors import SetupError
 from baton.kernels.cuda.top_k import ordinal
 
-LEAST_WIDTH = 1024
+LEAST_WIDTH, MOST_CHOSEN = 1024, 4096  # a shortlist has to fit in registers
 
 
 def shortlist_width(most: int) -> int:
+    if most > MOST_CHOSEN:
+        raise SetupError(f"The GPU kernels take an index_topk of up to {MOST_CHOSEN}, not {most}.")
     return int(max(2 * triton.next_power_of_2(most), LEAST_WIDTH))
 
 
