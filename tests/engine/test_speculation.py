@@ -148,6 +148,7 @@ RULES = {
         "grammar": grammar("start: x /[n-z]+/\nx[max_tokens=5]: /[a-m]+/")
     },
     "grammar that ends": {"grammar": grammar("start: /[a-m]{4}/"), "stop_tokens": (END_OF_TEXT,)},
+    "grammar that ends before the reply": {"grammar": grammar("start: /[a-m]{4}/")},
     "grammar after reasoning": {
         "thinking_budget": ThinkingBudget(2, CLOSER),
         "grammar": grammar('start: "{" /[a-m]{30}/ "}"'),
@@ -183,12 +184,15 @@ def test_a_stop_among_right_drafts_leaves_a_checkpoint_at_the_replys_end(length,
     assert_same(after, plain.generate(longer, 3))
 
 
-def test_preempted_sequences_go_on_exactly(qwen_head_folder, plain):
-    driver = Driver(qwen_head_folder, speculative_config=MTP, kv_cache_tokens=256)
-    prompts = [random_prompt(60, seed) for seed in range(2)]
-    replies = [driver.submit(prompt, 80) for prompt in prompts]
+@pytest.mark.parametrize("keeps_state", [True, pytest.param(False, marks=THOROUGH)])
+def test_preempted_sequences_go_on_exactly(qwen_head_folder, keeps_state):
+    """The second gives way. Its checkpoint lasts only if the first needs no further page."""
+    driver = Driver(qwen_head_folder, speculative_config=MTP, kv_cache_tokens=5 * 64)
+    prompts = [random_prompt(length, length) for length in (60, 170)]
+    replies = [driver.submit(prompt, 60 if keeps_state else 80) for prompt in prompts]
     driver.finish()
     assert driver.scheduler.preemptions and driver.scheduler.drafting.accepted
+    assert (driver.scheduler.prefilled_tokens < 60 + 170 + 10) == keeps_state
     for prompt, reply in zip(prompts, replies, strict=True):
         reference.assert_matches(qwen_head_folder, prompt, reply.tokens, reply.logprobs)
 
