@@ -49,6 +49,25 @@ def test_a_lookup_drafts_what_follows_the_token_in_flight():
     assert guess([1, 2, 3, 4, 5, 6, 9, 1, 2], in_flight=1) == (4, 5, 6)
 
 
+@pytest.mark.parametrize(
+    ("confirmed", "taken", "expected"),
+    [
+        pytest.param([10], 3, (15, 16, 17), id="all will be accepted"),
+        pytest.param([10], 1, (13, 14, 15), id="the step took only one"),
+        pytest.param([10, 11], 3, (13, 14, 15), id="they are out of step"),
+        pytest.param([10, 24, 25], 3, (27, 28, 29), id="the copy has jumped"),
+    ],
+)
+def test_a_lookup_skips_only_the_drafts_in_flight_that_it_still_believes(
+    confirmed, taken, expected
+):
+    """Or one rejection would put every later guess out of step."""
+    sequence, lookup = sequence_of([*range(40), *range(10)]), Lookup(2, 8)
+    assert lookup.offer(sequence, len(sequence.tokens), 3).tokens == (11, 12, 13)
+    sequence.tokens.extend(confirmed)
+    assert lookup.offer(sequence, len(sequence.tokens) + taken, 3).tokens == expected
+
+
 def test_a_lookup_follows_a_copy_through_an_edit():
     text, lookup = list(range(100, 140)), Lookup(2, 8)
     sequence, edited, right = sequence_of(text), [*text[:15], 7, 7, *text[20:]], []
