@@ -1,5 +1,6 @@
 """Nemotron's checkpoints in each form that they come in, and its published shapes."""
 
+import contextlib
 import json
 import logging
 import shutil
@@ -12,9 +13,13 @@ from baton.loading.source import resolve
 from baton.models.load import load_model
 from baton.options import ModelOptions
 from baton.parallel.rank import Rank
+from baton.worker.ranks.messages import HoldAdapter
 from benchmarks.shapes import write_shape
+from tests.engine.driver import Driver
+from tests.engine.test_adapters import LORA, hold
 from tests.models.test_saved_checkpoints import assert_served, edit_config, edit_tensors
-from tests.support.reference import load
+from tests.support.adapters import adapter_for
+from tests.support.reference import assert_matches, load, random_prompt
 
 THOROUGH = pytest.mark.thorough
 
@@ -96,3 +101,31 @@ def test_nanos_shared_expert_runs_in_the_kernels_of_the_others(tmp_path, quantiz
     assert (stack.end, stack.down.inputs) == (130, 1856)
     if not quantization:
         assert model.weight_bytes / 2 == pytest.approx(31.6e9, rel=0.005)
+
+
+@THOROUGH
+def test_adapters_on_latent_experts_match_on_two_ranks_that_draft_by_lookup(nemotron_latent_folder):
+    """Each rank applies the second latent projection, and its adapter, to its part of the sum."""
+    written, prompt = adapter_for(nemotron_latent_folder), random_prompt(600)
+    lookup = {"method": "ngram", "prompt_lookup_min": 1}
+    driver = Driver(
+        nemotron_latent_folder, tensor_parallel_size=2, speculative_config=lookup, **LORA
+    )
+    with contextlib.closing(driver.group):
+        digest = hold(driver, written)
+        (held,) = driver.group.call(HoldAdapter(folder=str(written.folder), digest=digest))
+        held.result()
+        reply = driver.generate(prompt, 40, adapter=digest)
+    assert_matches(written.merged, prompt, reply.tokens, reply.logprobs)
+    assert driver.scheduler.drafting.drafted
+
+
+@THOROUGH
+@pytest.mark.skipif(torch.cuda.is_available(), reason="tests/gpu runs them there")
+@pytest.mark.parametrize("family", ["nemotron", "nemotron_latent"])
+def test_the_gpu_kernels_serve_it_in_the_interpreter(family, request, monkeypatch):
+    cuda = pytest.importorskip("baton.kernels.cuda")
+    monkeypatch.setattr("baton.engine.build.choose_kernels", lambda _: cuda)
+    folder, prompt = request.getfixturevalue(f"{family}_folder"), random_prompt(6)
+    reply = Driver(folder).generate(prompt, 2)
+    assert_matches(folder, prompt, reply.tokens, reply.logprobs)
