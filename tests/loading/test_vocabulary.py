@@ -26,6 +26,7 @@ from tests.support.kimi_tokenizer import (
     CONTROLS,
     FIRST_CONTROL,
     TEXTS,
+    UNMERGED,
     ranks,
     write_kimi_tokenizer,
 )
@@ -84,7 +85,13 @@ def test_any_text_has_the_ids_that_tiktoken_gives(tokenizer):
         at = rng.randrange(len(whole))
         return whole[at : at + rng.randrange(1, 9)]
 
-    texts = [*TEXTS, whole, f"a <|im_end|> b[EOS]\n{NAMES[VOCAB_SIZE - 3]}<|im_", ""]
+    texts = [
+        *TEXTS,
+        whole,
+        f"{UNMERGED}{UNMERGED}s",
+        f"a <|im_end|> b[EOS]\n{NAMES[VOCAB_SIZE - 3]}<|im_",
+        "",
+    ]
     for text in texts + ["".join(part() for _ in range(8)) for _ in range(1000)]:
         ids = expected.encode(text, allowed_special="all")
         assert tokenizer.encode(text, add_special=True) == ids, text

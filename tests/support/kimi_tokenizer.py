@@ -13,6 +13,7 @@ TEXTS = [
     "a  b   \n\n  c\t\r\n \u00a0\u3000d\x85\x1c\u2028  ",
     "👩‍👩‍👧 🙂!!\n/usr/*\n//x ?>\n\n\x00",
 ]
+UNMERGED = " zyxw"  # a token that no merge leads to
 FIRST_CONTROL = VOCAB_SIZE - 256
 _SPECIAL = {0: "[BOS]", 1: "[EOS]", 2: "<|im_end|>", 3: "<|im_user|>", 4: "<|im_assistant|>"}
 _SPECIAL |= {10: "<|im_system|>", 17: "<|im_middle|>", 254: "[UNK]", 255: "[PAD]"}
@@ -42,11 +43,12 @@ TEMPLATE = """\
 
 def ranks():
     """Runs of the texts' bytes in a random order. They cross the places where a text is split, so
-    a wrong split gives other ids, and some are tokens that no merge leads to.
+    a wrong split gives other ids.
     """
     data = "".join(TEXTS).encode()
     runs = {data[at : at + size] for size in range(2, 12) for at in range(len(data) - size + 1)}
-    chosen = sorted(runs, key=lambda run: (len(run), run))[: FIRST_CONTROL - 256]
+    chosen = sorted(runs, key=lambda run: (len(run), run))[: FIRST_CONTROL - 257]
+    chosen.append(UNMERGED.encode())
     random.Random(0).shuffle(chosen)
     return {token: id for id, token in enumerate([bytes([n]) for n in range(256)] + chosen)}
 
