@@ -1,7 +1,6 @@
 """A step of an agent with Kimi's, DeepSeek's and GLM's calls, on every chat route."""
 
 import json
-import shutil
 
 import pytest
 
@@ -14,7 +13,7 @@ from tests.support.checkpoints import END_OF_TEXT
 from tests.support.kimi_tokenizer import write_kimi_tokenizer
 
 MADE = [("save", {"text": "São\n<b>", "tags": [1]}), ("save", {})]
-TEMPLATES = {"v4": "deepseek_v4", "v32": "deepseek_v32", "glm": GLM_TEMPLATE}
+TEMPLATES = {"v4": "deepseek_v4", "glm": GLM_TEMPLATE}
 
 
 @pytest.fixture(
@@ -23,7 +22,10 @@ TEMPLATES = {"v4": "deepseek_v4", "v32": "deepseek_v32", "glm": GLM_TEMPLATE}
 )
 def family(request, folder, tmp_path_factory):
     own = tmp_path_factory.mktemp(request.param)
-    shutil.copy(folder / "config.json", own)
+    config = json.loads((folder / "config.json").read_text())
+    if request.param == "v32":  # which gets its template by that alone
+        config |= {"architectures": None, "model_type": "deepseek_v32"}
+    (own / "config.json").write_text(json.dumps(config))
     if request.param == "kimi":
         write_kimi_tokenizer(own)
     else:
