@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from baton.parallel.rank import Part, Rank
 
-DTYPE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "float8_e4m3fn": 1, "uint8": 1}
+DTYPE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "float8_e4m3fn": 1}
+DTYPE_BYTES |= {"int32": 4, "uint8": 1}
 MIN_PAGE_TOKENS = 64
 ALIGNMENT = 256
 

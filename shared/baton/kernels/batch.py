@@ -107,6 +107,7 @@ class Batch:
     pages: Tensor  # the whole buffer, which ends in every sequence's pages
     long_chunk: LongChunk | None  # the one with the most attention, in a step that is no graph
     chosen: Chosen | None = None  # by the last indexer that ran, for the layers that have none
+    origins: Tensor | None = None  # once `windowed.origins` has worked them out
 
 
 @dataclass(slots=True)

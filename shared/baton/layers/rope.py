@@ -14,13 +14,18 @@ from baton.loading.config import Config
 SCALINGS = ("linear", "llama3", "yarn", "dynamic")
 
 
-def rotation_table(config: Config, dim: int, positions: int, device: torch.device) -> Tensor:
-    """[positions, dim]: the cosines, then the sines. `dim` is how much of a head turns."""
-    rope = config.rope_parameters
+def rotation_table(
+    config: Config, dim: int, positions: int, device: torch.device, label: str | None = None
+) -> Tensor:
+    """[positions, dim]: the cosines, then the sines. `dim` is how much of a head turns.
+
+    `label` picks the settings, in a config that has several.
+    """
+    rope = config.rope_parameters[label] if label else config.rope_parameters
     if (kind := rope["rope_type"]) == "default":
         frequency, gain = 1.0 / rope["rope_theta"] ** (torch.arange(0, dim, 2).float() / dim), 1.0
     elif kind in SCALINGS:
-        frequency, gain = ROPE_INIT_FUNCTIONS[kind](config)
+        frequency, gain = ROPE_INIT_FUNCTIONS[kind](config, layer_type=label)
     else:
         raise SetupError(f"RoPE scaling {kind!r} is not supported: use {', '.join(SCALINGS)}.")
     angle = torch.arange(positions, device=device).float()[:, None] * frequency.to(device)

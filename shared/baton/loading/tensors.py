@@ -10,6 +10,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from baton.errors import SetupError
+from baton.loading.deepseek_names import are_deepseek_v4s, as_in_transformers
 from baton.parallel.rank import Span
 
 log = logging.getLogger(__name__)
@@ -40,18 +41,21 @@ class StoredTensors:
     def __init__(self, files: Iterable[Path]) -> None:
         self._found: dict[str, tuple[Any, str]] = {}
         self._read: set[str] = set()
+        everything = []
         for path in files:
             try:
                 file = safe_open(path, framework="pt")
             except (SafetensorError, OSError) as error:
                 raise SetupError(f"Cannot read {path} ({error}): download it again.") from error
-            for stored in file.keys():  # noqa: SIM118
-                if (name := short_name(stored)) in self._found:
-                    raise SetupError(
-                        f"The checkpoint has two tensors for one place, {self._found[name][1]} "
-                        f"and {stored} of {path.name}: save it again, to an empty folder."
-                    )
-                self._found[name] = file, stored
+            everything += [(short_name(each), each, file, path) for each in file.keys()]  # noqa: SIM118
+        renamed = are_deepseek_v4s(short for short, *_ in everything)
+        for short, stored, file, path in everything:
+            if (name := as_in_transformers(short) if renamed else short) in self._found:
+                raise SetupError(
+                    f"The checkpoint has two tensors for one place, {self._found[name][1]} "
+                    f"and {stored} of {path.name}: save it again, to an empty folder."
+                )
+            self._found[name] = file, stored
 
     def __contains__(self, name: str) -> bool:
         return name in self._found
