@@ -44,7 +44,7 @@ SMALL_TILING = Tiling(16, 32, 4, 2, False)  # fits 99 KB of shared memory
 
 def tiling_for(queries: int, pages: Latents) -> Tiling:
     """Where so many queries read the same entries."""
-    if not chip().hopper:
+    if not chip().hopper or chip().blackwell:  # whose pipeline keeps the latents twice
         return SMALL_TILING
     pair = next(pair for most, pair in HOPPER_TILINGS.items() if queries <= most)
     return pair[pages.latent.itemsize == 1]
