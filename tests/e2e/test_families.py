@@ -16,17 +16,18 @@ from tests.support.checkpoints import FAMILIES
 from tests.support.faulty import start_faulty
 from tests.support.reference import assert_matches, random_prompt
 from tests.support.servers import is_running, route, wait_until
+from tests.support.shares import rank_flags
 
 pytest.importorskip("nixl")
 
 # Ranks of the prefill worker, the decode worker, and the one that takes its streams over. Four are
 # more than the KV heads and DeltaNet's key heads. Granite has one Mamba group, whose norm then
-# spans the ranks.
+# spans the ranks. A string gives unequal shares.
 DEGREES = {
     "qwen": (2, 2, 1),
     "llama": (1, 2, 1),
     "bamba": (2, 1, 1),
-    "granite": (1, 2, 1),
+    "granite": (1, "3,5", 1),
     "qwen_moe": (1, 4, 1),
     "granite_moe": (2, 1, 1),
     "qwen3": (1, 2, 1),
@@ -61,7 +62,7 @@ def fleet(request, tmp_path_factory):
     with contextlib.ExitStack() as stack:
 
         def start(role, index):
-            own = [*flags, "--tensor-parallel-size", DEGREES[request.param][index]]
+            own = [*flags, *rank_flags(DEGREES[request.param][index])]
             scratch = tmp_path_factory.mktemp(role)
             return stack.enter_context(start_faulty(role, folder, *own, folder=scratch))
 

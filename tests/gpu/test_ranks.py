@@ -30,6 +30,7 @@ WITH_HEAD = partial(build_with_head, **QWEN)
         *((family, "1,1,1") for family in ("bamba", "with a draft head")),
         ("nemotron", "2,1,1"),
         ("kimi", "2,1"),
+        ("deepseek_v32", "2,1"),
         ("qwen3_next", "1,20"),
     ],
 )
