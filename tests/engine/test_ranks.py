@@ -62,6 +62,19 @@ def test_unequal_ranks_cut_between_blocks_and_answer_as_the_dequantized_weights(
 
 
 @pytest.mark.thorough
+@pytest.mark.parametrize("family", ["kimi", "nemotron_latent", "deepseek_v32"])
+def test_quantized_weights_fp8_pages_and_lookup_answer_as_on_one_rank(family, request):
+    folder, prompt = request.getfixturevalue(f"{family}_folder"), random_prompt(30) * 3
+    options = {"quantization": "int4", "kv_cache_dtype": "fp8"}
+    options |= {"speculative_config": {"method": "ngram"}}
+    alone, driver = Driver(folder, **options), Driver(folder, **options, **ranks("1,9,3"))
+    with contextlib.closing(driver.group):
+        found, expected = (each.generate(prompt, 12) for each in (driver, alone))
+    assert found.tokens == expected.tokens
+    assert found.logprobs == pytest.approx(expected.logprobs, abs=0.02)  # FP8 may round otherwise
+
+
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", ["qwen-fp8-dense", "awq"])
 def test_a_published_format_matches_where_a_rank_has_none_of_it(published, name):
     folder, twin = published(name)
@@ -96,7 +109,7 @@ def test_ranks_choose_the_drafts_that_one_would(qwen_head_folder, tmp_path, shar
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("family", ["bamba", "qwen3_next"])
+@pytest.mark.parametrize("family", ["bamba", "qwen3_next", "kimi", "nemotron_latent", "glm_dsa"])
 def test_an_adapter_is_cut_as_the_unequal_ranks_are(family, request):
     folder = request.getfixturevalue(f"{family}_folder")
     driver, adapter = Driver(folder, enable_lora=True, **ranks("1,9,3")), adapter_for(folder)
