@@ -10,6 +10,7 @@ from baton.kernels.batch import Batch, Progress, SampleBatch
 from baton.kernels.latent import Chosen, IndexSpec, Latents, LatentSpec, Source
 from baton.kernels.lora import Lora
 from baton.kernels.matrix import Matrix
+from baton.kernels.windowed import History, WindowMemory, WindowSpec
 
 NOT_FINITE = -1  # sampled in place of a token from a row with NaN, +inf or nothing but -inf
 REJECTED = -2  # in place of a token that was sampled behind a rejected draft
@@ -208,6 +209,9 @@ class Kernels(Protocol):
     def linear_each(self, x: Tensor, matrices: Tensor, loras: Sequence[Lora | None]) -> Tensor:
         """[matrices, tokens, outputs]: each narrow, plain matrix takes its own run of columns."""
 
+    def linear_by_group(self, x: Tensor, matrix: Matrix) -> Tensor:
+        """`x` has several runs of the matrix's width, and each meets its own group of rows."""
+
     def activate(self, x: Tensor, activation: Activation) -> Tensor:
         """For a product that had a bias added."""
 
@@ -277,6 +281,34 @@ class Kernels(Protocol):
 
         A score is the sum over the heads of weight * relu(query . key). Ties go to the earliest.
         """
+
+    def store_window(
+        self, x: Tensor, asking: Tensor | None, spec: WindowSpec, memory: WindowMemory, batch: Batch
+    ) -> tuple[Tensor, Tensor | None]:
+        """Fill decode rows' journals, and store the entries of the groups that end in the step.
+
+        It gives the step's keys, and the indexer's queries `asking` with RoPE.
+        """
+
+    def attend_window(
+        self,
+        q: Tensor,
+        keys: Tensor,
+        spec: WindowSpec,
+        memory: WindowMemory,
+        batch: Batch,
+        chosen: Chosen | None,
+    ) -> Tensor:
+        """Norm and turn [tokens, heads, dim] of queries, attend, and turn the results back.
+
+        Unless some were chosen, a token attends to all the entries that end with it or before.
+        """
+
+    def keep_history(self, x: Tensor, ring: Tensor, batch: Batch) -> None:
+        """Write each segment's slot: the ring of the slot before it, with its own last rows."""
+
+    def settle_history(self, history: History, began: Tensor, journals: Tensor) -> None:
+        """As `settle_state`."""
 
     def convolve(
         self,

@@ -4,11 +4,15 @@ The Triton kernels also run on a CPU under TRITON_INTERPRET=1, in float32.
 """
 
 from baton.kernels.cuda.attend_chosen import attend_chosen
+from baton.kernels.cuda.attend_window import attend_window
 from baton.kernels.cuda.attention import attention, rotate_and_store
+from baton.kernels.cuda.by_group import linear_by_group
+from baton.kernels.cuda.compress import store_window
 from baton.kernels.cuda.convolution import convolve
 from baton.kernels.cuda.delta_net import delta_net
 from baton.kernels.cuda.draft import draft
 from baton.kernels.cuda.experts import add_experts, mix_experts
+from baton.kernels.cuda.history import keep_history, settle_history
 from baton.kernels.cuda.indexer import choose, index
 from baton.kernels.cuda.journal import settle_state, settle_window
 from baton.kernels.cuda.latent import latent_attention
@@ -25,6 +29,7 @@ __all__ = [
     "add_experts",
     "add_linear",
     "attend_chosen",
+    "attend_window",
     "attention",
     "choose",
     "convolve",
@@ -33,9 +38,11 @@ __all__ = [
     "embed",
     "gated_norm",
     "index",
+    "keep_history",
     "latent_attention",
     "linear",
     "linear_activated",
+    "linear_by_group",
     "linear_each",
     "logits",
     "mamba2",
@@ -44,6 +51,8 @@ __all__ = [
     "place_rows",
     "rotate_and_store",
     "sample",
+    "settle_history",
     "settle_state",
     "settle_window",
+    "store_window",
 ]

@@ -169,6 +169,11 @@ def take_in(
         scores = tl.dot(
             read(shared, page_start, offset, written, more, more.shape[0]), more, scores
         )
+    return weigh_in(entries, scores, peak, mass, total, seen, scale)
+
+
+@triton.jit
+def weigh_in(entries, scores, peak, mass, total, seen, scale):
     scores = tl.where(seen, scores * scale, float("-inf"))
     higher = tl.maximum(peak, tl.max(scores, 0))
     shrink, shares = tl.exp2(peak - higher)[None, :], tl.exp2(scores - higher[None, :])

@@ -1,6 +1,7 @@
 """Plain torch: the CPU path, and the reference for every CUDA kernel."""
 
 from baton.kernels.reference.attention import attention, rotate_and_store
+from baton.kernels.reference.by_group import linear_by_group
 from baton.kernels.reference.convolution import convolve
 from baton.kernels.reference.delta_net import delta_net
 from baton.kernels.reference.experts import add_experts, mix_experts
@@ -21,6 +22,12 @@ from baton.kernels.reference.linear import (
 from baton.kernels.reference.mamba2 import gated_norm, mamba2
 from baton.kernels.reference.rows import accept, place_rows
 from baton.kernels.reference.sample import sample
+from baton.kernels.reference.windowed import (
+    attend_window,
+    keep_history,
+    settle_history,
+    store_window,
+)
 
 __all__ = [
     "accept",
@@ -28,6 +35,7 @@ __all__ = [
     "add_experts",
     "add_linear",
     "attend_chosen",
+    "attend_window",
     "attention",
     "choose",
     "convolve",
@@ -36,9 +44,11 @@ __all__ = [
     "embed",
     "gated_norm",
     "index",
+    "keep_history",
     "latent_attention",
     "linear",
     "linear_activated",
+    "linear_by_group",
     "linear_each",
     "logits",
     "mamba2",
@@ -47,6 +57,8 @@ __all__ = [
     "place_rows",
     "rotate_and_store",
     "sample",
+    "settle_history",
     "settle_state",
     "settle_window",
+    "store_window",
 ]
