@@ -90,7 +90,7 @@ def random_source(tokens, most, size, dim, shared, dtype):
     return Source(pages, Chosen(entries.int(), counts.int()))
 
 
-@pytest.mark.parametrize("dtype", [DTYPE, FP8], ids=["plain", "fp8"])
+@pytest.mark.parametrize("dtype", [DTYPE, pytest.param(FP8, marks=THOROUGH)], ids=["plain", "fp8"])
 @pytest.mark.parametrize("tokens", [2, 150 if ON_GPU else 5])
 @pytest.mark.parametrize("windowed", [False, True])
 def test_attention_over_chosen_entries_matches_the_reference(windowed, tokens, dtype):

@@ -15,7 +15,9 @@ BLOCKS = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [1
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("shape", ["qwen3.5-0.8b", "qwen3.5-4b", "qwen3.5-35b-a3b"])
+@pytest.mark.parametrize(
+    "shape", ["qwen3.5-0.8b", "qwen3.5-4b", "qwen3.5-35b-a3b", "deepseek-v3.2"]
+)
 def test_no_step_of_any_size_needs_a_kernel_that_the_warm_up_left_out(shape):
     pytest.importorskip("triton")
     env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
@@ -33,7 +35,7 @@ def check(folder, overrides=None, drafts=0, **options):
     from baton.engine.sizing import Sizes
     from baton.kernels import cuda
     from baton.loading.source import resolve
-    from baton.loading.speculation import SpeculativeConfig
+    from baton.loading.speculation import SpeculativeConfig, has_head
     from baton.models.load import load_model
     from baton.options import ModelOptions
     from baton.parallel.rank import Rank
@@ -42,8 +44,9 @@ def check(folder, overrides=None, drafts=0, **options):
     model = ModelOptions(
         model=str(folder), load_format="dummy", language_model_only=True, **options
     )
-    head = SpeculativeConfig(method="mtp", num_speculative_tokens=drafts) if drafts else None
     source, meta = resolve(model, weights=False), torch.device("meta")
+    method = "mtp" if has_head(source) else "ngram"
+    head = SpeculativeConfig(method=method, num_speculative_tokens=drafts) if drafts else None
     model = load_model(source, meta, torch.bfloat16, Rank(), speculation=head)
     sizes = Sizes(512, 512, 256, 8192, 16384, 1 + drafts, adapters=8, adapter_rank=16)
     runner, met = Runner(model, cuda, sizes, None, None), set()

@@ -39,7 +39,8 @@ def test_the_choice_of_tokens_shows_in_the_reply(deepseek_v32_folder, tmp_path):
     assert reply.logprobs != pytest.approx(score(dense, PROMPT, reply.tokens), abs=0.1)
 
 
-@pytest.mark.parametrize("family", [pytest.param("deepseek_v32", marks=THOROUGH), "glm_dsa"])
+@THOROUGH
+@pytest.mark.parametrize("family", ["deepseek_v32", "glm_dsa"])
 def test_rejected_drafts_are_never_chosen(family, request):
     """The first prompt outgrows the top-k as it decodes."""
     folder = request.getfixturevalue(f"{family}_folder")
