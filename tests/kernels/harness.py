@@ -17,7 +17,7 @@ from baton.kernels.batch import Progress
 from baton.kernels.interface import Norm, Normed, RecurrentMemory
 from baton.kernels.matrix import Matrix
 from baton.loading.formats import rounded
-from baton.loading.schemes import WHOLE, Format
+from baton.loading.schemes import MXFP4, WHOLE, Format
 from baton.protocol.messages import Job, Sampling
 from baton.protocol.tokens import pack
 from baton.scheduler.drafting import Drafting
@@ -51,6 +51,7 @@ def exactly(x):
 # By name: (bits, rows and columns of a block).
 FORMATS = {"fp8 rows": (8, 1, WHOLE), "fp8 blocks": (8, 128, 128), "int4": (4, 1, 128)}
 FORMATS |= {"fp8 small blocks": (8, 64, 64), "int4 small groups": (4, 1, 32), "plain": None}
+FORMATS["mxfp4"] = MXFP4
 
 
 def random_matrix(outputs, inputs, form="plain", scale=None):

@@ -85,7 +85,9 @@ def test_padding_changes_no_bit_of_the_real_rows(rows):
     assert torch.equal(run(cuda, spec, x).values[:real], clean[:real])
 
 
-@pytest.mark.parametrize("form", ["fp8 rows", "fp8 blocks", "int4"])
+@pytest.mark.parametrize(
+    "form", ["fp8 rows", "fp8 blocks", "int4", pytest.param("mxfp4", marks=THOROUGH)]
+)
 @pytest.mark.parametrize("rows", [1, 32, 200, 2000] if ON_GPU else [2])
 def test_quantized_experts_beside_a_plain_shared_one_match_the_reference(form, rows):
     from baton.kernels import cuda

@@ -23,7 +23,8 @@ from tests.kernels.harness import (
     random_matrix,
 )
 
-QUANTIZED = [name for name, form in FORMATS.items() if form]
+QUANTIZED = [name for name, form in FORMATS.items() if form and name != "mxfp4"]
+QUANTIZED += [pytest.param("mxfp4", marks=THOROUGH)]
 # (hidden, inner). 576 and 320 are no whole number of runs, and 384 is an odd number of them.
 SIZES = [(2560, 9216), (576, 384)] if ON_GPU else [(320, 128)]
 ROUNDED_ROWS = 7e-2  # rows in FP8 have three bits of mantissa

@@ -5,7 +5,7 @@ import torch
 
 from baton.loading import weights
 from baton.loading.quantize import quantize
-from baton.loading.schemes import ON_LOAD
+from baton.loading.schemes import MXFP4, ON_LOAD, Format
 from baton.parallel.rank import Rank
 from baton_launcher.reference import Reference
 from tests.engine.driver import Driver
@@ -28,9 +28,9 @@ def test_rounding_moves_the_weights_by_what_its_bits_allow(llama_folder, kind, l
         assert least < (found - exact).norm() / exact.norm() < most
 
 
-@pytest.mark.parametrize("bits", [4, 8])
-def test_a_block_of_zeros_or_of_one_sign_stays_finite(bits):
-    codes, scales = quantize(torch.tensor([[0.0, 0.0], [3.0, 3.0], [-1e4, -1e-4]]), bits, (1, 2))
+@pytest.mark.parametrize("form", [Format(4, 1, 2), Format(8, 1, 2), MXFP4], ids=str)
+def test_a_block_of_zeros_or_of_one_sign_stays_finite(form):
+    codes, scales = quantize(torch.tensor([[0.0, 0.0], [3.0, 3.0], [-1e4, -1e-4]]), form, (1, 2))
     assert codes.float().isfinite().all() and (scales > 0).all()
 
 

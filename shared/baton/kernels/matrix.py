@@ -1,11 +1,13 @@
 """A matrix of weights as the kernels read it, or a stack of such matrices.
 
-There are three formats, told apart by the dtype of `values`:
+There are four formats, told apart by the dtypes of `values` and `scales`:
 
 - plain numbers, in the model's dtype;
 - FP8 (e4m3), where a weight is its value times its block's scale;
 - 4 bits, where it is (nibble - zero) times its block's scale. The zero is the last four bits of the
-  scale, so that a kernel's loop has one 32-bit load for both, which it can start early.
+  scale, so that a kernel's loop has one 32-bit load for both, which it can start early;
+- MXFP4, where it is an e2m1 nibble times a power of two for each 32 columns. Its block is a run of
+  128 columns, whose four exponents (e8m0) are the bytes of one int32, for the same reason.
 
 Quantized columns are packed in runs of 128, the last filled up with zeros. A run is cut into as
 many equal pieces as 16 bits have room for, and its word i has the i-th column of each piece, the
@@ -23,6 +25,8 @@ from torch import Tensor
 FP8 = torch.float8_e4m3fn
 FP8_MAX = 448.0
 PACKED_RUN = 128
+MX_COLUMNS = 32
+E2M1 = 0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0  # by a nibble's low bits. The fourth is the sign
 _BITS = {FP8: 8, torch.int16: 4}
 
 
@@ -31,7 +35,7 @@ class Matrix:
     """A stack has one more dimension in front of `values` and `scales`."""
 
     values: Tensor  # [outputs, inputs], or packed
-    scales: Tensor | None = None  # [blocks of columns, blocks of rows] float32
+    scales: Tensor | None = None  # [blocks of columns, blocks of rows] float32, or MXFP4's
     block: tuple[int, int] = (1, 1)  # its rows and columns. Only the last of a row may be cut short
     packed_inputs: int = 0
     order: Tensor | None = None  # the input that each column takes, if they are shuffled
@@ -40,6 +44,10 @@ class Matrix:
     def bits(self) -> int:
         """Of a quantized weight, or else 0."""
         return _BITS.get(self.values.dtype, 0)
+
+    @property
+    def mxfp4(self) -> bool:
+        return self.scales is not None and self.scales.dtype == torch.int32
 
     @property
     def outputs(self) -> int:
@@ -57,7 +65,7 @@ class Matrix:
     def format(self) -> Hashable:
         """Equal for matrices whose rows can be joined."""
         order = None if self.order is None else self.order.cpu().numpy().tobytes()
-        return self.values.dtype, self.inputs, self.block[1], order
+        return self.values.dtype, self.mxfp4, self.inputs, self.block[1], order
 
     def __getitem__(self, index: int | slice) -> "Matrix":
         """One matrix of a stack, or some."""
@@ -68,6 +76,8 @@ class Matrix:
         """As plain numbers, in plain torch."""
         if self.scales is None:
             return self.values.to(dtype)
+        if self.mxfp4:
+            return _widened_mxfp4(self.values, self.scales)[:, : self.inputs].to(dtype)
         rows, columns = self.block
         by_row = self.scales.T.repeat_interleave(rows, 0)[..., None]
         blocks = by_row.shape[1]
@@ -82,6 +92,21 @@ class Matrix:
     @property
     def packed_width(self) -> int:
         return self.inputs + -self.inputs % PACKED_RUN
+
+
+def _widened_mxfp4(values: Tensor, scales: Tensor) -> Tensor:
+    levels = torch.tensor([*E2M1, *(-level for level in E2M1)], device=values.device)
+    exponents = scales.T.reshape(-1).contiguous().view(torch.uint8).int()
+    numbers = levels[unpack(values).int()]
+    numbers.view(-1, MX_COLUMNS).mul_((exponents << 23).view(torch.float32)[:, None])
+    return numbers
+
+
+def mxfp4(codes: Tensor, exponents: Tensor) -> Matrix:
+    """From uint8: [rows, columns] of nibbles, and an exponent for each MX_COLUMNS of a row."""
+    whole_runs = F.pad(exponents, (0, -exponents.shape[1] % 4)).flatten().clone()  # aligned
+    scales = whole_runs.view(torch.int32).view(len(codes), -1).T.contiguous()
+    return Matrix(pack(codes), scales, (1, PACKED_RUN), codes.shape[1])
 
 
 def with_zeros(scales: Tensor, zeros: Tensor) -> Tensor:

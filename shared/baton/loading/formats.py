@@ -2,7 +2,8 @@
 
 A matrix is [N, K], outputs by inputs, and G columns share a 4-bit scale.
 
-    FP8                 weight [N, K], times weight_scale or weight_scale_inv, by block
+    FP8                 weight [N, K], times weight_scale, weight_scale_inv or scale, by block
+    MXFP4               weight [N, K/2] of bytes, the low nibble first; scale [N, K/32] in E8M0
     compressed-tensors  weight_packed [N, K/8], weight_scale [N, K/G], weight_zero_point [N/8, K/G]
     GPTQ                qweight [K/8, N], scales [K/G, N], qzeros [K/G, N/8], g_idx [K]
     AWQ                 qweight [K, N/8], scales [K/G, N], qzeros [K/G, N/8]
@@ -16,7 +17,7 @@ import torch
 from torch import Tensor
 
 from baton.errors import SetupError
-from baton.kernels.matrix import Matrix, pack, with_zeros
+from baton.kernels.matrix import MX_COLUMNS, Matrix, mxfp4, pack, with_zeros
 from baton.loading.quantize import quantize
 from baton.loading.schemes import Format, Scheme
 from baton.loading.tensors import FLOATS, StoredTensors
@@ -24,6 +25,7 @@ from baton.parallel.rank import Span
 
 Shape = tuple[int, int]
 PACKED_NAMES = "weight_packed", "qweight"
+_BYTES, _E8M0 = ("I8", "U8"), "F8_E8M0"
 _IN_ORDER = 0, 4, 8, 12, 16, 20, 24, 28  # where a word has each of its eight nibbles
 _AWQ_ORDER = 0, 16, 4, 20, 8, 24, 12, 28
 
@@ -76,6 +78,13 @@ class Quantized:
                 "divided: use --tensor-parallel-size 1, or a checkpoint without desc_act."
             )
         codes, scales = self.read(rows, columns)
+        if scales.dtype == torch.uint8:
+            if columns.start % MX_COLUMNS and scales.shape[1] > 1:
+                raise SetupError(
+                    f"{self.name} has a scale for every {MX_COLUMNS} columns, and a rank's share "
+                    f"would begin at column {columns.start}: lower --tensor-parallel-size."
+                )
+            return mxfp4(codes, scales)
         height = (
             math.gcd(self.block[0], rows.start, len(rows)) if self.block[0] < self.shape[0] else 1
         )
@@ -101,8 +110,11 @@ def stored_quantized(module: Module, shape: Shape, scheme: Scheme | None) -> Qua
                 "whether that is GPTQ or AWQ: add its quantization_config there."
             )
         return _four_bits(module, shape, scheme)
-    for name in f"{module.weight}_scale", f"{module.weight}_scale_inv":  # both multiply
+    # All of them multiply.
+    for name in f"{module.weight}_scale", f"{module.weight}_scale_inv", f"{module.name}.scale":
         if name in stored:
+            if stored.dtype(module.weight) in _BYTES and stored.dtype(name) == _E8M0:
+                return _mxfp4(module, name, shape)
             return _fp8(module, name, shape, scheme)
     return None
 
@@ -118,7 +130,7 @@ def rounded(
             range(span.start - span.start % size, min(span.stop + -span.stop % size, length))
             for span, size, length in zip(spans, block, shape, strict=True)
         ]
-        codes, scales = quantize(read(*whole), form.bits, block)
+        codes, scales = quantize(read(*whole), form, block)
         for axis, span in enumerate(spans):
             codes = codes.narrow(axis, span.start - whole[axis].start, len(span))
         return codes, scales
@@ -133,11 +145,26 @@ def _fp8(module: Module, name: str, shape: Shape, scheme: Scheme | None) -> Quan
 
     def read(*spans: Span) -> tuple[Tensor, Tensor]:
         blocks = [_covering(span, size) for span, size in zip(spans, block, strict=True)]
-        scales = module.read(name, found[:2], FLOATS, *blocks[: len(found)]).float()
+        scales = module.read(name, found[:2], (*FLOATS, _E8M0), *blocks[: len(found)]).float()
         codes = module.read(module.weight, shape, ("F8_E4M3",), *spans)
         return codes, scales.reshape(len(blocks[0]), len(blocks[1]))
 
     return Quantized(module.name, shape, block, read)
+
+
+def _mxfp4(module: Module, name: str, shape: Shape) -> Quantized:
+    outputs, inputs = shape
+
+    def read(rows: Span, columns: Span) -> tuple[Tensor, Tensor]:
+        def table(name: str, dtypes: tuple[str, ...], size: int) -> Tensor:
+            whole, span = (outputs, _count(inputs, size)), _covering(columns, size)
+            return module.read(name, whole, dtypes, rows, span).view(torch.uint8)
+
+        pairs = table(module.weight, _BYTES, 2)
+        codes = torch.stack([pairs & 15, pairs >> 4], 2).flatten(1)
+        return codes.narrow(1, columns.start % 2, len(columns)), table(name, (_E8M0,), MX_COLUMNS)
+
+    return Quantized(module.name, shape, (1, MX_COLUMNS), read)
 
 
 def _four_bits(module: Module, shape: Shape, scheme: Scheme) -> Quantized:

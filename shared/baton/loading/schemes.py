@@ -7,7 +7,7 @@ its own tensors. The lists serve only where there are none: for sizing, and for 
 import fnmatch
 import math
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -16,15 +16,20 @@ from baton.errors import SetupError
 Fields = dict[str, Any]
 WHOLE = 1 << 30  # a block's side that spans the matrix
 _PREFIXES = "", "model.", "model.language_model.", "language_model.model.", "backbone."
-_SUPPORTED = "FP8 (Qwen's, compressed-tensors, ModelOpt) and 4-bit (compressed-tensors, GPTQ, AWQ)"
+_SUPPORTED = (
+    "FP8 (Qwen's, DeepSeek's, compressed-tensors, ModelOpt) and 4-bit (compressed-tensors, GPTQ, "
+    "AWQ, DeepSeek-V4's experts)"
+)
 
 
 class Format(NamedTuple):
     bits: int  # 8 is FP8
     rows: int  # of a block that shares a scale
     columns: int
+    floats: bool = False  # of 4 bits, in place of integers
 
 
+MXFP4 = Format(4, 1, 32, floats=True)
 Rule = tuple[re.Pattern[str], Format | None]  # for the modules whose names begin so
 
 
@@ -43,7 +48,7 @@ class Scheme:
     @property
     def block(self) -> int:
         """A cut at a multiple of this leaves every block whole, and every packed run of columns."""
-        sides = [side for form in self.formats for side in form[1:] if side < WHOLE]
+        sides = [side for form in self.formats for side in form[1:3] if side < WHOLE]
         return math.lcm(128, *sides) if self.formats else 1
 
     def format_of(self, module: str) -> Format | None:
@@ -64,7 +69,7 @@ class _Unsupported(Exception):
     """Its argument completes "quantized with"."""
 
 
-def read_scheme(model: str, configs: Iterable[Fields], modelopt: Fields) -> Scheme | None:
+def read_scheme(model: str, configs: Sequence[Fields], modelopt: Fields) -> Scheme | None:
     """`modelopt` is hf_quant_config.json, which may be the only file that says so."""
     declared = [
         config.get("quantization_config") or config.get("quantization") for config in configs
@@ -79,7 +84,9 @@ def read_scheme(model: str, configs: Iterable[Fields], modelopt: Fields) -> Sche
         method = str(fields.get("quant_method", "an unnamed method")).lower()
         if method not in _READERS:
             raise _Unsupported(method)
-        return replace(_READERS[method](fields), foreign_kv=_foreign_kv(fields))
+        scheme = _READERS[method](fields)
+        rules = _expert_rules(method, configs[0] | fields) + scheme.rules
+        return replace(scheme, rules=rules, foreign_kv=_foreign_kv(fields))
     except _Unsupported as error:
         raise SetupError(
             f"{model} is quantized with {error}, which Baton does not load. It loads {_SUPPORTED}, "
@@ -93,7 +100,8 @@ def scheme_on_load(model: str, stored: Scheme | None, flag: str | None) -> Schem
     """As in vLLM, the flag may repeat what the checkpoint is already."""
     if not flag or not stored or not stored.formats:
         return ON_LOAD[flag] if flag else None
-    if {form.bits for form in stored.formats} != {form.bits for form in ON_LOAD[flag].formats}:
+    bits = {form.bits for form in stored.formats - {MXFP4}}
+    if bits != {form.bits for form in ON_LOAD[flag].formats}:
         raise SetupError(
             f"{model} is already quantized with {stored.method}: drop --quantization {flag}, "
             "or give it the 16-bit checkpoint."
@@ -108,6 +116,13 @@ def check_pages(model: str, stored: Scheme | None, flag: str) -> None:
             f"{model} has its KV cache's scales for {stored.foreign_kv}, not for FP8: "
             f"drop --kv-cache-dtype {flag}."
         )
+
+
+def _expert_rules(method: str, fields: Fields) -> tuple[Rule, ...]:
+    """DeepSeek-V4 declares FP8, and in a key of its own that its routed experts are MXFP4."""
+    _expect(method, fields, expert_dtype=(None, "fp8", "fp4"))
+    fp4 = method == "fp8" and fields.get("expert_dtype") == "fp4"
+    return ((re.compile(_module("mlp.experts")), MXFP4),) if fp4 else ()
 
 
 def _foreign_kv(fields: Fields) -> str | None:

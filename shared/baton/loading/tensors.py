@@ -69,6 +69,9 @@ class StoredTensors:
     def shape(self, name: str) -> tuple[int, ...]:
         return tuple(self._slice(name).get_shape())
 
+    def dtype(self, name: str) -> str:
+        return str(self._slice(name).get_dtype())
+
     def peek(self, name: str) -> Tensor:
         """All of it, which does not count as read."""
         whole: Tensor = self._slice(name)[...]

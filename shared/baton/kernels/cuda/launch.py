@@ -61,6 +61,11 @@ def compiling_in_parallel() -> Iterator[None]:
             _Mode.compile_only = False
 
 
+@triton.constexpr_function
+def padded(size):
+    return 1 << (size - 1).bit_length()
+
+
 @triton.jit
 def wait(OVERLAP: tl.constexpr):
     if OVERLAP:
@@ -90,6 +95,15 @@ def prefetch(addresses, size):
 @triton.jit
 def silu(x):
     return x * tl.sigmoid(x)
+
+
+@triton.jit
+def swiglu(gate, up, LIMIT: tl.constexpr):
+    if LIMIT is not None:
+        # Comparisons keep a NaN, where a minimum would hide it.
+        gate = tl.where(gate > LIMIT, LIMIT, gate)
+        up = tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up))
+    return silu(gate) * up
 
 
 @triton.jit

@@ -12,8 +12,8 @@ import triton.language as tl
 from torch import Tensor
 
 from baton.errors import SetupError
-from baton.kernels.cuda.launch import chip, launch, release, relu2, silu, wait
-from baton.kernels.cuda.widen import widen_fp8, widen_int4
+from baton.kernels.cuda.launch import chip, launch, release, relu2, swiglu, wait
+from baton.kernels.cuda.widen import widen_fp8, widen_int4, widen_mxfp4
 from baton.kernels.matrix import PACKED_RUN, Matrix
 
 MIN_BLOCK_COLUMNS = 32
@@ -72,10 +72,10 @@ def weight_rows(tile, N, GATED: tl.constexpr, BN: tl.constexpr):
 
 
 @triton.jit
-def activated(total, ACTIVATION: tl.constexpr):
+def activated(total, ACTIVATION: tl.constexpr, LIMIT: tl.constexpr = None):
     if ACTIVATION == "swiglu":
         gate, up = total.reshape(2, total.shape[0] // 2, total.shape[1]).permute(1, 2, 0).split()
-        return silu(gate) * up
+        return swiglu(gate, up, LIMIT)
     elif ACTIVATION == "relu2":
         return relu2(total)
     else:
@@ -99,7 +99,12 @@ def load_run(
         block = column // BLOCK_COLUMNS if BLOCK_COLUMNS else column * 0
         place = block * scale_stride + (row // BLOCK_ROWS)[:, None, None]
         scale = tl.load(scales + place)
-        return widen_fp8(words, scale, DTYPE) if BITS == 8 else widen_int4(words, scale, DTYPE)
+        if BITS == 8:
+            return widen_fp8(words, scale, DTYPE)
+        elif scale.dtype == tl.int32:
+            return widen_mxfp4(words, scale, DTYPE)
+        else:
+            return widen_int4(words, scale, DTYPE)
 
 
 @triton.jit

@@ -99,6 +99,47 @@ def widen_int4(words, scale, DTYPE: tl.constexpr):
     return _fma(steps, scale.to(DTYPE), tl.zeros(raised.shape, DTYPE)).reshape(ROWS, COLUMNS)
 
 
+@triton.constexpr_function
+def _e2m1_code(index, bfloat):
+    """Make two copies of each nibble: one with its magnitude in place, and one with its sign."""
+    place = 4 * (index % 2)
+    alone = f"shr.b32 t, $1, {8 * (index // 2)}; and.b32 t, t, {0x000F000F << place};"
+    if bfloat:  # the copies do not overlap, so one multiplication makes both
+        copies = f"mul.lo.u32 t, t, {0x1040 >> place}; and.b32 $0, t, 0x81c081c0;"
+    else:
+        copies = f"shl.b32 u, t, {9 - place}; shl.b32 t, t, {12 - place}; "
+        copies += "lop3.b32 $0, t, u, 0x8e008e00, 0xa8;"
+    return f"{{ .reg .b32 t, u; {alone} {copies} }}"
+
+
+@triton.jit
+def _e2m1(words, INDEX: tl.constexpr, DTYPE: tl.constexpr):
+    """Shrunk as in `_bytes`: by 2 ** 126 in bfloat16, and otherwise by 2 ** 14."""
+    if tl.float32 == DTYPE:
+        nibble = words >> 4 * INDEX & 15
+        return ((nibble << 9 | nibble << 12) & -0x7200).to(tl.float16, bitcast=True).to(DTYPE)
+    else:
+        code: tl.constexpr = _e2m1_code(INDEX, tl.bfloat16 == DTYPE)
+        bits = tl.inline_asm_elementwise(code, "=r,r", [words], tl.int16, True, 2)
+        return bits.to(DTYPE, bitcast=True)
+
+
+@triton.jit
+def widen_mxfp4(words, exponents, DTYPE: tl.constexpr):
+    """One run, whose four pieces each have a byte of `exponents`, [rows, 1, 1] of int32."""
+    ROWS: tl.constexpr = words.shape[0]
+    even = tl.join(_e2m1(words, 0, DTYPE), _e2m1(words, 2, DTYPE))
+    odd = tl.join(_e2m1(words, 1, DTYPE), _e2m1(words, 3, DTYPE))
+    small = tl.join(even, odd).reshape(ROWS, 32, 4).permute(0, 2, 1)
+    scale = ((exponents >> 8 * tl.arange(0, 4)[None, :, None] & 255) << 23).to(
+        tl.float32, bitcast=True
+    )
+    # In two steps, since the product of the two factors would overflow for a scale above 2.
+    whole = tl.full(small.shape, 2.0**126 if tl.bfloat16 == DTYPE else 2.0**14, tl.float32)
+    zeros = tl.zeros(small.shape, DTYPE)
+    return _fma(_fma(small, whole.to(DTYPE), zeros), scale.to(DTYPE), zeros).reshape(ROWS, 128)
+
+
 @triton.jit
 def round_to_fp8(x):
     """The e4m3 bytes nearest to float32 numbers, with ties to even, on any chip."""
