@@ -10,6 +10,7 @@ from baton.kernels.batch import Batch, Progress, SampleBatch
 from baton.kernels.latent import Chosen, IndexSpec, Latents, LatentSpec, Source
 from baton.kernels.lora import Lora
 from baton.kernels.matrix import Matrix
+from baton.kernels.streams import Mixer, Streams
 from baton.kernels.windowed import History, WindowMemory, WindowSpec
 
 NOT_FINITE = -1  # sampled in place of a token from a row with NaN, +inf or nothing but -inf
@@ -153,7 +154,7 @@ class ExpertStack(NamedTuple):
 class Routing:
     """How the router's scores for a token become the weights of the experts that it chooses."""
 
-    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    scoring: Literal["softmax", "sigmoid", "sqrtsoftplus"] = "softmax"
     renormalize: bool = True  # the chosen experts' weights add up to 1
     scale: float = 1.0  # and are then multiplied by this
     groups: int = 1  # of neighbouring experts. A group is as good as the sum of its two best
@@ -175,6 +176,13 @@ class ExpertsSpec:
     stacks: Sequence[ExpertStack]
     bias: Tensor | None = None  # [routed] float32, added to the weights only to choose by them
     activation: Activation = "swiglu"
+    limit: float | None = None  # as in `Kernels.activate`
+    chosen: Tensor | None = None  # [tokens, per_token] in a step whose scores only give the weights
+
+    @property
+    def repeats(self) -> int:
+        """How often one token may take one expert."""
+        return 1 if self.chosen is None else self.per_token
 
     @property
     def total(self) -> int:
@@ -212,8 +220,8 @@ class Kernels(Protocol):
     def linear_by_group(self, x: Tensor, matrix: Matrix) -> Tensor:
         """`x` has several runs of the matrix's width, and each meets its own group of rows."""
 
-    def activate(self, x: Tensor, activation: Activation) -> Tensor:
-        """For a product that had a bias added."""
+    def activate(self, x: Tensor, activation: Activation, limit: float | None = None) -> Tensor:
+        """For a product with a bias or a limit, which caps SwiGLU's gate and the size of its up."""
 
     def add_linear(
         self, out: Normed, x: Tensor, matrix: Matrix, scale: float, lora: Lora | None = None
@@ -225,6 +233,9 @@ class Kernels(Protocol):
 
     def mix_experts(self, x: Normed, inputs: Tensor, spec: ExpertsSpec) -> Tensor:
         """What the experts that each row of `x` chooses make of its row of `inputs`."""
+
+    def mix_streams(self, streams: Streams, mixer: Mixer, out: Normed) -> Streams:
+        """Take in a layer's result. Write the next one's input, and give it zeros to add to."""
 
     def logits(self, x: Normed, rows: Tensor, matrix: Matrix, out: Tensor) -> None:
         """Write float32 logits of the given rows."""

@@ -12,7 +12,7 @@ from baton.layers.layer import Cache, Layer
 from baton.layers.linear import Linear, Projection, Share
 from baton.layers.mlp import MLPConfig
 from baton.layers.residual import Residual
-from baton.layers.routing import load_bias, load_router
+from baton.layers.routing import load_bias, load_router, load_table
 from baton.loading.weights import Weights
 from baton.parallel.rank import Part, Span, channels
 
@@ -31,6 +31,7 @@ class ExpertsConfig:
     shared_gate: str | None = None
     # The projections to the routed experts' width and back, if that is not the shared one's.
     latent: tuple[str, str] | None = None
+    hashed_vocab: int = 0  # if a token's id chooses its experts, and its scores only weigh them
 
     @property
     def hidden(self) -> int:
@@ -61,12 +62,24 @@ class Experts(Layer):
         scores = {config.router: config.routed}
         if config.shared_gate:
             scores[config.shared_gate] = 1
-        hidden, activation = config.hidden, config.expert.activation
+        hidden, activation = config.hidden, (config.expert.activation, config.expert.limit)
         router = load_router(weights, scores, hidden, config.routing)
-        bias = load_bias(weights, config.router, config.routed, config.routing)
+        bias = self._table = None
+        if config.hashed_vocab:
+            shape = config.hashed_vocab, config.per_token
+            self._table = load_table(weights, config.router, shape, config.routed)
+        else:
+            bias = load_bias(weights, config.router, config.routed, config.routing)
         gated = config.shared_gate is not None
         self.spec = ExpertsSpec(
-            config.routed, config.per_token, config.routing, gated, router, stacks, bias, activation
+            config.routed,
+            config.per_token,
+            config.routing,
+            gated,
+            router,
+            stacks,
+            bias,
+            *activation,
         )
 
         # In a step with adapters the shared expert runs apart, as Linears over the same weights.
@@ -87,21 +100,26 @@ class Experts(Layer):
 
     def forward(self, stream: Residual, batch: Batch, cache: Cache, ops: Kernels) -> None:
         x = stream.normed
-        if x.adapter is None and not self._apart:
-            stream.add_experts(self.spec)
+        together = x.adapter is None and not self._apart
+        spec = self.spec if together else self._routed
+        if self._table is not None:
+            spec = replace(spec, chosen=self._table.index_select(0, batch.token))
+        if together:
+            stream.add_experts(spec)
             return
         shared = [
-            (up.project_activated(x, self.spec.activation, ops), down) for up, down in self._shared
+            (up.project_activated(x, spec.activation, spec.limit, ops), down)
+            for up, down in self._shared
         ]
         if self._gate:
             opening = self._gate.project(x, ops).sigmoid()
             shared = [(inner.mul_(opening), down) for inner, down in shared]
         if self._latent:
             narrowing, widening = self._latent
-            mixed = ops.mix_experts(x, narrowing.project(x, ops), self._routed)
+            mixed = ops.mix_experts(x, narrowing.project(x, ops), spec)
             stream.add_linear(mixed, widening, *shared)
         else:
-            stream.add_experts(self._routed, *shared)
+            stream.add_experts(spec, *shared)
 
     def weight_bytes(self, rows: int | None = None) -> float:
         """As if the rows chose evenly and independently, which is exact for one row."""

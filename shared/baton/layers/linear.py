@@ -129,10 +129,12 @@ class Linear:
         out = ops.linear(x, self.matrices, self.lora(x))
         return out if self.bias is None else out.add_(self.bias)
 
-    def project_activated(self, x: Normed, activation: Activation, ops: Kernels) -> Tensor:
-        if len(self.matrices) == 1 and self.bias is None:
+    def project_activated(
+        self, x: Normed, activation: Activation, limit: float | None, ops: Kernels
+    ) -> Tensor:
+        if len(self.matrices) == 1 and self.bias is None and limit is None:
             return ops.linear_activated(x, self.matrix, activation, self.lora(x))
-        return ops.activate(self.project(x, ops), activation)
+        return ops.activate(self.project(x, ops), activation, limit)
 
     def add_to(self, out: Normed, x: Tensor, scale: float, ops: Kernels) -> None:
         if self.bias is not None:

@@ -19,6 +19,7 @@ class MLPConfig:
     gate_up: tuple[str, ...] = ("gate_proj", "up_proj")  # or one module, with the gate's rows first
     down: str = "down_proj"
     activation: Activation = "swiglu"
+    limit: float | None = None  # as in `Kernels.activate`
 
     def load(self, weights: Weights, own: Span | None = None) -> tuple[Linear, Linear]:
         """`own` are the channels to read, if not the rank's usual share."""
@@ -35,8 +36,8 @@ class MLP(Layer):
     def __init__(self, config: MLPConfig, weights: Weights, norm: Norm) -> None:
         self.norm = norm
         self.linears = self.gate_up, self.down = config.load(weights)
-        self._activation = config.activation
+        self._activation = config.activation, config.limit
 
     def forward(self, stream: Residual, batch: Batch, cache: Cache, ops: Kernels) -> None:
-        inner = self.gate_up.project_activated(stream.normed, self._activation, ops)
+        inner = self.gate_up.project_activated(stream.normed, *self._activation, ops)
         stream.add_linear(inner, self.down)

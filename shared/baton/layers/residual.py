@@ -1,6 +1,7 @@
 """The residual stream: what each layer reads through its norm, and then adds its result to."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from functools import cached_property
 
 from torch import Tensor
 
@@ -32,11 +33,24 @@ class Residual:
         self._finish((x, linear), *more)
 
     def add_experts(self, spec: ExpertsSpec, *more: tuple[Tensor, Linear]) -> None:
-        x = self.normed
-        if not self._rank.leads:
-            x = Normed(x.values.clone(), x.norm)
+        x = self._kept()
         self._ops.add_experts(self._advance(), x, spec, self._scale)
         self._finish(*more)
+
+    @cached_property
+    def end(self) -> Tensor:
+        """After the last layer, what the output head multiplies."""
+        return self._ops.normalize(self.normed)
+
+    @property
+    def outputs(self) -> Tensor:
+        """And what a draft head reads."""
+        return self.end
+
+    def _kept(self) -> Normed:
+        """The layer's input, for reading after `_advance`."""
+        x = self.normed
+        return x if self._rank.leads else Normed(x.values.clone(), x.norm)
 
     def _finish(self, *products: tuple[Tensor, Linear]) -> None:
         for inner, linear in products:
@@ -57,3 +71,15 @@ class Residual:
         if self._rank.degree > 1:
             all_reduce(self.normed.values, self._rank)
             self.normed.weighted = self.normed.squares = None
+
+
+class Connections:
+    """How a model's layers are joined. Here, by one stream that has no weights."""
+
+    nbytes = 0
+
+    def open(
+        self, first: Normed, norms: Sequence[Norm], scale: float, rank: Rank, ops: Kernels
+    ) -> Residual:
+        """The stream of one step. What the head is to read ends up in place of `first`."""
+        return Residual(first, norms, scale, rank, ops)

@@ -17,27 +17,28 @@ from baton.kernels.matrix import Matrix, join
 from baton.layers.attention import Attention
 from baton.layers.layer import Cache, Layer, Stateful
 from baton.layers.linear import Linear
-from baton.layers.norm import NormConfig
 from baton.layers.recurrent import ring_tokens
-from baton.layers.residual import Residual
+from baton.layers.residual import Connections, Residual
 from baton.loading.formats import rounded
 from baton.loading.schemes import Format
 from baton.loading.weights import PIECE, Weights
 from baton.parallel.collectives import all_reduce
+from baton.parallel.rank import Rank
 
 ROUGH = Format(4, 1, 128)
 DELAY = 0.0, 0.0, 1.0, 0.0  # the taps of a convolution that gives each token the input before
 
 
 class Join(Stateful):
-    """Makes the block's input. Every rank has all of it."""
+    """Makes the block's input, as the sum of two products. Every rank has all of it."""
 
-    def __init__(self, weights: Weights, norms: NormConfig) -> None:
-        size, plain = norms.size, weights.unrounded()
-        self._token_norm = norms.load(weights, "pre_fc_norm_embedding")
-        self._output_norm = norms.load(weights, "pre_fc_norm_hidden")
-        halves = range(size), range(size, 2 * size)
-        self.linears = [Linear([plain.matrix("fc", (size, 2 * size), columns=h)]) for h in halves]
+    def __init__(
+        self, weights: Weights, norms: Sequence[Norm], linears: Sequence[Linear], streams: int = 1
+    ) -> None:
+        """The tokens' norm and product come first, then those of each stream of the outputs."""
+        self._token_norm, self._output_norm = norms
+        self.linears = linears
+        self._streams, size = streams, streams * len(self._token_norm.weight)
         self._taps = torch.tensor(DELAY, device=weights.device)[:, None].repeat(1, size)
         ring, dtype = ring_tokens(len(DELAY), weights.row_tokens), weights.dtype_name
         self.layout = CacheLayout(
@@ -55,8 +56,18 @@ class Join(Stateful):
             outputs, self._taps, None, cache["outputs"], cache["new_outputs"], batch
         )
 
-    def end(self, begun: Normed, earlier: Tensor, ops: Kernels) -> None:
-        self.linears[1].add_to(begun, ops.normalize(Normed(earlier, self._output_norm)), 1.0, ops)
+    def last(self, embeddings: Tensor, batch: Batch, cache: Cache, ops: Kernels) -> Tensor:
+        """Each row's last output. What this leaves in the ring, `remember` replaces."""
+        filler = embeddings[:, None].expand(-1, self._streams, -1).flatten(1)
+        return self.earlier(filler, batch, cache, ops)
+
+    def end(self, begun: Tensor, earlier: Tensor, norm: Norm, ops: Kernels) -> Normed:
+        """Each token's streams, side by side."""
+        if self._streams > 1:
+            begun = begun.repeat_interleave(self._streams, 0)
+        x, outputs = Normed(begun, norm), Normed(earlier.reshape(begun.shape), self._output_norm)
+        self.linears[1].add_to(x, ops.normalize(outputs), 1.0, ops)
+        return x if self._streams == 1 else Normed(begun.view(earlier.shape), norm)
 
     def settle(self, journals: Tensor, cache: Cache, ops: Kernels) -> None:
         ops.settle_window(cache["outputs"], cache["new_outputs"], journals)
@@ -64,12 +75,19 @@ class Join(Stateful):
 
 class DraftHead:
     def __init__(
-        self, weights: Weights, norms: NormConfig, attention: Attention, feed_forward: Layer
+        self,
+        join: Join,
+        attention: Attention,
+        feed_forward: Layer,
+        norm: Norm,
+        connections: Connections,
+        rank: Rank,
     ) -> None:
-        self.join = Join(weights, norms)
-        self.parts = self.join, attention, feed_forward
-        self._norm: Norm = norms.load(weights, "norm")
-        self._rank = weights.rank
+        self.join = join
+        self.parts = join, attention, feed_forward
+        self.connections = connections
+        self._norms = feed_forward.norm, norm
+        self._rank = rank
         attention.spec.first_position = 1
 
     def remember(
@@ -77,9 +95,8 @@ class DraftHead:
     ) -> None:
         """Keep the keys and values of a step's tokens, in place of any that drafting wrote."""
         join, attention, _ = self.parts
-        x = Normed(begun, attention.norm)
-        join.end(x, join.earlier(outputs, batch, caches[0], ops), ops)
-        attention.store(x, batch, caches[1], ops)
+        stream = self._open(begun, join.earlier(outputs, batch, caches[0], ops), ops)
+        attention.store(stream.normed, batch, caches[1], ops)
         all_reduce(begun[:1], self._rank)  # a step ends in a sum, so that every rank has ended it
 
     def guess(
@@ -89,17 +106,20 @@ class DraftHead:
         batch: Batch,
         caches: Sequence[Cache],
         ops: Kernels,
-    ) -> Tensor:
-        """What the model's head reads for one draft. `earlier` is that of the draft before."""
+    ) -> Residual:
+        """The block's stream for one draft. `earlier` is the outputs of the draft before."""
         join, attention, feed_forward = self.parts
-        x = Normed(join.begin(embeddings, ops), attention.norm)
-        # What this leaves in the ring, `remember` replaces.
-        earlier = join.earlier(embeddings, batch, caches[0], ops) if earlier is None else earlier
-        join.end(x, earlier, ops)
-        stream = Residual(x, [feed_forward.norm, self._norm], 1.0, self._rank, ops)
+        begun = join.begin(embeddings, ops)
+        earlier = join.last(embeddings, batch, caches[0], ops) if earlier is None else earlier
+        stream = self._open(begun, earlier, ops)
         attention.run(stream, batch, caches[1], ops)
         feed_forward.run(stream, batch, caches[2], ops)
-        return ops.normalize(stream.normed)
+        return stream
+
+    def _open(self, begun: Tensor, earlier: Tensor, ops: Kernels) -> Residual:
+        join, attention, _ = self.parts
+        first = join.end(begun, earlier, attention.norm, ops)
+        return self.connections.open(first, self._norms, 1.0, self._rank, ops)
 
 
 def rough_copy(head: Matrix) -> Matrix:

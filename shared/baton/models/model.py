@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch import Tensor
 
@@ -12,7 +12,7 @@ from baton.kernels.batch import Batch, LongChunk
 from baton.kernels.interface import Kernels, Norm, Normed
 from baton.layers.embedding import Embedding
 from baton.layers.layer import Cache, Layer, Stateful
-from baton.layers.residual import Residual
+from baton.layers.residual import Connections
 from baton.layers.vision import VisionTower
 from baton.loading.weights import Weights
 from baton.models.draft_head import DraftHead, rough_copy
@@ -29,6 +29,7 @@ class Body:
     residual_scale: float = 1.0  # of each layer's result
     vision: VisionTower | None = None
     draft_head: DraftHead | None = None
+    connections: Connections = field(default_factory=Connections)
 
 
 class Model:
@@ -57,8 +58,10 @@ class Model:
     @property
     def weight_bytes(self) -> int:
         """Of this rank's matrices."""
-        others = sum(each.nbytes for each in (self.embedding, self.vision, self.rough_head) if each)
-        return int(sum(part.weight_bytes() for part in self._parts)) + others
+        connections = self.body.connections, self.draft_head and self.draft_head.connections
+        others = self.embedding, self.vision, self.rough_head, *connections
+        total = sum(part.weight_bytes() for part in self._parts)
+        return int(total) + sum(each.nbytes for each in others if each)
 
     @property
     def widest(self) -> int:
@@ -106,12 +109,11 @@ class Model:
         body, head, (first, *norms) = self.body, self.draft_head, self._norms
         begun = head.join.begin(residual, ops) if head else residual
         rows = Normed(residual, first, adapter=batch.adapter if batch.shape.adapted else None)
-        stream = Residual(rows, norms, body.residual_scale, self.rank, ops)
+        stream = body.connections.open(rows, norms, body.residual_scale, self.rank, ops)
         for layer, cache in zip(body.layers, self._caches, strict=False):
             layer.run(stream, batch, cache, ops)
         if head:
-            outputs = ops.normalize(stream.normed)
-            head.remember(begun, outputs, batch, self._caches[len(body.layers) :], ops)
+            head.remember(begun, stream.outputs, batch, self._caches[len(body.layers) :], ops)
 
     def draft(
         self, batch: Batch, embeddings: Tensor, earlier: Tensor | None, out: Tensor, ops: Kernels
@@ -119,9 +121,9 @@ class Model:
         """Guess the token after each row's one. The result is the next draft's `earlier`."""
         assert self.draft_head
         caches = self._caches[len(self.body.layers) :]
-        found = self.draft_head.guess(embeddings, earlier, batch, caches, ops)
-        self.embedding.draft(found, self.rough_head, out, ops)
-        return found
+        stream = self.draft_head.guess(embeddings, earlier, batch, caches, ops)
+        self.embedding.draft(stream.end, self.rough_head, out, ops)
+        return stream.outputs
 
     def logits(self, residual: Tensor, rows: Tensor, out: Tensor, ops: Kernels) -> None:
         self.embedding.logits(Normed(residual, self.body.norm), rows, out, ops)

@@ -7,13 +7,14 @@ from torch import Tensor
 from baton.layers.attention import Attention, AttentionConfig
 from baton.layers.delta_net import DeltaNet, DeltaNetConfig
 from baton.layers.layer import Layer
-from baton.layers.linear import Projection
+from baton.layers.linear import Linear, Projection
 from baton.layers.norm import NormConfig
+from baton.layers.residual import Connections
 from baton.layers.rope import partial_dim, rotation_table
 from baton.loading.config import Config, layer_types
 from baton.loading.source import ModelSource
 from baton.loading.weights import Weights
-from baton.models.draft_head import DraftHead
+from baton.models.draft_head import DraftHead, Join
 from baton.models.model import Body
 from baton.models.qwen3 import feed_forward
 from baton.parallel.rank import Part
@@ -62,11 +63,20 @@ def build_head(config: Config, weights: Weights, rotation: Tensor) -> DraftHead:
     """Its block is like the model's last."""
     (norms, attention), block = _configs(config), weights.at("layers.0")
     first, second = (norms.load(block, f"{name}_layernorm") for name in ("input", "post_attention"))
-    return DraftHead(
+    size, plain = norms.size, weights.unrounded()
+    halves = range(size), range(size, 2 * size)
+    join = Join(
         weights,
-        norms,
+        [norms.load(weights, f"pre_fc_norm_{name}") for name in ("embedding", "hidden")],
+        [Linear([plain.matrix("fc", (size, 2 * size), columns=half)]) for half in halves],
+    )
+    return DraftHead(
+        join,
         Attention(attention, block.at("self_attn"), first, rotation),
         feed_forward(config, block.at("mlp"), second, config.num_hidden_layers - 1),
+        norms.load(weights, "norm"),
+        Connections(),
+        weights.rank,
     )
 
 

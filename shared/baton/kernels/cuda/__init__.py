@@ -22,6 +22,7 @@ from baton.kernels.cuda.mamba2 import gated_norm, mamba2
 from baton.kernels.cuda.norm import normalize
 from baton.kernels.cuda.rows import accept, place_rows
 from baton.kernels.cuda.sample import sample
+from baton.kernels.cuda.streams import mix_streams
 
 __all__ = [
     "accept",
@@ -47,6 +48,7 @@ __all__ = [
     "logits",
     "mamba2",
     "mix_experts",
+    "mix_streams",
     "normalize",
     "place_rows",
     "rotate_and_store",

@@ -90,13 +90,13 @@ def _product(
     tiling = tilings.experts_tiling(problem, rows * min(active / experts, 1))
     tiles = pairs = rows * active
     if routes.counts is not None:
-        tiles = min(rows * min(active, experts) // tiling.rows + experts, pairs)
+        tiles = min(rows * min(active, experts * spec.repeats) // tiling.rows + experts, pairs)
     launch(
         _grouped_product,
         (triton.cdiv(stack.outputs, tiling.outputs), tiles),
         *(x.values, x.scales, *operands(stack, x.values.dtype), out),
         0 if stack.scales is None else stack.scales.stride(0),
-        *(routes.experts, routes.counts, routes.members, rows),
+        *(routes.experts, routes.counts, routes.members, rows * spec.repeats),
         *(tiling.prefetch, int(tiling.early)),
         **form,
         FIRST=first,
@@ -106,6 +106,7 @@ def _product(
         ROUTED=spec.routed,
         TOTAL=spec.total,
         ACTIVATION=activation,
+        LIMIT=spec.limit,
         N=out.shape[1],
         K=depth,
         BM=tiling.rows,
@@ -116,15 +117,15 @@ def _product(
     )
 
 
-@triton.jit(do_not_specialize=["rows", "ahead", "early"])
+@triton.jit(do_not_specialize=["room", "ahead", "early"])
 def _grouped_product(
     x, x_scales, w, scales, w_stride, scale_stride, out, expert_scales,
-    experts, counts, members, rows, ahead, early,
+    experts, counts, members, room, ahead, early,
     BITS: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr,
     FIRST: tl.constexpr, EXPERTS: tl.constexpr, PADDED: tl.constexpr,
     SHARING: tl.constexpr, ROUTED: tl.constexpr, TOTAL: tl.constexpr, ACTIVATION: tl.constexpr,
     N: tl.constexpr, K: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    LIMIT: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     GATED: tl.constexpr = ACTIVATION == "swiglu"
     ROWS: tl.constexpr = 2 * N if GATED else N
@@ -151,7 +152,7 @@ def _grouped_product(
     if counts is not None:
         nth = (tile - tl.sum(tl.where(before, tiles, 0))) * BM + m
         real = nth < tl.load(counts + FIRST + expert)
-        pair = tl.load(members + (FIRST + expert) * rows + nth, real, other=0)
+        pair = tl.load(members + (FIRST + expert) * room + nth, real, other=0)
 
     WIDTH: tl.constexpr = BN // 2 if GATED else BN
     w += expert.to(tl.int64) * ROWS * w_stride
@@ -172,7 +173,7 @@ def _grouped_product(
         total *= tl.load(x_scales + pair // SHARING)[None, :]
     n = tl.program_id(0) * WIDTH + tl.arange(0, WIDTH)[:, None]
     outs = out + pair.to(tl.int64)[None, :] * N + n
-    tl.store(outs, activated(total, ACTIVATION), real[None, :] & (n < N))
+    tl.store(outs, activated(total, ACTIVATION, LIMIT), real[None, :] & (n < N))
 
 
 @triton.jit

@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from baton.kernels.cuda import blockwise, wide
-from baton.kernels.cuda.launch import launch, release, relu2, silu, wait
+from baton.kernels.cuda.launch import launch, release, relu2, swiglu, wait
 from baton.kernels.cuda.lora import Shrunk, expand, shrink
 from baton.kernels.cuda.norm import Rows, finish_norm, new_rows, normalize, quantize
 from baton.kernels.cuda.product import product
@@ -89,11 +89,11 @@ def linear_activated(
     return out
 
 
-def activate(x: Tensor, activation: Activation) -> Tensor:
+def activate(x: Tensor, activation: Activation, limit: float | None = None) -> Tensor:
     rows, width, block = len(x), x.shape[1] // (1 + (activation == "swiglu")), 1024
     out, grid = x.new_empty((rows, width)), (rows * triton.cdiv(width, block),)
     sizes = {"STRIDE": x.stride(0), "WIDTH": width, "BLOCK": block}
-    launch(_activate, grid, x, out, ACTIVATION=activation, **sizes)
+    launch(_activate, grid, x, out, ACTIVATION=activation, LIMIT=limit, **sizes)
     return out
 
 
@@ -168,7 +168,7 @@ def _embed(
 
 @triton.jit
 def _activate(
-    x, out, ACTIVATION: tl.constexpr,
+    x, out, ACTIVATION: tl.constexpr, LIMIT: tl.constexpr,
     STRIDE: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     wait(OVERLAP)
@@ -177,7 +177,8 @@ def _activate(
     at = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
     first = tl.load(x + row * STRIDE + at, at < WIDTH).to(tl.float32)
     if ACTIVATION == "swiglu":
-        result = silu(first) * tl.load(x + row * STRIDE + WIDTH + at, at < WIDTH).to(tl.float32)
+        up = tl.load(x + row * STRIDE + WIDTH + at, at < WIDTH).to(tl.float32)
+        result = swiglu(first, up, LIMIT)
     else:
         result = relu2(first)
     tl.store(out + row * WIDTH + at, result, at < WIDTH)

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from baton.kernels.cuda.launch import launch, release, wait
+from baton.kernels.cuda.launch import launch, padded, release, softplus, wait
 from baton.kernels.cuda.norm import normalize
 from baton.kernels.interface import ExpertsSpec, Normed
 
@@ -20,7 +20,7 @@ class Routes(NamedTuple):
     shares: Tensor  # [rows, experts of a row] float32
     experts: Tensor  # the same shape
     counts: Tensor | None  # [experts] the pairs that each has, if they are grouped
-    members: Tensor | None  # [experts, rows] those pairs, in no order
+    members: Tensor | None  # [experts, rows * repeats] those pairs, in no order
 
 
 def route(rows_in: Normed, spec: ExpertsSpec) -> tuple[Tensor, Routes]:
@@ -36,7 +36,7 @@ def route(rows_in: Normed, spec: ExpertsSpec) -> tuple[Tensor, Routes]:
         launch(_score, (outputs, rows), *arguments, TERMS=terms, WIDTH=width, BLOCK=block)
     else:
         counts = x.new_zeros(total, dtype=torch.int32)
-        members = x.new_empty((total, rows), dtype=torch.int32)
+        members = x.new_empty((total, rows * spec.repeats), dtype=torch.int32)
         normed, router = normalize(rows_in), spec.router.flatten(0, 1)
         if routing.float32 and x.dtype != torch.float32:
             scores = x.new_empty((rows, len(router)), dtype=torch.float32)
@@ -48,12 +48,13 @@ def route(rows_in: Normed, spec: ExpertsSpec) -> tuple[Tensor, Routes]:
     launch(
         _choose,
         (rows,),
-        *(scores, spec.bias, *routes, routing.scale),
+        *(scores, spec.bias, spec.chosen, *routes, routing.scale),
         TERMS=scores.shape[1] // outputs,
         SCORES=outputs,
         ROUTED=spec.routed,
         CHOSEN=spec.per_token,
         ACTIVE=spec.active,
+        REPEATS=spec.repeats,
         GATED=spec.gated,
         SCORING=routing.scoring,
         RENORMALIZE=routing.renormalize,
@@ -98,12 +99,9 @@ def _read_scores(
     score = _sum_terms(scores + e, real, SCORES, TERMS)
     # A padding row may hold anything, and it too must choose experts that exist and that differ.
     score = tl.where(tl.abs(score) < 1e30, score, 0.0)
+    if SCORING == "sqrtsoftplus":
+        score = tl.sqrt(softplus(score))
     return tl.sigmoid(score) if SCORING == "sigmoid" else score
-
-
-@triton.constexpr_function
-def _padded(size):
-    return 1 << (size - 1).bit_length()
 
 
 @triton.jit
@@ -112,7 +110,7 @@ def _in_top_groups(
     TERMS: tl.constexpr, SCORES: tl.constexpr, SCORING: tl.constexpr,
     GROUPS: tl.constexpr, SIZE: tl.constexpr, TOP_GROUPS: tl.constexpr,
 ):  # fmt: skip
-    group, nth = tl.arange(0, _padded(GROUPS)), tl.arange(0, _padded(SIZE))[None, :]
+    group, nth = tl.arange(0, padded(GROUPS)), tl.arange(0, padded(SIZE))[None, :]
     member, real = group[:, None] * SIZE + nth, (group < GROUPS)[:, None] & (nth < SIZE)
     merit = _read_scores(scores, member, real, TERMS, SCORES, SCORING)
     merit = tl.where(real, merit + tl.load(bias + member, real, other=0.0), float("-inf"))
@@ -127,13 +125,13 @@ def _in_top_groups(
 
 @triton.jit
 def _choose(
-    scores, bias, shares, experts, counts, members, scale,
+    scores, bias, chosen, shares, experts, counts, members, scale,
     TERMS: tl.constexpr, SCORES: tl.constexpr, ROUTED: tl.constexpr, CHOSEN: tl.constexpr,
     ACTIVE: tl.constexpr, GATED: tl.constexpr, SCORING: tl.constexpr, RENORMALIZE: tl.constexpr,
-    GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr, OVERLAP: tl.constexpr,
+    GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr, REPEATS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    BLOCK: tl.constexpr = _padded(ROUTED)
-    row, e, place = tl.program_id(0), tl.arange(0, BLOCK), tl.arange(0, _padded(ACTIVE))
+    BLOCK: tl.constexpr = padded(ROUTED)
+    row, e, place = tl.program_id(0), tl.arange(0, BLOCK), tl.arange(0, padded(ACTIVE))
     allowed = e < ROUTED
     if bias is not None:
         offset = tl.load(bias + e, allowed, other=0.0)
@@ -153,7 +151,9 @@ def _choose(
         # Their last bits can name the expert. Beside a large bias, those bits decide the order.
         key = key & -BLOCK | (BLOCK - 1 - e)
     expert = ROUTED - CHOSEN + place
-    for rank in tl.static_range(CHOSEN):
+    if chosen is not None:
+        expert = tl.load(chosen + row * CHOSEN + place, place < CHOSEN, other=expert)
+    for rank in tl.static_range(CHOSEN if chosen is None else 0):
         top = tl.max(key)
         if bias is None:
             found, taken = BLOCK - 1 - (top & BLOCK - 1), key == top
@@ -180,4 +180,4 @@ def _choose(
     tl.store(experts + pair, expert, used)
     if counts is not None:
         nth = tl.atomic_add(counts + expert, 1, used, sem="relaxed")
-        tl.store(members + expert * tl.num_programs(0) + nth, pair, used)
+        tl.store(members + expert * tl.num_programs(0) * REPEATS + nth, pair, used)

@@ -22,6 +22,7 @@ from baton.kernels.reference.linear import (
 from baton.kernels.reference.mamba2 import gated_norm, mamba2
 from baton.kernels.reference.rows import accept, place_rows
 from baton.kernels.reference.sample import sample
+from baton.kernels.reference.streams import mix_streams
 from baton.kernels.reference.windowed import (
     attend_window,
     keep_history,
@@ -53,6 +54,7 @@ __all__ = [
     "logits",
     "mamba2",
     "mix_experts",
+    "mix_streams",
     "normalize",
     "place_rows",
     "rotate_and_store",

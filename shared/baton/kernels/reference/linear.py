@@ -62,10 +62,12 @@ def linear_each(x: Tensor, matrices: Tensor, loras: Sequence[Lora | None]) -> Te
     return out
 
 
-def activate(x: Tensor, activation: Activation) -> Tensor:
+def activate(x: Tensor, activation: Activation, limit: float | None = None) -> Tensor:
     if activation == "relu2":
         return x.relu().square_()
     gate, up = x.chunk(2, dim=-1)
+    if limit is not None:
+        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
     return F.silu(gate).mul_(up)
 
 
