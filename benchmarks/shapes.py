@@ -118,6 +118,15 @@ SHAPES = {
         "max_position_embeddings": 163840,
         "num_hidden_layers": 4,
     },
+    # The config class has Flash's sizes as defaults. These four of its 43 layers are of every kind.
+    "deepseek-v4-flash": {
+        "architectures": ["DeepseekV4ForCausalLM"],
+        "model_type": "deepseek_v4",
+        "vocab_size": 129280,
+        "max_position_embeddings": 1048576,
+        "num_hidden_layers": 4,
+        "compress_ratios": [0, 0, *[4, 128] * 20, 4],
+    },
     # The config class has its sizes as defaults.
     "kimi-linear-48b-a3b": {
         "architectures": ["KimiLinearForCausalLM"],

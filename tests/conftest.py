@@ -23,6 +23,7 @@ if not Path("/dev/nvidiactl").exists():
 
 pytest_plugins = [
     "tests.support.checkpoints",
+    "tests.support.deepseek_v4",
     "tests.support.draft_heads",
     "tests.support.kimi",
     "tests.support.quantized",

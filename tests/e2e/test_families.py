@@ -38,6 +38,7 @@ DEGREES = {
     "nemotron_latent": (1, 2, 1),
     "deepseek_v32": (2, 3, 1),
     "glm_dsa": (1, 2, 1),
+    "deepseek_v4": (2, 3, 1),
 }
 CHUNK = 48
 # These keep much what Llama, Bamba or Qwen does. tests/engine runs them too, in one process.
@@ -50,7 +51,7 @@ def in_make_test(families):
     return pytest.mark.parametrize("fleet", params, indirect=True, scope="module")
 
 
-EACH_SHARDING = in_make_test(set(FAMILIES) - set(LIKE_OTHERS))
+EACH_SHARDING = in_make_test(set(FAMILIES) - {*LIKE_OTHERS, "deepseek_v4"})
 # What happens to a running sequence depends only on what its layers keep: DeltaNet's or Mamba-2's.
 EACH_KIND_OF_STATE = in_make_test({"qwen", "granite"})
 
@@ -108,7 +109,7 @@ def test_a_pushed_prefix_has_the_same_checksum_at_any_degree(fleet):
     async def push_from_the_prefill_worker():
         sender, receiver = [await describe(worker) for worker in fleet.workers]
         moved = await transfer(sender, receiver, "", 128)
-        assert moved.size == 2 * sender.page_bytes + sender.slot_bytes
+        assert moved.size == 128 // sender.page_tokens * sender.page_bytes + sender.slot_bytes
 
     asyncio.run(push_from_the_prefill_worker())
 

@@ -32,7 +32,7 @@ def assert_mixed_batch_matches(folder, **options):
     adapters = [
         adapter_for(folder),
         adapter_for(folder, 1, r=20),
-        adapter_for(folder, 2, target_modules=("k_proj", "o_proj")),
+        adapter_for(folder, 2, target_modules=("k_proj", "o_proj", "o_b_proj")),
     ]
     models = {"": folder} | {hold(driver, each): each.merged for each in adapters}
     driver.poison()

@@ -4,11 +4,11 @@ import pytest
 import torch
 
 from tests.engine.driver import Driver
-from tests.support.checkpoints import FAMILIES
+from tests.support.checkpoints import EACH_FAMILY, FAMILIES
 from tests.support.reference import assert_matches, greedy, random_prompt
 
 
-@pytest.fixture(params=FAMILIES)
+@pytest.fixture(params=EACH_FAMILY)
 def folder(request):
     return request.getfixturevalue(f"{request.param}_folder")
 
@@ -21,7 +21,7 @@ def assert_all_match(folder, prompts, replies):
 
 def variant(family, *more, always=False):
     """The other families keep what one of these does, and have most of their variants thorough."""
-    quick = always or family in ("qwen", "llama", "bamba", "granite")
+    quick = (always and family != "deepseek_v4") or family in ("qwen", "llama", "bamba", "granite")
     return pytest.param(family, *more, marks=[pytest.mark.thorough] * (not quick))
 
 

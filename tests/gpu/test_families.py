@@ -16,6 +16,7 @@ from tests.support.checkpoints import (
     build_qwen3,
     build_qwen3_next,
 )
+from tests.support.deepseek_v4 import build_deepseek_v4
 from tests.support.kimi import build_kimi
 from tests.support.reference import random_prompt
 from tests.support.sparse_checkpoints import build_deepseek_v32, build_glm_dsa
@@ -37,7 +38,12 @@ DEEPSEEK = {"num_attention_heads": 128, "num_key_value_heads": 128, "index_n_hea
 DEEPSEEK |= {"q_lora_rank": 1536, "qk_nope_head_dim": 128, "v_head_dim": 128}
 GLM = {"num_attention_heads": 64, "num_key_value_heads": 64, "index_n_heads": 32}
 GLM |= {"q_lora_rank": 2048, "qk_nope_head_dim": 192, "v_head_dim": 256}
+# Flash's heads and top-k, which 2,048 tokens fill.
+FLASH = {"hidden_size": 512, "moe_intermediate_size": 128, "q_lora_rank": 1024, "o_lora_rank": 1024}
+FLASH |= {"num_attention_heads": 64, "o_groups": 8, "head_dim": 512, "qk_rope_head_dim": 64}
+FLASH |= {"index_n_heads": 64, "index_head_dim": 128, "index_topk": 512}
 BUILDERS = {
+    "deepseek_v4": partial(build_deepseek_v4, **FLASH),
     "deepseek_v32": partial(build_deepseek_v32, **SPARSE, **DEEPSEEK),
     "glm_dsa": partial(build_glm_dsa, **SPARSE, **GLM),
     "nemotron": partial(build_nemotron, **NEMOTRON, n_routed_experts=8, num_experts_per_tok=6),

@@ -30,6 +30,11 @@ SHAPES = {
     "qwen3.5-4b": {"num_hidden_layers": 4},
     "qwen3.5-35b-a3b": {"num_hidden_layers": 4},
     "deepseek-v3.2": {"num_hidden_layers": 2, "first_k_dense_replace": 1},
+    "deepseek-v4-flash": {
+        "num_hidden_layers": 3,
+        "compress_ratios": [0, 4, 128],
+        "num_hash_layers": 1,
+    },
     "kimi-linear-48b-a3b": {
         "num_hidden_layers": 2,
         "layer_types": ["linear_attention", "full_attention"],

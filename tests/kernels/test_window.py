@@ -3,7 +3,7 @@ import torch
 
 from baton.kernels import reference
 from baton.kernels.interface import Norm
-from baton.layers.window import CSA, WINDOW_ONLY, WindowAttention, WindowConfig, _memory
+from baton.layers.window import CSA, WINDOW_ONLY, WindowAttention, WindowConfig, memory_in
 from baton.loading.weights import Weights
 from baton.parallel.rank import Rank
 from tests.kernels.harness import (
@@ -76,7 +76,7 @@ def test_a_window_and_its_entries_match_the_reference(kind, padded, fp8, width):
         asking = asking.unflatten(1, (CONFIG.index_heads, -1)) if kind == CSA else None
         shares, chosen, results = randn(len(q), CONFIG.index_heads), None, []
         for ops, views in sides:
-            memory = _memory({name: view[:, -1] for name, view in views.items()})
+            memory = memory_in({name: view[:, -1] for name, view in views.items()})
             keys, turned = ops.store_window(x, asking, spec, memory, batch)
             if kind == CSA and not chosen:  # one choice for both, since rounding may change it
                 sizes = CONFIG.index_most, spec.longest, spec.ratio

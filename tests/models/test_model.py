@@ -10,7 +10,7 @@ from baton.loading.tensors import StoredTensors
 from baton.models.load import load_model
 from baton.options import ModelOptions
 from baton.parallel.rank import Part, Rank
-from tests.support.checkpoints import FAMILIES
+from tests.support.checkpoints import EACH_FAMILY
 
 
 def load(folder, rank, device="cpu"):
@@ -18,14 +18,16 @@ def load(folder, rank, device="cpu"):
     return load_model(source, torch.device(device), torch.float32, rank)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", EACH_FAMILY)
 def test_a_rank_reads_only_its_share_of_each_matrix(family, request, monkeypatch):
     folder, read, sizes = request.getfixturevalue(f"{family}_folder"), StoredTensors.read, []
 
     def counting(self, name, *arguments):
         part = read(self, name, *arguments)
-        # Latent experts' projections, those down to a low rank, and indexers are on every rank.
-        copied = any(part in name for part in ("latent_proj", "_a_proj", "indexer"))
+        # Latent experts' projections, those down to a low rank, and what makes a cache that all
+        # heads share are on every rank.
+        whole = "latent_proj", "_a_proj", ".kv_proj", "compressor", "indexer"
+        copied = any(part in name for part in whole)
         if ("proj" in name or "linear.weight" in name) and not copied:
             sizes.append(part.numel() * (name.startswith("layers") and "bias" not in name))
         return part

@@ -11,6 +11,8 @@ import torch
 
 from tests.support import reference
 
+UNADAPTED = "kv_b_proj", "o_a_proj"
+
 
 class Written(NamedTuple):
     folder: object
@@ -18,9 +20,9 @@ class Written(NamedTuple):
 
 
 def projections(model):
-    """Every plain matrix of the language model's layers, but the one that MLA absorbs."""
+    """Every plain matrix of the language model's layers, but those that take no adapter."""
     linears = (name for name, each in model.named_modules() if isinstance(each, torch.nn.Linear))
-    return [name for name in linears if ".layers." in name and "kv_b_proj" not in name]
+    return [name for name in linears if ".layers." in name and not name.endswith(UNADAPTED)]
 
 
 @contextlib.contextmanager

@@ -15,7 +15,11 @@ VOCAB_SIZE = 2048
 MAX_POSITIONS = 16384
 FAMILIES = ["qwen", "llama", "bamba", "granite", "qwen_moe", "granite_moe"]  # each has NAME_folder
 FAMILIES += ["qwen3", "qwen3_moe", "qwen3_next", "kimi"]
-FAMILIES += ["nemotron", "nemotron_latent", "deepseek_v32", "glm_dsa"]
+FAMILIES += ["nemotron", "nemotron_latent", "deepseek_v32", "glm_dsa", "deepseek_v4"]
+# For a test that `make test` runs on every family that it has time for.
+EACH_FAMILY = [
+    pytest.param(f, marks=[pytest.mark.thorough] * (f == "deepseek_v4")) for f in FAMILIES
+]
 
 # Their ids follow the 256 bytes, below the ids that tests and benchmarks draw prompts from.
 SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]

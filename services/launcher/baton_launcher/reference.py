@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from baton.kernels.matrix import FP8_MAX, Matrix, to_fp8
+from baton.kernels.reference.windowed import as_in_fp8
 from baton.layers.attention import Attention
 from baton.layers.mla import LatentAttention
 from baton.loading.config import read_config
@@ -52,6 +53,8 @@ class Reference:
             layers = [module for module in model.modules() if hasattr(module, "kv_a_layernorm")]
             for layer, scale in zip(layers, self._latent_scales, strict=True):
                 _round_latents(layer, scale)
+        elif rounding and self.fp8_pages and model.config.model_type == "deepseek_v4":
+            _round_entries(model)
         elif rounding and self.fp8_pages:
             layers = [module for module in model.modules() if hasattr(module, "k_proj")]
             scales = dict(zip(layers, self._page_scales, strict=True))
@@ -145,6 +148,17 @@ def _round_latents(layer: Any, scale: float) -> None:
     layer.kv_a_proj_with_mqa.register_forward_hook(partial(round_from, layer.kv_lora_rank, scale))
     if indexer := getattr(layer, "indexer", None):
         indexer.k_norm.register_forward_hook(partial(round_from, 0, 1.0))
+
+
+def _round_entries(model: Any) -> None:
+    """RoPE comes later, but turns no channel that is rounded. The indexer's keys have had it."""
+    for name, module in model.named_modules():
+        if name.endswith(("self_attn.kv_norm", "compressor.kv_norm")):
+            module.register_forward_hook(
+                lambda _, __, x: as_in_fp8(x, model.config.qk_rope_head_dim)
+            )
+        elif name.endswith("indexer.scorer"):
+            module.register_forward_pre_hook(lambda _, x: (x[0], _rounded(x[1], 1.0), *x[2:]))
 
 
 def _attend(

@@ -117,7 +117,7 @@ class WindowAttention(Layer):
         self.layout = self._layout(weights.dtype_name)
 
     def forward(self, stream: Residual, batch: Batch, cache: Cache, ops: Kernels) -> None:
-        config, spec, memory = self.config, self.spec, _memory(cache)
+        config, spec, memory = self.config, self.spec, memory_in(cache)
         q, x, shares = self._project(stream.normed, ops)
         q = self._lift.project(Normed(q, self._query_norm, adapter=stream.normed.adapter), ops)
         q, more = q.tensor_split([len(spec.sinks) * config.dim], dim=1)
@@ -136,13 +136,13 @@ class WindowAttention(Layer):
     def store(self, normed: Normed, batch: Batch, cache: Cache, ops: Kernels) -> None:
         """Keep what later tokens need of these, without attending."""
         if not self.idle:
-            x, memory = self._project(normed, ops)[1], _memory(cache)
+            x, memory = self._project(normed, ops)[1], memory_in(cache)
             self._keep(
                 x, ops.store_window(x, None, self.spec, memory, batch)[0], memory, batch, ops
             )
 
     def settle(self, journals: Tensor, cache: Cache, ops: Kernels) -> None:
-        memory = _memory(cache)
+        memory = memory_in(cache)
         for history in filter(None, (memory.window, memory.tail)):
             ops.settle_history(history, memory.began, journals)
 
@@ -190,7 +190,7 @@ class WindowAttention(Layer):
         )
 
 
-def _memory(cache: Cache) -> WindowMemory:
+def memory_in(cache: Cache) -> WindowMemory:
     window, tail, entries = History(cache["window"], cache["new_window"]), None, None
     if "tail" in cache:
         tail = History(cache["tail"], cache["new_tail"])

@@ -18,6 +18,7 @@ _QWEN3_5_MOE = Family("qwen3_5", "qwen3_5_moe", "Qwen3_5MoeTextConfig", draft_he
 FAMILIES = {
     "BambaForCausalLM": Family("bamba", "bamba", "BambaConfig"),
     "DeepseekV32ForCausalLM": Family("deepseek_v32", "deepseek_v32", "DeepseekV32Config"),
+    "DeepseekV4ForCausalLM": Family("deepseek_v4", "deepseek_v4", "DeepseekV4Config"),
     "GlmMoeDsaForCausalLM": Family("deepseek_v32", "glm_moe_dsa", "GlmMoeDsaConfig"),
     "GraniteMoeHybridForCausalLM": Family("granite", "granitemoehybrid", "GraniteMoeHybridConfig"),
     "KimiLinearForCausalLM": Family("kimi_linear", "kimi_linear", "KimiLinearConfig"),
@@ -48,6 +49,11 @@ def architecture_of(model: str, config: dict[str, Any]) -> str:
         config.get("architectures") or ()
     ):
         _refuse_later_kimis(model, config)
+    if model_type == "deepseek_v41" or "DeepseekV41" in str(config.get("architectures")):
+        raise SetupError(
+            f"{model} is DeepSeek-V4.1, which is another model than V4. Baton does not serve it, "
+            "because transformers has no such model to check it against."
+        )
     by_type = [name for name, family in FAMILIES.items() if family.model_type == model_type]
     # A model saved under FSDP has that in front of its class's name.
     names = [name.removeprefix("FSDP") for name in config.get("architectures") or by_type]

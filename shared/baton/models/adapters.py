@@ -86,6 +86,11 @@ class AdapterPool:
                     f"It adapts {factors.module}, which latent attention absorbs into its queries "
                     "and results: train it without that module, or merge it into its model."
                 )
+            elif name.endswith(".o_a_proj"):
+                raise SetupError(
+                    f"It adapts {factors.module}, which is a matrix for each group of heads: "
+                    "train it without that module, or merge it into its model."
+                )
             elif name not in known:
                 raise SetupError(
                     f"It adapts {factors.module}, which is no attention, feed-forward or recurrent "

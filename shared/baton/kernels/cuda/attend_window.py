@@ -36,7 +36,7 @@ def attend_window(
     (tokens, heads, dim), out, size = q.shape, q.new_empty(q.shape), memory.window.ring.shape[1]
     pools = [each if each is None else loadable(each)[0] for each in memory.entries or (None,) * 3]
     together = min(heads, FEW_QUERIES) if tokens <= FEW_TOKENS else heads
-    tiling = softmax.tiling_for(together, Latents((memory.entries or [keys])[0], None))
+    tiling = tiling_for(together, memory.entries.values if memory.entries else keys)
     most = chosen.entries.shape[1] if chosen else spec.ratio and spec.longest // spec.ratio
     blocks = triton.cdiv(size, tiling.entries) + triton.cdiv(most, tiling.entries)
     groups = triton.cdiv(heads, tiling.queries)
@@ -66,6 +66,12 @@ def attend_window(
     if weights is not None:
         softmax.merge_splits(parts, weights, out)
     return out
+
+
+def tiling_for(queries: int, pool: Tensor) -> softmax.Tiling:
+    """A larger block of FP8 entries spills registers as it is widened."""
+    tiling = softmax.tiling_for(queries, Latents(pool, None))
+    return tiling._replace(entries=32) if pool.itemsize == 1 else tiling
 
 
 @triton.jit

@@ -27,7 +27,7 @@ def store_window(
     angles = spec.rotation[batch.position]
     keys = _turn(rms(keys, spec.eps) * spec.norm, angles).to(x.dtype)
     if spec.fp8:
-        keys = _widened(_rounded(keys, angles.shape[1])).to(x.dtype)
+        keys = as_in_fp8(keys, angles.shape[1])
     _, seats, began, _, _ = origins(batch).unbind(1)
     rows = seats.nonzero()[:, 0]
     at = seats[rows], (batch.position - began)[rows]
@@ -80,6 +80,11 @@ def settle_history(history: History, began: Tensor, journals: Tensor) -> None:
     for seat, slot, count in journals.tolist():
         steps = torch.arange(max(count, 0), device=began.device)[-size:]
         history.ring[slot][:, (began[seat, 0] + steps) % size] = history.journal[seat][:, steps]
+
+
+def as_in_fp8(x: Tensor, turned: int) -> Tensor:
+    """What FP8 entries would keep of these."""
+    return _widened(_rounded(x, turned)).to(x.dtype)
 
 
 def _turn(x: Tensor, angles: Tensor, direction: int = 1) -> Tensor:
