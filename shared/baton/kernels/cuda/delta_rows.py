@@ -61,11 +61,6 @@ def _recall(p, keys, updates, fades):
 
 
 @triton.jit
-def _overlap(later, key, fade, KDA: tl.constexpr):
-    return tl.sum(later * key * fade) if KDA else fade * tl.sum(later * key)
-
-
-@triton.jit
 def _prepare_terms(
     x, all_b, all_a, terms, conv, decay_rate, dt_bias, windows, rings, all_keys, all_updates,
     all_decays, seat_stride, window_stride, ring_stride, x_stride, a_stride,
@@ -120,20 +115,23 @@ def _prepare_terms(
         q *= tl.rsqrt(tl.sum(q * q) + 1e-6) * DIM**-0.5
         k *= tl.rsqrt(tl.sum(k * k) + 1e-6)
         beta = tl.sigmoid(b[lane].to(tl.float32))
-        total += log_of_decay(a[lane], rate, bias)
+        log_decay = log_of_decay(a[lane], rate, bias)
+        total += log_decay
         # With S' the state before this token, decayed: u = beta (v - S' k), and the output is
         # S' q + (q.k) u. And S' is S, decayed, with the updates of the row's earlier tokens.
         update, update_p = silu(convolved(vs, v_taps, lane)), -tl.exp(total) * k
         answer, answer_p = tl.zeros_like(q), tl.exp(total) * q
+        decay, faded = tl.exp(log_decay), ()
         for before in tl.static_range(lane):
-            key, decay, u, p = earlier[before]  # type: ignore[var-annotated]
-            fade = tl.exp(total - decay)
-            by_k, by_q = _overlap(k, key, fade, KDA), _overlap(q, key, fade, KDA)
+            key, fade, u, p = earlier[before]  # type: ignore[var-annotated]
+            key, fade = (key * decay, fade) if KDA else (key, fade * decay)
+            faded += ((key, fade, u, p),)  # type: ignore[assignment]
+            by_k, by_q = fade * tl.sum(k * key), fade * tl.sum(q * key)
             update, update_p = update - by_k * u, update_p - by_k * p
             answer, answer_p = answer + by_q * u, answer_p + by_q * p
         update, update_p, overlap = beta * update, beta * update_p, tl.sum(q * k)
         answer, answer_p = answer + overlap * update, answer_p + overlap * update_p
-        earlier += ((k, total, update, update_p),)  # type: ignore[assignment]
+        earlier = faded + ((k, 1.0, update, update_p),)  # type: ignore[assignment]  # noqa: RUF005
         if LANES == 1:  # for more, the second kernel's tensor cores read the journal
             update += _recall(update_p, past_keys, past_updates, fades)
             answer += _recall(answer_p, past_keys, past_updates, fades)
