@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from baton.kernels import reference
-from baton.kernels.matrix import FP8, pack, to_fp8
+from baton.kernels.matrix import FP8, mxfp4, pack, to_fp8
 from tests.kernels.harness import (
     DEVICE,
     DTYPE,
@@ -131,6 +131,20 @@ def test_the_kernels_for_many_rows_add_no_error_to_that_of_the_rows(cuda, form, 
         if form == "fp8 rows" or ON_GPU:
             multiply(x, matrix, both, activation="relu2")
             assert_close(both, reference.activate(exact, "relu2"))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16] if ON_GPU else [DTYPE], ids=str)
+def test_every_mxfp4_code_is_widened_exactly_in_every_piece_of_a_run(cuda, dtype):
+    """On a GPU that is assembly, which the interpreter does not run."""
+    from baton.kernels.cuda.tiles import widened
+
+    codes = torch.stack([torch.arange(160).roll(row) % 16 for row in range(3)])
+    powers = torch.tensor([[-12, -7, 0, 5, 2], [1, 9, -1, -3, -9], [0, 0, 3, -2, 8]])
+    levels = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    exact = levels[codes % 8] * (1 - codes // 8 * 2) * powers.exp2().repeat_interleave(32, 1)
+    matrix = mxfp4(*(each.to(DEVICE, torch.uint8) for each in (codes, powers + 127)))
+    for found in widened(matrix, dtype), matrix.widened(dtype):
+        assert torch.equal(found.float().cpu(), exact)
 
 
 @triton.jit

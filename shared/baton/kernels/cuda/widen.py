@@ -113,31 +113,34 @@ def _e2m1_code(index, bfloat):
 
 
 @triton.jit
-def _e2m1(words, INDEX: tl.constexpr, DTYPE: tl.constexpr):
-    """Shrunk as in `_bytes`: by 2 ** 126 in bfloat16, and otherwise by 2 ** 14."""
+def _mxfp4_piece(words, exponents, INDEX: tl.constexpr, DTYPE: tl.constexpr):
+    """As in `_bytes` the bits give a shrunken number: by 2 ** 126 in bfloat16, or else 2 ** 14."""
     if tl.float32 == DTYPE:
         nibble = words >> 4 * INDEX & 15
-        return ((nibble << 9 | nibble << 12) & -0x7200).to(tl.float16, bitcast=True).to(DTYPE)
+        small = ((nibble << 9 | nibble << 12) & -0x7200).to(tl.float16, bitcast=True).to(DTYPE)
     else:
         code: tl.constexpr = _e2m1_code(INDEX, tl.bfloat16 == DTYPE)
         bits = tl.inline_asm_elementwise(code, "=r,r", [words], tl.int16, True, 2)
-        return bits.to(DTYPE, bitcast=True)
+        small = bits.to(DTYPE, bitcast=True)
+    scale = ((exponents >> 8 * INDEX & 255) << 23).to(tl.float32, bitcast=True)
+    # In two steps, since the product of the two factors would overflow for a scale above 2.
+    whole = tl.full(small.shape, 2.0**126 if tl.bfloat16 == DTYPE else 2.0**14, tl.float32)
+    zeros = tl.zeros(small.shape, DTYPE)
+    return _fma(_fma(small, whole.to(DTYPE), zeros), scale.to(DTYPE), zeros)
 
 
 @triton.jit
 def widen_mxfp4(words, exponents, DTYPE: tl.constexpr):
-    """One run, whose four pieces each have a byte of `exponents`, [rows, 1, 1] of int32."""
+    """One run, whose four pieces each have a byte of `exponents`, [rows, 1, 1] of int32.
+
+    Each is scaled before they are joined. Picking bytes by a range would make the compiler pass
+    the widened weights through shared memory.
+    """
     ROWS: tl.constexpr = words.shape[0]
-    even = tl.join(_e2m1(words, 0, DTYPE), _e2m1(words, 2, DTYPE))
-    odd = tl.join(_e2m1(words, 1, DTYPE), _e2m1(words, 3, DTYPE))
-    small = tl.join(even, odd).reshape(ROWS, 32, 4).permute(0, 2, 1)
-    scale = ((exponents >> 8 * tl.arange(0, 4)[None, :, None] & 255) << 23).to(
-        tl.float32, bitcast=True
-    )
-    # In two steps, since the product of the two factors would overflow for a scale above 2.
-    whole = tl.full(small.shape, 2.0**126 if tl.bfloat16 == DTYPE else 2.0**14, tl.float32)
-    zeros = tl.zeros(small.shape, DTYPE)
-    return _fma(_fma(small, whole.to(DTYPE), zeros), scale.to(DTYPE), zeros).reshape(ROWS, 128)
+    own = exponents.reshape(ROWS, 1)
+    even = tl.join(_mxfp4_piece(words, own, 0, DTYPE), _mxfp4_piece(words, own, 2, DTYPE))
+    odd = tl.join(_mxfp4_piece(words, own, 1, DTYPE), _mxfp4_piece(words, own, 3, DTYPE))
+    return tl.join(even, odd).reshape(ROWS, 32, 4).permute(0, 2, 1).reshape(ROWS, 128)
 
 
 @triton.jit
