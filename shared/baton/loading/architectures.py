@@ -18,7 +18,9 @@ _QWEN3_5_MOE = Family("qwen3_5", "qwen3_5_moe", "Qwen3_5MoeTextConfig", draft_he
 FAMILIES = {
     "BambaForCausalLM": Family("bamba", "bamba", "BambaConfig"),
     "DeepseekV32ForCausalLM": Family("deepseek_v32", "deepseek_v32", "DeepseekV32Config"),
-    "DeepseekV4ForCausalLM": Family("deepseek_v4", "deepseek_v4", "DeepseekV4Config"),
+    "DeepseekV4ForCausalLM": Family(
+        "deepseek_v4", "deepseek_v4", "DeepseekV4Config", draft_head=True
+    ),
     "GlmMoeDsaForCausalLM": Family("deepseek_v32", "glm_moe_dsa", "GlmMoeDsaConfig"),
     "GraniteMoeHybridForCausalLM": Family("granite", "granitemoehybrid", "GraniteMoeHybridConfig"),
     "KimiLinearForCausalLM": Family("kimi_linear", "kimi_linear", "KimiLinearConfig"),

@@ -13,12 +13,14 @@ from baton.options import EngineOptions
 
 MAX_DRAFTS = 15
 HEAD_DRAFTS, LOOKUP_DRAFTS = 3, 7  # by default
+# Qwen's and DeepSeek-V4's. A DSpark drafter is stored under `mtp` too, and has neither.
+_HEAD_MARKS = "mtp.pre_fc_norm_hidden.weight", "mtp.0.h_proj.weight"
 
 NGram = Annotated[int, Meta(ge=1, le=64)]
 
 
 class SpeculativeConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    method: Literal["mtp", "qwen3_5_mtp", "qwen3_next_mtp", "ngram", "ngram_gpu"]
+    method: Literal["mtp", "deepseek_mtp", "qwen3_5_mtp", "qwen3_next_mtp", "ngram", "ngram_gpu"]
     num_speculative_tokens: Annotated[int, Meta(ge=1, le=MAX_DRAFTS)] | None = None
     prompt_lookup_min: NGram | None = None
     prompt_lookup_max: NGram | None = None
@@ -91,6 +93,7 @@ def has_head(source: ModelSource) -> bool:
     if not FAMILIES[source.architecture].draft_head:
         return False
     if not source.weight_files:
-        return bool(source.text_config.get("mtp_num_hidden_layers", True))
+        keys = "mtp_num_hidden_layers", "num_nextn_predict_layers"
+        return all(source.text_config.get(key, True) for key in keys)
     names = (name for path in source.weight_files for name in safe_open(path, "numpy").keys())  # noqa: SIM118
-    return any(name.endswith("mtp.pre_fc_norm_hidden.weight") for name in names)
+    return any(name.endswith(_HEAD_MARKS) for name in names)

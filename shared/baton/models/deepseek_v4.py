@@ -5,6 +5,7 @@ from torch import Tensor
 
 from baton.layers.experts import Experts, ExpertsConfig
 from baton.layers.layer import Layer
+from baton.layers.linear import Linear
 from baton.layers.mlp import MLPConfig
 from baton.layers.norm import NormConfig
 from baton.layers.rope import rotation_table
@@ -14,6 +15,7 @@ from baton.layers.window import WINDOW_ONLY, WindowAttention, WindowConfig
 from baton.loading.config import Config, require
 from baton.loading.source import ModelSource
 from baton.loading.weights import Weights
+from baton.models.draft_head import DraftHead, Join
 from baton.models.model import Body
 
 
@@ -35,6 +37,23 @@ def build(config: Config, weights: Weights, source: ModelSource) -> Body:
         layers += _block(config, block, kind, routing, own)
     norm = NormConfig(config.hidden_size, config.rms_norm_eps).load(weights, "norm")
     return Body(layers, norm, rotation, connections=HyperConnections(config, blocks, weights))
+
+
+def build_head(config: Config, weights: Weights, rotation: Tensor) -> DraftHead:
+    """One block with only a window, which reads all the model's streams and has its own."""
+    own, hidden = weights.at("0"), config.hidden_size
+    norms = NormConfig(hidden, config.rms_norm_eps)
+    for copy in "emb", "embed", "head":  # of the model's two ends, which some exports add
+        own.at(copy).leave_out()
+    join = Join(
+        own,
+        [norms.load(own, name) for name in ("enorm", "hnorm")],
+        [Linear.whole(own, name, hidden, hidden) for name in ("e_proj", "h_proj")],
+        config.hc_mult,
+    )
+    block = _block(config, own, WINDOW_ONLY, "moe", rotation.chunk(2)[0])
+    connections = HyperConnections(config, [own], own)
+    return DraftHead(join, *block, norms.load(own, "norm"), connections, weights.rank)
 
 
 def _block(

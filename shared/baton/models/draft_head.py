@@ -19,6 +19,7 @@ from baton.layers.layer import Cache, Layer, Stateful
 from baton.layers.linear import Linear
 from baton.layers.recurrent import ring_tokens
 from baton.layers.residual import Connections, Residual
+from baton.layers.window import WindowAttention
 from baton.loading.formats import rounded
 from baton.loading.schemes import Format
 from baton.loading.weights import PIECE, Weights
@@ -77,7 +78,7 @@ class DraftHead:
     def __init__(
         self,
         join: Join,
-        attention: Attention,
+        attention: Attention | WindowAttention,
         feed_forward: Layer,
         norm: Norm,
         connections: Connections,
