@@ -25,7 +25,7 @@ from baton.kernels.cuda import latent_softmax
 from baton.kernels.cuda.attend_latents import attend_latent_chunks, attend_latent_rows
 from baton.kernels.cuda.latent_softmax import Tiling
 from baton.kernels.cuda.launch import compiling_in_parallel
-from baton.kernels.latent import Latents, LatentSpec, Source
+from baton.kernels.latent import Latents, LatentSpec
 from baton.kernels.matrix import FP8
 from baton.scheduler.step import Chunk, Decode, Drafts, Step
 
@@ -158,7 +158,7 @@ def sparse(case: Case, options: argparse.Namespace) -> None:
         return cuda.choose(*asking, case.index_keys[layer], case.batch, TOP_K, LONGEST)
 
     def attend(layer: int) -> None:
-        cuda.attend_chosen(queries, [Source(case.layers[layer], chosen)], SCALE, 1.0)
+        cuda.attend_chosen(queries, case.layers[layer], chosen, SCALE, 1.0)
 
     chosen = choose(0)
     print(f"  sparse: scores and top-k {case.time(choose)}; attention {case.time(attend)}")

@@ -59,7 +59,8 @@ EACH_KIND_OF_STATE = in_make_test({"qwen", "granite"})
 @pytest.fixture(scope="module")
 def fleet(request, tmp_path_factory):
     folder = request.getfixturevalue(f"{request.param}_folder")
-    flags = ["--max-num-batched-tokens", CHUNK, "--kv-cache-tokens", 14 * 64]
+    pool = 8 * 128 if request.param == "deepseek_v4" else 14 * 64  # in whole pages
+    flags = ["--max-num-batched-tokens", CHUNK, "--kv-cache-tokens", pool]
     with contextlib.ExitStack() as stack:
 
         def start(role, index):
@@ -118,7 +119,7 @@ def test_a_pushed_prefix_has_the_same_checksum_at_any_degree(fleet):
 def test_colocated_and_preempted(fleet):
     with route(fleet.folder, fleet.workers[1:2]) as alone:
         before = alone.total("preemptions")
-        # All seven are admitted with two pages, which fills the pool, and each then needs a third.
+        # All seven are admitted with room for 128 tokens, which leaves too few pages for the rest.
         prompts = [random_prompt(100, seed) for seed in range(7)]
         answer = alone.http.post("/v1/completions", json=alone.body(prompts, 34)).json()
         alone.assert_clean()

@@ -4,7 +4,7 @@ import torch
 from baton.cache.layout import CacheLayout, CacheTensor
 from baton.engine import packer
 from baton.kernels import reference
-from baton.kernels.latent import Chosen, Latents, LatentSpec, Source
+from baton.kernels.latent import Chosen, Latents, LatentSpec
 from baton.kernels.matrix import FP8
 from tests.kernels.harness import (
     DEVICE,
@@ -80,30 +80,24 @@ def random_source(tokens, most, size, dim, shared, dtype):
     pool = randn(2 + 3 * most // size, size * (dim + shared))
     pool[0] = torch.nan
     latent, more = pool.to(dtype).split([size * dim, size * shared], dim=1)
-    pages = Latents(
-        latent.unflatten(1, (size, dim)), more.unflatten(1, (size, -1)) if shared else None
-    )
+    pages = Latents(latent.unflatten(1, (size, dim)), more.unflatten(1, (size, shared)))
     counts = torch.randint(1, most + 1, (tokens,), device=DEVICE)
     counts[:2] = torch.tensor([most, 1])[:tokens]
     entries = torch.randint(size, len(pool) * size, (tokens, most), device=DEVICE)
     entries *= torch.arange(most, device=DEVICE) < counts[:, None]
-    return Source(pages, Chosen(entries.int(), counts.int()))
+    return pages, Chosen(entries.int(), counts.int())
 
 
 @pytest.mark.parametrize("dtype", [DTYPE, pytest.param(FP8, marks=THOROUGH)], ids=["plain", "fp8"])
 @pytest.mark.parametrize("tokens", [2, 150 if ON_GPU else 5])
-@pytest.mark.parametrize("windowed", [False, True])
-def test_attention_over_chosen_entries_matches_the_reference(windowed, tokens, dtype):
-    """With a window: a second pool and sinks under one softmax, and keys that are the values."""
+def test_attention_over_chosen_entries_matches_the_reference(tokens, dtype):
     from baton.kernels import cuda
 
     torch.manual_seed(0)
     heads, dim, shared, most = (128, 512, 64, 2048) if ON_GPU else (19, 32, 16, 70)
-    shared, sinks = (0, 3 + randn(heads, dtype=torch.float32)) if windowed else (shared, None)
-    sources = [random_source(tokens, most, 16 if windowed else 64, dim, shared, dtype)]
-    sources += [random_source(tokens, 40, 128, dim, shared, dtype)] * windowed
-    queries = Latents(randn(tokens, heads, dim), randn(tokens, heads, shared) if shared else None)
+    source = random_source(tokens, most, 64, dim, shared, dtype)
+    queries = Latents(randn(tokens, heads, dim), randn(tokens, heads, shared))
     ours, theirs = (
-        ops.attend_chosen(queries, sources, 2 * dim**-0.5, 0.7, sinks) for ops in (cuda, reference)
+        ops.attend_chosen(queries, *source, 2 * dim**-0.5, 0.7) for ops in (cuda, reference)
     )
     assert_close(ours, theirs)

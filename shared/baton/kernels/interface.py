@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple, Protocol
 from torch import Tensor
 
 from baton.kernels.batch import Batch, Progress, SampleBatch
-from baton.kernels.latent import Chosen, IndexSpec, Latents, LatentSpec, Source
+from baton.kernels.latent import Chosen, IndexSpec, Latents, LatentSpec
 from baton.kernels.lora import Lora
 from baton.kernels.matrix import Matrix
 from baton.kernels.streams import Mixer, Streams
@@ -262,18 +262,9 @@ class Kernels(Protocol):
         """Store the latents and shared keys that lie side by side in `x`; attend."""
 
     def attend_chosen(
-        self,
-        queries: Latents,
-        sources: Sequence[Source],
-        scale: float,
-        gain: float,
-        sinks: Tensor | None = None,
+        self, queries: Latents, pages: Latents, chosen: Chosen, scale: float, gain: float
     ) -> Tensor:
-        """The middle of `latent_attention`: one softmax over one or two pools of one dtype.
-
-        `scale` multiplies the scores, and `gain` the results. A head's sink is one more score, in
-        float32, whose value is zero.
-        """
+        """The middle of `latent_attention`. `gain` multiplies the results."""
 
     def index(self, q: Tensor, x: Tensor, spec: IndexSpec, keys: Tensor, batch: Batch) -> Chosen:
         """Store the step's index keys in [pages, page_tokens, dim], rotate `q`, and `choose`."""

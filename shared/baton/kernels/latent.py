@@ -28,13 +28,6 @@ class Chosen(NamedTuple):
     counts: Tensor  # [tokens] int32: how many of those are filled in. For padding, none
 
 
-class Source(NamedTuple):
-    """One of the pools that a softmax covers."""
-
-    pages: Latents
-    chosen: Chosen
-
-
 @dataclass(slots=True)
 class LatentSpec:
     """One layer. A head's query has `key_dim` channels, and then those for the shared keys."""

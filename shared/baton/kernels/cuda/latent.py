@@ -13,7 +13,7 @@ from baton.kernels.cuda.attend_latents import attend_latent_chunks, attend_laten
 from baton.kernels.cuda.launch import launch, release, wait
 from baton.kernels.cuda.pages import storable, store
 from baton.kernels.cuda.tiling import FEW_ROWS
-from baton.kernels.latent import Chosen, Latents, LatentSpec, Source
+from baton.kernels.latent import Chosen, Latents, LatentSpec
 
 HEADS_AT_ONCE = 16
 
@@ -27,7 +27,7 @@ def latent_attention(
     queries = Latents(by_head(q[..., : spec.key_dim], spec.key_up), q_shared)
     factors = spec.score_scale * spec.page_scale, spec.page_scale
     if chosen:
-        found = attend_chosen(queries, [Source(pages, chosen)], *factors)
+        found = attend_chosen(queries, pages, chosen, *factors)
     else:
         found = torch.empty_like(queries.latent)
         if batch.shape.chunks:

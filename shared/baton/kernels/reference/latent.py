@@ -1,12 +1,12 @@
 """Attention over latent pages: over all of a sequence's, or over the entries that were chosen."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
 from baton.kernels.batch import Batch
-from baton.kernels.latent import Chosen, Latents, LatentSpec, Source
+from baton.kernels.latent import Chosen, Latents, LatentSpec
 from baton.kernels.matrix import FP8, to_fp8
 from baton.kernels.reference.linear import rms
 
@@ -27,29 +27,20 @@ def latent_attention(
     )
     scale = spec.score_scale * spec.page_scale
     if chosen:
-        found = attend_chosen(queries, [Source(pages, chosen)], scale, spec.page_scale)
+        found = attend_chosen(queries, pages, chosen, scale, spec.page_scale)
     else:
         found = _attend_all(queries, pages, batch, scale) * spec.page_scale
     return torch.einsum("thl,hvl->thv", found, spec.value_up).flatten(1)
 
 
 def attend_chosen(
-    queries: Latents,
-    sources: Sequence[Source],
-    scale: float,
-    gain: float,
-    sinks: Tensor | None = None,
+    queries: Latents, pages: Latents, chosen: Chosen, scale: float, gain: float
 ) -> Tensor:
     q, out = _joined(queries), torch.zeros_like(queries.latent)
-    most = sum(source.chosen.entries.shape[1] for source in sources)
-    real = sum(source.chosen.counts for source in sources) > torch.zeros(1, device=q.device)
-    for tokens in real.nonzero()[:, 0].split(max(AT_ONCE // (most * q.shape[2]), 1)):
-        gathered = [_gather(source, tokens) for source in sources]
-        keys, seen = (torch.cat(each, 1) for each in zip(*gathered, strict=True))
-        scores = (q[tokens] @ keys.mT * scale).masked_fill_(~seen[:, None], -torch.inf)
-        if sinks is not None:
-            scores = torch.cat([scores, sinks[:, None].expand(len(tokens), -1, 1)], 2)
-        shares = scores.softmax(-1)[..., : keys.shape[1]]
+    at_once = max(AT_ONCE // (chosen.entries.shape[1] * q.shape[2]), 1)
+    for tokens in chosen.counts.nonzero()[:, 0].split(at_once):
+        keys, seen = _gather(pages, chosen, tokens)
+        shares = (q[tokens] @ keys.mT * scale).masked_fill_(~seen[:, None], -torch.inf).softmax(-1)
         out[tokens] = (shares @ keys[..., : out.shape[2]] * gain).to(out.dtype)
     return out
 
@@ -93,12 +84,12 @@ def _read(pages: Latents, *index: Tensor) -> Tensor:
     )
 
 
-def _gather(source: Source, tokens: Tensor) -> tuple[Tensor, Tensor]:
+def _gather(pages: Latents, chosen: Chosen, tokens: Tensor) -> tuple[Tensor, Tensor]:
     """Each token's entries, with zeros where it has no more, and which are real."""
-    counts, size = source.chosen.counts[tokens], source.pages.latent.shape[1]
+    counts, size = chosen.counts[tokens], pages.latent.shape[1]
     seen = torch.arange(int(counts.max()), device=counts.device) < counts[:, None]
-    entries = source.chosen.entries[tokens, : seen.shape[1]] * seen
-    keys = _read(source.pages, entries // size, entries % size)
+    entries = chosen.entries[tokens, : seen.shape[1]] * seen
+    keys = _read(pages, entries // size, entries % size)
     return keys.masked_fill_(~seen[..., None], 0), seen
 
 
