@@ -29,6 +29,7 @@ NEMOTRON |= {"num_attention_heads": 32, "num_key_value_heads": 2}
 NEMOTRON |= {"mamba_num_heads": 16, "mamba_head_dim": 64, "ssm_state_size": 128, "chunk_size": 64}
 NEMOTRON |= {"moe_intermediate_size": 320, "moe_shared_expert_intermediate_size": 640}
 KIMI = {"hidden_size": 512, "intermediate_size": 1024, "moe_intermediate_size": 128}
+KIMI |= {"routed_scaling_factor": 1.1}  # or the few routes that bf16 changes are most of the error
 KIMI |= {"linear_num_heads": 32, "linear_head_dim": 128, "num_attention_heads": 32}
 KIMI |= {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
 # The published latents, heads and top-k, which the longest prompt outgrows.
