@@ -86,6 +86,7 @@ def time_decode(engine: Engine, rows: int, context: int, bandwidth: float, kerne
         run(engine)
     read = model.embedding.head.nbytes + sum(each.weight_bytes(rows) for each in model.body.layers)
     layout = model.layout
+    read += model.body.connections.nbytes
     read += rows * (layout.slot_bytes + layout.pages_for(context) * layout.page_bytes)
     print(
         f"decode, {rows} rows of {context}: {seconds['greedy'] * 1e3:.3f} ms, "

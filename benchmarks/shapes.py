@@ -150,6 +150,12 @@ SHAPES = {
         "rope_theta": 5e5,
     },
 }
+# In the published formats, 18 of its layers fit an H100.
+SHAPES["deepseek-v4-flash-fp4"] = SHAPES["deepseek-v4-flash"] | {
+    "quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]},
+    "expert_dtype": "fp4",
+    "num_hidden_layers": 18,
+}
 
 
 def write_shape(name: str, folder: Path) -> Path:

@@ -10,7 +10,7 @@ import pytest
 
 from tests.chaos.cluster import metric
 from tests.chaos.streams import KINDS, Stream, begin, prompt_of, run_all
-from tests.support import images
+from tests.support import deepseek_v4_forms, images
 from tests.support.draft_heads import HEAD_FORMS, LOOKUP_FLAGS, MTP_FLAGS, add_head, store_head
 from tests.support.faulty import Faults, start_faulty
 from tests.support.reference import assert_matches, random_prompt
@@ -127,6 +127,16 @@ def test_a_call_that_comes_several_tokens_at_a_time_is_streamed_whole(
     assert [part["name"] for part in parts if part.get("name")] == ["go"]
     assert json.loads("".join(part.get("arguments", "") for part in parts)) == {"city": city}
     assert choices[-1]["finish_reason"] == "tool_calls"
+
+
+@THOROUGH
+@pytest.mark.parametrize("release", ["flash", "base"])
+def test_deepseek_v4_as_published_drafts_after_a_handoff_from_two_ranks(fleet, tmp_path, release):
+    source = deepseek_v4_forms.build_with_head(tmp_path)
+    folder, twin = deepseek_v4_forms.write_published(source, tmp_path / release, release)
+    with fleet(folder, ["prefill", *MTP_FLAGS, *TWO_RANKS], ["decode", *MTP_FLAGS]) as client:
+        two_turns(client, twin)
+        assert 0.1 < acceptance(client) < 0.95
 
 
 @THOROUGH

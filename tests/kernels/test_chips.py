@@ -42,6 +42,7 @@ SHAPES = {
     "bamba-9b": {"num_hidden_layers": 2, "attn_layer_indices": [1]},
     "nemotron-3-nano": {"hybrid_override_pattern": "ME*-", "intermediate_size": 21504},
 }
+SHAPES["deepseek-v4-flash-fp4"] = SHAPES["deepseek-v4-flash"]
 NUMBER_FORMATS = "quantization", "kv_cache_dtype"  # options that change which kernels run
 
 
@@ -139,8 +140,9 @@ def compiled_kernels(shape):
     triton.knobs.compilation.listener = note
     with tempfile.TemporaryDirectory() as folder, compiling_in_parallel():
         config = write_shape(shape, Path(folder)) / "config.json"
-        config.write_text(json.dumps(json.loads(config.read_text()) | SHAPES[shape]))
-        for options in settings():
+        fields = json.loads(config.read_text()) | SHAPES[shape]
+        config.write_text(json.dumps(fields))
+        for options in [{}] if "quantization_config" in fields else settings():
             warm_up(folder, **options)
     return kernels
 

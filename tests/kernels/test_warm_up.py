@@ -16,7 +16,8 @@ BLOCKS = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [1
 
 @pytest.mark.thorough
 @pytest.mark.parametrize(
-    "shape", ["qwen3.5-0.8b", "qwen3.5-4b", "qwen3.5-35b-a3b", "deepseek-v3.2"]
+    "shape",
+    ["qwen3.5-0.8b", "qwen3.5-4b", "qwen3.5-35b-a3b", "deepseek-v3.2", "deepseek-v4-flash-fp4"],
 )
 def test_no_step_of_any_size_needs_a_kernel_that_the_warm_up_left_out(shape):
     pytest.importorskip("triton")
@@ -69,12 +70,15 @@ def check(folder, overrides=None, drafts=0, **options):
 
 
 if __name__ == "__main__":
-    from benchmarks.shapes import write_shape
+    from benchmarks.shapes import SHAPES, write_shape
 
     pretend_to_have(90)
     with tempfile.TemporaryDirectory() as scratch:
         write_shape(sys.argv[1], Path(scratch))
-        check(scratch)
-        check(scratch, BLOCKS)
-        check(scratch, drafts=3, quantization="fp8", kv_cache_dtype="fp8")
-        check(scratch, quantization="int4")
+        if "quantization_config" in SHAPES[sys.argv[1]]:
+            check(scratch, drafts=3)
+        else:
+            check(scratch)
+            check(scratch, BLOCKS)
+            check(scratch, drafts=3, quantization="fp8", kv_cache_dtype="fp8")
+            check(scratch, quantization="int4")
