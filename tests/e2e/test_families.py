@@ -59,7 +59,7 @@ EACH_KIND_OF_STATE = in_make_test({"qwen", "granite"})
 @pytest.fixture(scope="module")
 def fleet(request, tmp_path_factory):
     folder = request.getfixturevalue(f"{request.param}_folder")
-    pool = 8 * 128 if request.param == "deepseek_v4" else 14 * 64  # in whole pages
+    pool = 11 * 128 if request.param == "deepseek_v4" else 14 * 64  # in whole pages
     flags = ["--max-num-batched-tokens", CHUNK, "--kv-cache-tokens", pool]
     with contextlib.ExitStack() as stack:
 
