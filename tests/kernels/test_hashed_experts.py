@@ -65,8 +65,8 @@ def test_both_kinds_of_kernel_match_transformers(cuda, tmp_path, kind, rows):
 
 @pytest.mark.parametrize("rows", [pytest.param(9, marks=THOROUGH)])
 def test_a_table_may_name_one_expert_twice(cuda, tmp_path, rows):
-    """An untrained one is all zeros, which gives one expert more pairs than there are rows."""
-    check(cuda, *layers(tmp_path, "hash_moe", torch.tensor(0)), rows)
+    """As an untrained one does. That expert's pairs outnumber the rows, and must not spill over."""
+    check(cuda, *layers(tmp_path, "hash_moe", torch.tensor(2)), rows)
 
 
 @pytest.mark.parametrize("rows", [pytest.param(2, marks=THOROUGH)])

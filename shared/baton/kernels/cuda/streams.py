@@ -65,8 +65,7 @@ def _write_and_score(
     TERMS: tl.constexpr, SPAN: tl.constexpr, BM: tl.constexpr, BK: tl.constexpr,
     OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    # Both terms are rows of the left operand. With 64 of them, Hopper takes the streams from shared
-    # memory, and the compiler does not mix them a second time in the product's own layout.
+    # Both terms are rows of the left operand, which gives Hopper the 64 that it wants.
     split, both = tl.program_id(0), tl.arange(0, 2 * ROOM)[:, None]
     term, score = both // ROOM, both % ROOM
     m = (tl.program_id(1) * BM + tl.arange(0, BM)[:, None]).to(tl.int64)
@@ -89,7 +88,8 @@ def _write_and_score(
             added = tl.load(result + m * WIDTH + k[None, :], real, other=0.0)
             streams = _mixed(streams, added, gates + m * (COUNT + 1) * COUNT, m < M, COUNT)
         for stream in tl.static_range(COUNT):
-            values = streams[stream]
+            # The mask keeps the compiler from mixing them a second time in the product's layout.
+            values = tl.where(real, streams[stream], 0.0).to(old.dtype.element_ty)
             squares += values.to(tl.float32) * values.to(tl.float32)
             where = weights + ((term * SCORES + score) * COUNT + stream) * WIDTH + k[None, :]
             wanted = (term < TERMS) & (score < SCORES) & (k < WIDTH)[None, :]
