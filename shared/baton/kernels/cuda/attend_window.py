@@ -14,7 +14,7 @@ from baton.kernels.cuda.attend_rows import FLOOR
 from baton.kernels.cuda.compress import turn, unit
 from baton.kernels.cuda.history import history_arguments, origin_of, recall
 from baton.kernels.cuda.latent_softmax import fetch_ahead, read, share_of, weigh_in
-from baton.kernels.cuda.launch import launch, release, wait
+from baton.kernels.cuda.launch import chip, launch, release, wait
 from baton.kernels.cuda.pages import in_order, loadable
 from baton.kernels.cuda.widen import widen_fp8
 from baton.kernels.latent import Chosen, Latents
@@ -69,9 +69,11 @@ def attend_window(
 
 
 def tiling_for(queries: int, pool: Tensor) -> softmax.Tiling:
-    """A larger block of FP8 entries spills registers as it is widened."""
+    """Widening more FP8 entries spills registers, and a second stage needs over 99 KB."""
     tiling = softmax.tiling_for(queries, Latents(pool, None))
-    return tiling._replace(entries=32) if pool.itemsize == 1 else tiling
+    if pool.itemsize > 1:
+        return tiling
+    return tiling._replace(entries=32, stages=tiling.stages if chip().hopper else 1)
 
 
 @triton.jit
