@@ -6,6 +6,7 @@ A CHAOS_SCALE of N gives N rounds of every fault, and 100 * N * N completed requ
 import random
 import signal
 import time
+from contextlib import contextmanager, nullcontext
 from itertools import cycle
 
 import pytest
@@ -14,7 +15,8 @@ from tests.chaos.cluster import WORKER_TIMEOUT_S, Cluster, metric
 from tests.chaos.streams import KINDS, Stream, prompt_of, run_all
 from tests.chaos.traffic import SCALE, SEED, Traffic, undisturbed
 from tests.support.checkpoints import build_qwen
-from tests.support.servers import route
+from tests.support.draft_heads import LOOKUP_FLAGS, MTP_FLAGS, build_with_head
+from tests.support.servers import route, start_worker
 
 REQUESTS = 100 * SCALE**2
 CLIENTS = min(12 * SCALE, 64)  # a step costs little more for many streams than for one
@@ -26,27 +28,37 @@ WORKERS = (
     ("prefill",),
     ("prefill",),
 )
+# Further flags, for the workers in turn. Those that look drafts up pair with those that do not.
+DRAFTS = {"none": [()], "head": [MTP_FLAGS], "lookup": [LOOKUP_FLAGS, LOOKUP_FLAGS, ()]}
 # Each is admitted with one page and ends with three, so together they outgrow 32 pages.
 FLOOD_STREAMS, FLOOD_PROMPT, FLOOD_TOKENS = 15, 62, 110
 FLOOD_WAVES = 6
 
 
-@pytest.fixture(scope="module")
-def cluster(tmp_path_factory):
+@pytest.fixture
+def cluster(tmp_path, drafts):
     """The model has one layer of each kind."""
-    model = build_qwen(tmp_path_factory.mktemp("mix"), num_hidden_layers=2, vocab_size=1024)
-    with Cluster(model, WORKERS) as cluster:
+    build = build_qwen if drafts == "none" else build_with_head
+    model = build(tmp_path, num_hidden_layers=2, vocab_size=1024)
+    workers = [(*worker, *flags) for worker, flags in zip(WORKERS, cycle(DRAFTS[drafts]))]
+    with Cluster(model, workers) as cluster:
         cluster.start()
         yield cluster
+
+
+@contextmanager
+def without_drafts(model):
+    with start_worker("decode", model) as worker, route(model, [worker]) as client:
+        yield client
 
 
 class Faults:
     """A restart overlaps with the next fault, but one decode worker is always left."""
 
-    def __init__(self, cluster, chance):
+    def __init__(self, cluster, chance, plain):
         self.cluster, self.chance = cluster, chance
         self.flooder = cluster.enter_context(route(cluster.model, cluster.processes[:1]))
-        self.long_replies = run_all(self._long_streams(len(KINDS)))
+        self.long_replies = run_all(self._long_streams(plain, len(KINDS)))
 
     def kill(self):
         self._victim().kill()
@@ -87,14 +99,14 @@ class Faults:
         before = self.flooder.total("preemptions")
         # Beside the other traffic, too few of a wave's streams may be running at once.
         for _ in range(FLOOD_WAVES):
-            replies = run_all(self._long_streams(FLOOD_STREAMS))
+            replies = run_all(self._long_streams(self.flooder, FLOOD_STREAMS))
             assert replies == self.long_replies * (FLOOD_STREAMS // len(KINDS))
             if self.flooder.total("preemptions") > before:
                 return
         pytest.fail("the flooded worker never preempted")
 
-    def _long_streams(self, count):
-        prompt, client = prompt_of(FLOOD_PROMPT, 0), self.flooder
+    def _long_streams(self, client, count):
+        prompt = prompt_of(FLOOD_PROMPT, 0)
         return [
             Stream(client, prompt, FLOOD_TOKENS, cache_salt=str(self.chance.random()), **kind)
             for _, kind in zip(range(count), cycle(KINDS.values()))
@@ -106,9 +118,14 @@ class Faults:
         return self.chance.choice(self.cluster.ready("prefill") + self.cluster.ready("decode"))
 
 
-def test_no_request_fails_or_changes_under_a_mix_of_faults(cluster):
+@pytest.mark.parametrize(
+    "drafts",
+    [pytest.param(name, marks=[pytest.mark.thorough] * (name != "none")) for name in DRAFTS],
+)
+def test_no_request_fails_or_changes_under_a_mix_of_faults(cluster, drafts):
     chance, client, began = random.Random(SEED), cluster.client, time.monotonic()
-    expected, faults = undisturbed(client), Faults(cluster, chance)
+    with nullcontext(client) if drafts == "none" else without_drafts(cluster.model) as plain:
+        expected, faults = undisturbed(plain), Faults(cluster, chance, plain)
     kinds = [faults.kill, faults.kill_several, faults.drain, faults.freeze, faults.pause]
     kinds += [faults.lose_redis, faults.flood]
     order = [fault for _ in range(SCALE) for fault in chance.sample(kinds, len(kinds))]
@@ -135,7 +152,9 @@ def test_no_request_fails_or_changes_under_a_mix_of_faults(cluster):
         "preemptions": 'fleet_preemptions_total{role="decode"}',
         "handoffs": 'handoffs_total{outcome="ok"}',
         "migrations": 'migrations_total{outcome="ok"}',
+        "accepted drafts": 'fleet_accepted_tokens_total{role="decode"}',
     }
     counts = {name: int(metric(client, f"baton_{sample}")) for name, sample in samples.items()}
     print(f"{len(order)} faults:", ", ".join(f"{n:,} {name}" for name, n in counts.items()))
     assert counts["resumes"] and counts["handoffs"]
+    assert bool(counts["accepted drafts"]) == (drafts != "none")
