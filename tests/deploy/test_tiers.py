@@ -12,7 +12,6 @@ def test_a_host_cache_is_added_to_its_pools_memory_and_a_disk_cache_is_mounted()
     worker, plain = container(manifests, "decode"), container(manifests, "prefill")
     flags = {"--kv-offloading-size=100", "--disk-cache-dir=/prefixes", "--disk-cache-size=2000"}
     assert flags <= set(worker["args"]) and not flags & set(plain["args"])
-    assert "--kv-offloading-size=0" in plain["args"]
     assert worker["resources"]["requests"]["memory"] == f"{116 * 1024}Mi"
     assert worker["resources"]["limits"]["memory"] == f"{19551 + 100 * 1024}Mi"
     assert plain["resources"]["requests"]["memory"] == "16Gi"

@@ -2,7 +2,7 @@ import pytest
 
 from baton.errors import SetupError
 from baton.offload import copier
-from baton.offload.sizing import GIB, Claim, Free, free_memory, host_bytes
+from baton.offload.sizing import GIB, Claim, Free, free_memory, host_bytes, may_take_unasked
 from baton.worker.hardware import Hardware
 from tests.support.copies import assert_copies_round_trip
 
@@ -38,6 +38,13 @@ def test_the_default_size_leaves_room_for_other_workers_and_a_size_over_the_limi
     assert host_bytes(1.5, container, one_of_eight, 60 * GIB) == 1.5 * GIB
     with pytest.raises(SetupError, match="lower it"):
         host_bytes(2, container, one_of_eight, 60 * GIB)
+
+
+def test_a_pod_takes_host_memory_unasked_only_under_a_limit(monkeypatch):
+    monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "127.0.0.1")
+    assert may_take_unasked(Free(9, 4)) and not may_take_unasked(Free(9, 9))
+    monkeypatch.delenv("KUBERNETES_SERVICE_HOST")
+    assert may_take_unasked(Free(9, 9))
 
 
 def test_a_machines_gpus_are_counted_without_their_bridges_and_other_makers_displays(tmp_path):

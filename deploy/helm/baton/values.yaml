@@ -134,7 +134,8 @@ worker:
   startupSeconds: 1800  # To download, load and compile.
   stallSeconds: 60  # A step that takes longer fails the liveness probe.
   sharedMemory: 2Gi  # /dev/shm, which UCX and NCCL use. What they fill counts as the pod's memory.
-  # Host memory for each worker's prefix cache. It is added to the memory in `resources`.
+  # Host memory for each worker's prefix cache. It is added to the memory in `resources`. With 0, a
+  # GPU worker takes up to half of what its memory limit leaves, and without a limit nothing.
   hostCacheGiB: 0
   diskCache:
     # Any volume source that user 10001 can write to, such as a hostPath on a local SSD. Prefixes

@@ -1,5 +1,6 @@
 """How large the host tier may be. Pinned memory cannot be reclaimed, so too much of it kills."""
 
+import os
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -37,6 +38,11 @@ def free_memory(cgroup: Path = Path("/sys/fs/cgroup")) -> Free:
             used = sum(int(counts.get(name, 0)) for name in _UNRECLAIMABLE)
             free = min(free, int((cgroup / limit).read_text()) - used)
     return Free(machine, max(free, 0))
+
+
+def may_take_unasked(free: Free) -> bool:
+    """Not in a pod without a memory limit: Kubernetes evicts what uses far more than it asked."""
+    return free.container < free.machine or "KUBERNETES_SERVICE_HOST" not in os.environ
 
 
 def host_bytes(gib: float | None, free: Free, claim: Claim, pool_bytes: int) -> int:

@@ -20,7 +20,7 @@ from baton.offload.blocks import Blocks
 from baton.offload.copier import RankCopier
 from baton.offload.drive import FolderDrive
 from baton.offload.folder import Folder
-from baton.offload.sizing import GIB, Claim, free_memory, host_bytes
+from baton.offload.sizing import GIB, Claim, free_memory, host_bytes, may_take_unasked
 from baton.options import WorkerOptions
 from baton.protocol.messages import Tier, TierLoad
 from baton.worker.hardware import Hardware
@@ -129,7 +129,7 @@ def open_tiers(
     if options.offloads:
         return start()
     suits = engine.runner.device.type == "cuda" and engine.scheduler.memory.caching
-    if suits and options.kv_offloading_size is None:
+    if suits and options.kv_offloading_size is None and may_take_unasked(free_memory()):
         try:
             return start()
         except SetupError as error:

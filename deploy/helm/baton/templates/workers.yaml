@@ -74,8 +74,9 @@ containers:
       {{- if $pool.requireRdma }}
       - --require-rdma
       {{- end }}
-      {{- /* Even 0, since a worker's own default would be memory that its pod did not request. */}}
-      - --kv-offloading-size={{ int64 $pool.hostCacheGiB }}
+      {{- with $pool.hostCacheGiB }}
+      - --kv-offloading-size={{ int64 . }}
+      {{- end }}
       {{- if $disk.volume }}
       - --disk-cache-dir=/prefixes
       - --disk-cache-size={{ int64 ($disk.sizeGiB | default 100) }}
