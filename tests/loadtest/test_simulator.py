@@ -172,5 +172,5 @@ def test_tiers_spare_a_cramped_fleet_from_computing_histories_again(prefill):
     ideal, cramped = computed(), {"kv_cache_tokens": 24_000}
     assert computed(**cramped) > 2 * ideal
     assert computed(**cramped, kv_offloading_size=32) <= 1.05 * ideal
-    assert computed(**cramped, kv_offloading_size=1.5) > 1.5 * ideal
-    assert computed(**cramped, kv_offloading_size=1.5, disk_cache_size=64) <= 1.05 * ideal
+    assert computed(**cramped, kv_offloading_size=2) > 1.5 * ideal
+    assert computed(**cramped, kv_offloading_size=2, disk_cache_size=64) <= 1.05 * ideal

@@ -140,7 +140,8 @@ def test_another_router_goes_on_from_the_tokens_of_one_that_stops(routers, folde
     events += rest(first, events)
     was, (reply,) = stopping.backend.generation, second.backend.replies
     now = reply.generations[0]
-    assert sum(len(delta.tokens) for delta in now.progress.deltas) == tokens
+    # The last ones may have given no event yet, as the first bytes of a character do not.
+    assert tokens - 2 <= sum(len(delta.tokens) for delta in now.progress.deltas) <= tokens
     if tokens:
         assert (now.sampling, now.progress.fingerprint) == (was.sampling, reply.fingerprint)
     assert_whole(events, second)
