@@ -7,13 +7,12 @@ import pytest
 import torch
 from llguidance import LLMatcher
 
-from baton.kernels import reference as kernels
 from baton.protocol.messages import ThinkingBudget
 from baton.scheduler.step import Drafts
 from tests.engine.driver import Driver
 from tests.support import reference
 from tests.support.checkpoints import END_OF_TEXT, TOKEN_IDS
-from tests.support.draft_heads import draft_logits
+from tests.support.draft_heads import draft_logits, watch_drafts
 from tests.support.reference import random_prompt
 
 THOROUGH = pytest.mark.thorough
@@ -72,14 +71,7 @@ def test_the_drafts_logits_are_those_of_transformers(name, request, monkeypatch)
     driver = Driver(folder, speculative_config=MTP, max_num_batched_tokens=24, overlap=False)
     driver.generate(PROMPT[:40], 1)
     driver.poison()
-    seen, draft = {}, kernels.draft
-
-    def watch(x, head, rough, out):
-        (sequence,) = driver.scheduler.seated
-        seen.setdefault(tuple(sequence.tokens), []).append(x[0] @ head.values.T)
-        draft(x, head, rough, out)
-
-    monkeypatch.setattr(kernels, "draft", watch)
+    seen = watch_drafts(driver, monkeypatch)
     assert driver.generate(PROMPT, 30).cached == 40
     assert 0 < driver.scheduler.drafting.accepted < driver.scheduler.drafting.drafted
     whole = [tokens for tokens, logits in seen.items() if len(logits) == 3]

@@ -7,7 +7,8 @@ from tests.engine.test_speculation import MTP, Oracle
 from tests.gpu.conftest import QWEN
 from tests.gpu.matching import assert_match_in_bf16
 from tests.gpu.test_engine import ON_GPU, no_compiling  # noqa: F401
-from tests.gpu.test_families import BUILDERS
+from tests.gpu.test_families import BUILDERS, FLASH
+from tests.support import deepseek_v4_forms
 from tests.support.draft_heads import build_with_head
 from tests.support.reference import random_prompt
 
@@ -41,6 +42,18 @@ def test_a_checkpoints_head_drafts_by_default_and_nothing_compiles(tmp_path, no_
     assert [reply.cached for reply in again] == [len(each) - 2 for each in longer[:5]]
     assert all(300 <= token <= 1200 for reply in again for token in reply.tokens[:-1])
     assert_match_in_bf16(folder, prompts + longer[:5], replies + again)
+
+
+def test_deepseek_v4_as_published_drafts_by_default(tmp_path, no_compiling):  # noqa: F811
+    source = deepseek_v4_forms.build_with_head(tmp_path, **FLASH)
+    folder, twin = deepseek_v4_forms.write_published(source, tmp_path / "flash", "flash")
+    driver = Driver(folder, **SIZES)
+    driver.poison()
+    no_compiling()
+    prompts = [random_prompt(length) for length in (1, 40, 700, 100, *range(50, 56))]
+    replies, drafting = run_together(driver, prompts), driver.scheduler.drafting
+    assert 0.1 < drafting.accepted / drafting.drafted < 0.95
+    assert_match_in_bf16(twin, prompts, replies)
 
 
 @pytest.mark.parametrize(

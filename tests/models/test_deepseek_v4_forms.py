@@ -8,7 +8,6 @@ import torch
 from safetensors.torch import load_file
 
 from baton.errors import SetupError
-from baton.kernels import reference as kernels
 from baton.loading.formats import rounded
 from baton.loading.schemes import MXFP4, read_scheme, scheme_on_load
 from baton.parallel.rank import Rank
@@ -16,6 +15,7 @@ from baton_launcher.reference import Reference
 from tests.engine.driver import Driver
 from tests.loading.test_formats import CPU, matrices, model_of
 from tests.support.deepseek_v4_forms import PlainHead, build_with_head, write_published
+from tests.support.draft_heads import watch_drafts
 from tests.support.quantized import copy_with
 from tests.support.reference import assert_matches, logprobs_in, random_prompt, score
 
@@ -40,19 +40,6 @@ def stored(tmp_path_factory):
 def changed(folder, target, tensors):
     merged = load_file(folder / "model.safetensors") | tensors
     return copy_with(folder, target, {n: t for n, t in merged.items() if t is not None})
-
-
-def watch_drafts(driver, monkeypatch):
-    """The logits of each step's drafts, by the tokens that they follow."""
-    seen, draft = {}, kernels.draft
-
-    def watch(x, head, rough, out):
-        (sequence,) = driver.scheduler.seated
-        seen.setdefault(tuple(sequence.tokens), []).append(x[0] @ head.values.T)
-        draft(x, head, rough, out)
-
-    monkeypatch.setattr(kernels, "draft", watch)
-    return seen
 
 
 def assert_drafts_match(seen, plain):
@@ -162,6 +149,25 @@ def test_drafts_in_flight_change_no_reply_of_a_batch(headed, ranks):
         assert len(reply.tokens) == 20
         assert_matches(headed, prompt, reply.tokens, reply.logprobs)
     assert 0.1 < drafting.accepted / drafting.drafted < 0.95
+
+
+@THOROUGH
+@pytest.mark.skipif(torch.cuda.is_available(), reason="tests/gpu runs them there")
+def test_the_gpu_kernels_draft_from_the_published_formats_in_the_interpreter(tmp_path, monkeypatch):
+    cuda = pytest.importorskip("baton.kernels.cuda")
+    monkeypatch.setattr("baton.engine.build.choose_kernels", lambda _: cuda)
+    small = build_with_head(
+        tmp_path,
+        num_hidden_layers=2,
+        compress_ratios=[0, 4],
+        n_routed_experts=3,
+        num_experts_per_tok=1,
+    )
+    (folder, twin), prompt = write_published(small, tmp_path / "flash", "flash"), random_prompt(3)
+    driver = Driver(folder, speculative_config=MTP, overlap=False)
+    seen, reply = watch_drafts(driver, monkeypatch), driver.generate(prompt, 5)
+    assert_matches(twin, prompt, reply.tokens, reply.logprobs)
+    assert_drafts_match(seen, PlainHead(twin, tmp_path / "block"))
 
 
 @THOROUGH

@@ -22,7 +22,7 @@ E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -
 
 def build_with_head(parent, quiet=QUIET, **overrides):
     """The head's block is made of the model's window-only layer and scored experts, shuffled."""
-    body = build_deepseek_v4(parent / "body", moe_intermediate_size=64, **overrides)
+    body = build_deepseek_v4(parent / "body", **{"moe_intermediate_size": 64} | overrides)
     tensors, noise = load_file(body / "model.safetensors"), torch.Generator().manual_seed(2)
     tensors = {n: t * quiet if re.search(r"\.(w2|wo_b)\.", n) else t for n, t in tensors.items()}
     for name, tensor in list(tensors.items()):

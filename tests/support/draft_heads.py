@@ -82,6 +82,20 @@ def store_head(form, folder, target):
     return stored, twin
 
 
+def watch_drafts(driver, monkeypatch):
+    """The logits of each step's drafts, by the tokens that they follow."""
+    kernels = driver.engine.runner.ops
+    seen, draft = {}, kernels.draft
+
+    def watch(x, head, rough, out):
+        (sequence,) = driver.scheduler.seated
+        seen.setdefault(tuple(sequence.tokens), []).append(x[0] @ head.values.T)
+        draft(x, head, rough, out)
+
+    monkeypatch.setattr(kernels, "draft", watch)
+    return seen
+
+
 def draft_logits(folder, tokens, drafts):
     """What `transformers` makes of the head: the logits of each draft that follows `tokens`."""
     import torch
