@@ -15,6 +15,19 @@ MTP_FLAGS = "--speculative-config", json.dumps({"method": "mtp"})
 LOOKUP_FLAGS = "--speculative-config", json.dumps({"method": "ngram"})
 
 
+def _stack_experts(tensors, module):
+    """`save_pretrained` writes them one by one, and `transformers` reads a head's only stacked."""
+    import torch
+
+    count = sum(name.startswith(module) for name in tensors) // 3
+    if f"{module}.0.up_proj.weight" in tensors:
+        gate, up, down = (
+            torch.stack([tensors.pop(f"{module}.{n}.{part}_proj.weight") for n in range(count)])
+            for part in ("gate", "up", "down")
+        )
+        tensors |= {f"{module}.gate_up_proj": torch.cat([gate, up], 1), f"{module}.down_proj": down}
+
+
 def add_head(folder):
     import torch
     from safetensors.torch import load_file, save_file
@@ -35,6 +48,7 @@ def add_head(folder):
         flat = tensors[name].flatten()
         shuffled = flat[torch.randperm(len(flat), generator=noise)].view_as(tensors[name])
         tensors[name.replace(last, "mtp.layers.0.")] = shuffled
+    _stack_experts(tensors, "mtp.layers.0.mlp.experts")
     of_token, of_output = 0.2 * torch.randn((2, hidden), generator=noise)
     passing = torch.diag(table.std() / (1 + of_token))
     mixing = quiet * torch.randn((hidden, hidden), generator=noise) / hidden**0.5
