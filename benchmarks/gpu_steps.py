@@ -85,9 +85,8 @@ def time_decode(engine: Engine, rows: int, context: int, bandwidth: float, kerne
             engine.scheduler.end(sequence)
         run(engine)
     read = model.embedding.head.nbytes + sum(each.weight_bytes(rows) for each in model.body.layers)
-    layout = model.layout
     read += model.body.connections.nbytes
-    read += rows * (layout.slot_bytes + layout.pages_for(context) * layout.page_bytes)
+    read += rows * sum(each.cache_bytes(context) for each in model.body.layers)
     print(
         f"decode, {rows} rows of {context}: {seconds['greedy'] * 1e3:.3f} ms, "
         f"{read / bandwidth / seconds['greedy']:.0%} of the limit; "

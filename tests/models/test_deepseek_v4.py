@@ -143,8 +143,11 @@ def test_flashs_entries_have_the_published_sizes(tmp_path, fp8, entry, index_key
     options = {"load_format": "dummy", "kv_cache_dtype": "fp8" if fp8 else "auto"}
     folder = write_shape("deepseek-v4-flash", tmp_path)
     source = resolve(ModelOptions(model=str(folder), **options), weights=False)
-    layout = load_model(source, torch.device("meta"), torch.bfloat16, Rank()).layout
-    assert sum(each.nbytes for each in layout.in_page) == 32 * (entry + index_key) + entry
+    model = load_model(source, torch.device("meta"), torch.bfloat16, Rank())
+    assert sum(each.nbytes for each in model.layout.in_page) == 32 * (entry + index_key) + entry
+    window, csa, hca = 128 * 1024, 512 * entry + 16_000 * index_key, 500 * entry
+    read = {layer.cache_bytes(64_000) for layer in model.body.layers}
+    assert read == {0, window, window + csa + 2 * 5120, window + hca + 2048}
 
 
 @THOROUGH

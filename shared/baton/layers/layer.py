@@ -1,7 +1,7 @@
 """What a model asks of every layer. Nothing outside a layer asks what kind it is."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 
 from torch import Tensor
@@ -20,6 +20,7 @@ class Stateful:
 
     layout = CacheLayout()  # what it keeps in pages, slot and journal, over all the ranks
     linears: Sequence[Linear] = ()
+    most_read: Mapping[str, int] = {}  # the entries that a row reads of a tensor, if not all
 
     @cached_property
     def idle(self) -> bool:
@@ -29,6 +30,15 @@ class Stateful:
     def weight_bytes(self, rows: int | None = None) -> float:
         """Of this rank's matrices: all, or those that a step of so many rows reads on average."""
         return sum(linear.nbytes for linear in self.linears)
+
+    def cache_bytes(self, context: int) -> int:
+        """Of a decode row's pages and slot, those that its step has to read."""
+        total = 0
+        for placed in self.layout.in_page + self.layout.in_slot:
+            tensor, stored = placed.tensor, placed.shape[1]
+            held = context // tensor.tokens_per_entry if tensor in self.layout.paged else stored
+            total += placed.nbytes // stored * min(held, self.most_read.get(tensor.name, held))
+        return total
 
     def settle(self, journals: Tensor, cache: Cache, ops: Kernels) -> None:
         """Fold journals into their slots. Each is a row (seat, slot, steps).

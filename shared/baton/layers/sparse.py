@@ -30,6 +30,18 @@ class IndexerConfig:
 class SparseAttention(LatentAttention):
     """It attends to what the last indexer chose, which may be an earlier layer's."""
 
+    def __init__(
+        self,
+        config: LatentConfig,
+        indexer: IndexerConfig,
+        weights: Weights,
+        norm: Norm,
+        rotation: Tensor | None = None,
+    ) -> None:
+        self._indexer = indexer
+        super().__init__(config, weights, norm, rotation)
+        self.most_read = {tensor.name: indexer.most for tensor in self.layout.paged}
+
     def leaves_graph(self, chunk: LongChunk) -> bool:
         return False
 
@@ -49,8 +61,7 @@ class IndexedAttention(SparseAttention):
         norm: Norm,
         rotation: Tensor | None = None,
     ) -> None:
-        self._indexer = indexer
-        super().__init__(config, weights, norm, rotation)
+        super().__init__(config, indexer, weights, norm, rotation)
         key_norm = [
             weights.tensor(f"indexer.k_norm.{end}", indexer.dim) for end in ("weight", "bias")
         ]

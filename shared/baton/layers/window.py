@@ -115,6 +115,10 @@ class WindowAttention(Layer):
             key_norm, sinks, config.eps, rotation, len(rotation), *both, weights.fp8_pages
         )
         self.layout = self._layout(weights.dtype_name)
+        # A tail is read once for each entry, so this is an average.
+        self.most_read = {"tail": 1 + (kind == CSA)}
+        if kind == CSA:
+            self.most_read |= dict.fromkeys(("entries", "exponents", "turned"), config.index_most)
 
     def forward(self, stream: Residual, batch: Batch, cache: Cache, ops: Kernels) -> None:
         config, spec, memory = self.config, self.spec, memory_in(cache)

@@ -44,7 +44,7 @@ def build(config: Config, weights: Weights, source: ModelSource) -> Body:
         if not glm or _has_indexer(config, depth):
             layers.append(IndexedAttention(latent, indexer, own, norm, rotation))
         else:
-            layers.append(SparseAttention(latent, own, norm, rotation))
+            layers.append(SparseAttention(latent, indexer, own, norm, rotation))
             own.at("indexer").leave_out()
         norm = norms.load(block, "post_attention_layernorm")
         layers.append(_feed_forward(config, block.at("mlp"), norm, depth))
