@@ -1,7 +1,6 @@
 """The one thread that owns a rank's NIXL agents. It sleeps when no write is under way."""
 
 import logging
-import queue
 import threading
 import time
 from collections import deque
@@ -18,6 +17,7 @@ from baton.engine.rates import Rate
 from baton.handoff.agent import Agent, TransferError
 from baton.handoff.reslice import BATCH_BYTES, gather
 from baton.handoff.write import Write, legs
+from baton.inbox import Inbox
 from baton.protocol.peers import Target
 
 log = logging.getLogger(__name__)
@@ -41,7 +41,7 @@ class Mover:
         self.rate = Rate()  # bytes
         self._pools = pools
         self._backend = backend
-        self._calls: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._calls = Inbox()
         self._writes: dict[int, Write] = {}
         # Bundles go to an agent one leg at a time, so that a frozen peer holds only one buffer.
         self._queued: dict[str, deque[Write]] = {}
@@ -90,7 +90,7 @@ class Mover:
     def close(self) -> None:
         """An agent that is left to the interpreter's exit crashes the process."""
         self._closing = True
-        self._calls.put(None)
+        self._calls.put(lambda: None)  # to wake it
         self._thread.join(CLOSE_S)
 
     def _run(self, started: Future[None]) -> None:
@@ -103,9 +103,8 @@ class Mover:
             return
         started.set_result(None)
         while not self._closing:
-            with suppress(queue.Empty):
-                if call := self._calls.get(timeout=self._patience()):
-                    call()
+            if call := self._calls.take(self._patience()):
+                call()
             for handle in list(self._writes):
                 self._check(handle, self._outbound.poll)
             self._start_queued()

@@ -1,7 +1,6 @@
 """An engine that takes commands. All of its state belongs to one thread; others `post` to it."""
 
 import logging
-import queue
 import time
 from collections.abc import Callable
 from functools import partial
@@ -14,6 +13,7 @@ from baton.handoff.peers import Peers
 from baton.handoff.quarantine import CHECK_S, Quarantine
 from baton.handoff.receiver import Receiver, Reply
 from baton.handoff.sender import Sender
+from baton.inbox import Inbox
 from baton.lanes import LaneFull
 from baton.options import WorkerOptions
 from baton.protocol import messages
@@ -76,7 +76,7 @@ class Worker:
         self.wants_restart = False
         self._options = options
         self._scheduler = scheduler = engine.scheduler
-        self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._inbox = Inbox()
         self.post = self._inbox.put
         self._routers: dict[str, Send] = {}
         self._accepted_jobs = 0
@@ -309,9 +309,7 @@ class Worker:
 
     def _take_posts(self, seconds: float) -> bool:
         if seconds:
-            try:
-                call = self._inbox.get(timeout=seconds)
-            except queue.Empty:
+            if not (call := self._inbox.take(seconds)):
                 return False
             call()
         for _ in range(self._inbox.qsize()):
