@@ -187,6 +187,7 @@ def test_each_alert_fires_on_its_own_fault_and_no_other(tmp_path):
     assert_fire(rules(), cases, tmp_path)
 
 
+@pytest.mark.thorough
 def test_of_two_models_an_alert_names_the_one_at_fault_by_its_own_target(tmp_path):
     def of(model, every):
         return {name.replace("{", f'{{model="{model}",'): each for name, each in every.items()}

@@ -15,7 +15,7 @@ def check(folder, url):
     return verify(model, VerifyOptions(url=url), FleetOptions(), EngineOptions(), LogOptions())
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("dtype", ["float32", pytest.param("bfloat16", marks=pytest.mark.thorough)])
 def test_a_hybrid_model_passes_until_its_slot_is_zeroed(shallow_folder, tmp_path, capsys, dtype):
     with (
         start_faulty("decode", shallow_folder, "--dtype", dtype, folder=tmp_path) as worker,
@@ -30,6 +30,7 @@ def test_a_hybrid_model_passes_until_its_slot_is_zeroed(shallow_folder, tmp_path
     assert "MISMATCH" in run.stdout and "DOES NOT match" in run.stdout
 
 
+@pytest.mark.thorough
 def test_without_a_url_it_starts_and_stops_a_server(qwen_text_folder):
     flags = ["--prefill", 1, "--max-model-len", 300, "--no-enable-prefix-caching"]
     run = baton("verify", qwen_text_folder, *flags)

@@ -135,6 +135,7 @@ def test_the_plan_says_when_colocated_serving_is_cheaper(run_plan):
     assert advice.startswith("Colocated serving is cheaper: --prefill 0 --decode 1.")
 
 
+@pytest.mark.thorough
 def test_the_plan_splits_for_a_tight_gap_and_no_smaller_fleet_holds(run_plan, tmp_path):
     flags = {"request_rate": 12, "num_prompts": 80, "input_tokens": "6000", "output_tokens": "300"}
     flags["slo"] = "ttft_p99<1s,gap_p99<7ms"
@@ -163,7 +164,7 @@ def test_the_plan_fails_for_an_slo_that_no_fleet_can_hold(run_plan):
         run_plan({"decode": 1}, {"kv_cache_tokens": 640})
 
 
-@pytest.mark.parametrize("prefill", [0, 1])
+@pytest.mark.parametrize("prefill", [pytest.param(0, marks=pytest.mark.thorough), 1])
 def test_tiers_spare_a_cramped_fleet_from_computing_histories_again(prefill):
     def computed(**workers):
         flags = AGENTS | {"prefixes": 12, "concurrency": 12, "num_prompts": 60}

@@ -109,7 +109,11 @@ def simulate(**workload):
 @pytest.mark.parametrize(
     ("role", "workload"),
     [
-        ("prefill", {"input_tokens": "4000..12000", "output_tokens": "32", "request_rate": 3}),
+        pytest.param(
+            "prefill",
+            {"input_tokens": "4000..12000", "output_tokens": "32", "request_rate": 3},
+            marks=pytest.mark.thorough,
+        ),
         ("decode", {"input_tokens": "100..200", "output_tokens": "1000..3000", "request_rate": 2}),
     ],
 )
