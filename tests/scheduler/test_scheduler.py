@@ -145,7 +145,15 @@ def test_a_hint_near_the_end_is_not_crowded_out_by_the_default_mark():
     empty = Memory(LAYOUTS["hybrid"], 1, 1).tree.match("", b"")
     assert choose_marks(500, empty, ()) == [492]
     assert choose_marks(500, empty, (120, 495)) == [120, 495]
+    assert choose_marks(500, empty, (120, 499)) == [120, 499]
+    assert choose_marks(500, empty, (500,)) == [499]
     assert choose_marks(30_000, empty, ()) == [8192, 16384, 24576, 29992]
+
+
+def test_the_hint_for_a_prompts_own_choices_says_nothing_of_its_next_turn():
+    empty = Memory(LAYOUTS["hybrid"], 1, 1).tree.match("", b"")
+    assert choose_marks(500, empty, (499,), forks=True) == [492]
+    assert choose_marks(500, empty, (480, 499), forks=True) == [480, 499]
 
 
 @pytest.mark.parametrize("scarce", [{"seats": 8}, {"slots": 8}, {"pages": 24}])

@@ -35,7 +35,7 @@ from baton.protocol.messages import (
 )
 from baton.protocol.tokens import cut, pack
 
-TAIL = 2  # tokens after the prefix: with just one, its checkpoint would give way to an earlier one
+TAIL = 2  # tokens after the prefix: with just one, an older worker would keep an earlier checkpoint
 ROUNDS = 3  # the first also sets up the connection, so the fastest counts
 DIAL_S = 10.0
 ANSWER_S = 300.0

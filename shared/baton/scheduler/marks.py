@@ -11,10 +11,14 @@ MIN_BRANCH_SAVING = 32
 SPARSE_TOKENS = 8192
 
 
-def choose_marks(length: int, match: Match, hints: Iterable[int]) -> list[int]:
-    """Ascending, and all before the last token, which has to be computed for its logits."""
+def choose_marks(length: int, match: Match, hints: Iterable[int], forks: bool = False) -> list[int]:
+    """Ascending, and all before the last token, which has to be computed for its logits.
+
+    A prompt that `forks` into several choices has a hint there for them, whatever its template.
+    """
     wanted = {min(hint, length - 1) for hint in hints}
-    if not any(hint >= length - TAIL_HINT_TOKENS and hint != length - 1 for hint in wanted):
+    for_later_turns = wanted - {length - 1} if forks else wanted
+    if not any(hint >= length - TAIL_HINT_TOKENS for hint in for_later_turns):
         wanted.add(length - TAIL_TOKENS)
     if match.shared - match.resume >= MIN_BRANCH_SAVING:
         wanted.add(match.shared)

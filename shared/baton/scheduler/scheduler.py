@@ -330,7 +330,8 @@ class Scheduler:
         sequence.prefill_end = sequence.settled = length
         sequence.launched = sequence.computed = sequence.marked = match.resume
         if self._keeps_slots:
-            sequence.marks = choose_marks(length, match, sequence.job.hints)
+            job = sequence.job
+            sequence.marks = choose_marks(length, match, job.hints, forks=bool(job.group))
             for other in self.waiting[:LOOKAHEAD]:
                 mark_branch(sequence, other)
         if not sequence.started:

@@ -195,4 +195,4 @@ def test_a_worker_keeps_a_checkpoint_next_to_the_think_that_the_next_turn_drops(
         models["v4"].prompt(SYSTEM, Turn("user", ["Rain? " * 9])),
         SimpleNamespace(shared=0, resume=0),
     )
-    assert choose_marks(len(prompt.tokens), cold, prompt.hints)[-1] >= len(prompt.tokens) - 2
+    assert choose_marks(len(prompt.tokens), cold, prompt.hints)[-1] == len(prompt.tokens) - 1

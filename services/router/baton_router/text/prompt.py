@@ -11,7 +11,7 @@ import numpy as np
 
 from baton.protocol.images import Image
 from baton_router.text.chat import Call, Chat, Turn, fit
-from baton_router.text.parser import THINK, Reasoning
+from baton_router.text.parser import Reasoning
 from baton_router.text.template import ChatTemplate, TemplateRefusal
 from baton_router.text.tokenizer import Tokenizer
 
@@ -68,10 +68,6 @@ class Prompter:
                 shared = self._shared_tokens(text, ids, self._render(chat, turns))
             except TemplateRefusal:
                 continue
-            # DeepSeek rewrites only its last token, <think>. A worker takes a hint just there for
-            # no hint at all, and would keep its own checkpoint, which is further back.
-            if shared == len(tokens) - 1 and text.endswith(THINK):
-                shared -= 1
             # One token short of the end, a checkpoint also serves the same prompt sent again.
             hints.add(min(shared, len(tokens) - 1))
         fewest = 1 if chat.images else _FEWEST_TOKENS  # an image is still one token here
