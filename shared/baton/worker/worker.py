@@ -17,7 +17,7 @@ from baton.inbox import Inbox
 from baton.lanes import LaneFull
 from baton.options import WorkerOptions
 from baton.protocol import messages
-from baton.protocol.adapters import AdapterReport, KeepAdapters, ReadAdapter
+from baton.protocol.adapters import KeepAdapters, ReadAdapter
 from baton.protocol.messages import (
     CacheReset,
     Cancel,
@@ -30,7 +30,6 @@ from baton.protocol.messages import (
     Job,
     Load,
     Migrate,
-    Output,
     Peer,
     Push,
     Pushed,
@@ -40,7 +39,6 @@ from baton.protocol.messages import (
     Role,
     Stayed,
     Switch,
-    Update,
     WorkerInfo,
 )
 from baton.protocol.peers import Commit, Ended, Offer
@@ -53,13 +51,12 @@ from baton.worker.intake import Prepared
 from baton.worker.network import Network
 from baton.worker.ranks.group import RankGroup
 from baton.worker.ranks.movers import GroupMovers
+from baton.worker.routers import Routers, Send
 from baton.worker.tiers import open_tiers
 
 log = logging.getLogger(__name__)
 
 CANCELLED = "the request was cancelled"
-
-Send = Callable[[Update], None]
 
 
 class Worker:
@@ -78,7 +75,6 @@ class Worker:
         self._scheduler = scheduler = engine.scheduler
         self._inbox = Inbox()
         self.post = self._inbox.put
-        self._routers: dict[str, Send] = {}
         self._accepted_jobs = 0
         self._draining: Draining | None = None
         self._group = group
@@ -93,23 +89,27 @@ class Worker:
             quarantine = Quarantine(scheduler.memory, self._mover, self.post)
             self.receiver = Receiver(info, scheduler, self._mover, quarantine)
         held = engine.runner.adapters
-        self.adapters = held and AdapterKeeper(held, group, self.post, self._adapters_in_use)
+        in_use = self._adapters_in_use
+        self.adapters = AdapterKeeper(held, group, self.post, in_use) if held else None
         self._offloader = open_tiers(engine, group, options, info.pairing, self.post)
-        self._tiers = scheduler.tiers.trees if scheduler.tiers else {}
-        self.load = self._measure()
+        self._routers = Routers(scheduler, self.adapters, self._measure())
+
+    @property
+    def load(self) -> Load:
+        return self._routers.load
 
     def run(self) -> None:
         """Serve until drained for good."""
         while role := self._serve():
             log.info("Worker %s is now a %s worker", self.info.id, role)
             self.info, self._draining = replace(self.info, role=role), None
-            self.load = self._measure()
+            self._routers.load = self._measure()
             # Each router dials again, and starts from the new role and a snapshot of the cache.
             self._network.hang_up_on_routers()
 
     def _serve(self) -> Role | None:
         """Until a drain is over. Returns the role to go on in, if any."""
-        while not (self._draining and self._draining.is_over(bool(self._routers))):
+        while not (self._draining and self._draining.is_over(bool(self._routers.links))):
             stepped = self.engine.step(self._attend)
             # Only here: `attend` also runs while a planned step has yet to read its images.
             encoded = self.engine.runner.images.advance(self._scheduler, self._wake)
@@ -151,21 +151,14 @@ class Worker:
     # What routers say.
 
     def router_joined(self, router: str, send: Send) -> None:
-        if router in self._routers:
-            self.router_left(router, self._routers[router])
+        if former := self._routers.links.get(router):
+            self.router_left(router, former)
         self._publish()
-        self._routers[router] = send
-        if self.adapters:
-            self.adapters.router_joined(router)
-        snapshot = self._scheduler.memory.tree.snapshot()
-        tiers = {tier: tree.snapshot() for tier, tree in self._tiers.items()}
-        send(Update(self.load, snapshot, adapters=self._adapter_news(router), tiers=tiers))
+        self._routers.add(router, send)
 
     def router_left(self, router: str, send: Send) -> None:
-        if self._routers.get(router) is send:
-            del self._routers[router]
-            if self.adapters:
-                self.adapters.router_left(router)
+        if self._routers.links.get(router) is send:
+            self._routers.remove(router)
             if self.receiver:
                 self.receiver.decline(lambda each: each.offer.router == router, CANCELLED)
             for sequence in list(self._scheduler.sequences.values()):
@@ -282,7 +275,8 @@ class Worker:
             return "the receiver does not hold its adapter"
         if offer.cargo == "prefix":
             return None if self.info.prefix_caching else "the receiver caches nothing"
-        return None if offer.router in self._routers else "the receiver has no link to the router"
+        is_linked = offer.router in self._routers.links
+        return None if is_linked else "the receiver has no link to the router"
 
     # LoRA adapters.
 
@@ -293,9 +287,6 @@ class Worker:
         scheduler, arrivals = self._scheduler, self.receiver.arrivals if self.receiver else {}
         arriving = (arrival.sequence for arrival in arrivals.values())
         return {each.job.adapter for each in (*scheduler.waiting, *scheduler.seated, *arriving)}
-
-    def _adapter_news(self, router: str) -> AdapterReport | None:
-        return self.adapters.news_for(router) if self.adapters else None
 
     # Between and during steps.
 
@@ -331,28 +322,7 @@ class Worker:
         self._publish()
 
     def _publish(self) -> None:
-        scheduler, load = self._scheduler, self._measure()
-        events = scheduler.memory.tree.take_events()
-        tiers = {tier: tree.take_events() for tier, tree in self._tiers.items() if tree.events}
-        updates = {
-            router: Update(load, events, [], [], self._adapter_news(router), tiers)
-            for router in self._routers
-        }
-        for router, item in scheduler.outbox:
-            if update := updates.get(router):
-                if isinstance(item, Output):
-                    update.outputs.append(item)
-                    if item.finish:
-                        note(item.request, f"finished: {item.finish}")
-                else:
-                    update.notices.append(item)
-        scheduler.outbox.clear()
-        # The step time moves a little on every step, which alone is not worth a message.
-        news = events or tiers or replace(load, decode_step_s=self.load.decode_step_s) != self.load
-        self.load = load
-        for router, update in updates.items():
-            if news or update.outputs or update.notices or update.adapters:
-                self._routers[router](update)
+        self._routers.publish(self._measure())
 
     def _measure(self) -> Load:
         scheduler, receiver, rates = self._scheduler, self.receiver, self.engine.rates
