@@ -6,6 +6,8 @@ from functools import cache
 import torch
 import transformers
 
+from baton_launcher.reference import with_norms_in_its_dtype
+
 TOLERANCE = 1e-3
 
 
@@ -19,7 +21,7 @@ def random_prompt(length, seed=0, vocab_size=2048):
 def load(folder, dtype=torch.float32, device="cpu"):
     config = transformers.AutoConfig.from_pretrained(folder)
     model = getattr(transformers, config.architectures[0]).from_pretrained(folder, dtype=dtype)
-    return model.to(device).eval()
+    return with_norms_in_its_dtype(model).to(device).eval()
 
 
 @torch.inference_mode()

@@ -111,7 +111,15 @@ class Reference:
             fields["text_config"] = _unquantized(fields["text_config"])
         config = read_config(family.config_class.__name__, fields)
         model = family.from_pretrained(folder, config=config, dtype=dtype, **more)
-        return model.to(self._device).eval()
+        return with_norms_in_its_dtype(model).to(self._device).eval()
+
+
+def with_norms_in_its_dtype(model: Any) -> Any:
+    """In `transformers` 5.17, DeepSeek-V4's norms give float32, which its 16-bit layers refuse."""
+    for module in model.modules():
+        if type(module).__name__ == "DeepseekV4RMSNorm":
+            module.register_forward_hook(lambda _, inputs, x: x.to(inputs[0].dtype))
+    return model
 
 
 def compare(before: Tensor, after: Tensor) -> tuple[float, float]:
