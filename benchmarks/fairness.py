@@ -94,6 +94,11 @@ def tokens_done(runs: list[list[Record]]) -> int:
     return sum(record.prompt_tokens + 1 + sum(record.repeats) for record in begun)
 
 
+def before_last_step(prompt: str, step_tokens: int) -> int:
+    """The bound's step is a full one at the end of the heavy tenant's longest prompt."""
+    return max(int(prompt.rpartition("..")[2]) - step_tokens, 0)
+
+
 def compare(
     offer: Offer, prompt: str, reply: str, clients: int, args: argparse.Namespace, step_s: float
 ) -> Result:
@@ -126,10 +131,8 @@ def simulated(
         cluster.run_until(seconds)
         return records
 
-    # A full step at the end of the heavy tenant's longest prompt.
     most = setup.budgets["prefill"]
-    history = max(int(prompt.rpartition("..")[2]) - most, 0)
-    step_s = setup.timing.step_s(chunk_work(history, most))
+    step_s = setup.timing.step_s(chunk_work(before_last_step(prompt, most), most))
     return compare(offer, prompt, reply, 2 * setup.seats * decode, args, step_s)
 
 
@@ -194,9 +197,13 @@ def real(args: argparse.Namespace, flags: list[str]) -> Result:
 
             return asyncio.run(together())
 
-        one_step = workload(str(args.step_tokens), "1", args.seconds, concurrency=1)
-        (steps,) = offer([("", one_step)], args.seconds)
-        step_s = float(np.median([record.ttft for record in steps if record.first]))
+        def prefill_s(tokens: int) -> float:
+            alone = workload(str(tokens), "1", args.seconds, concurrency=1)
+            (records,) = offer([("", alone)], args.seconds)
+            return float(np.median([record.ttft for record in records if record.first]))
+
+        history = before_last_step(args.prompt, args.step_tokens)
+        step_s = prefill_s(history + args.step_tokens) - (prefill_s(history) if history else 0)
         return compare(offer, args.prompt, args.reply, args.clients, args, step_s)
 
 
