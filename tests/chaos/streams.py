@@ -69,6 +69,19 @@ def begin(streams):
     return streams
 
 
+def begin_on(workers, each, make):
+    """Begin streams of `make(seed)` until all these decode workers run `each` of them.
+
+    How many that takes depends on the speeds that the workers have measured.
+    """
+    streams, running = [], []
+    while min(map(running.count, workers)) < each:
+        assert len(streams) < 48, f"they all went to {set(running)}"
+        streams += begin([make(len(streams) + more) for more in range(4)])
+        running = [stream.headers["x-baton-decode"] for stream in streams if not stream.finish]
+    return streams
+
+
 def run_all(streams, at_once=None):
     with ThreadPoolExecutor(at_once or len(streams)) as pool:
         list(pool.map(Stream.run, streams))

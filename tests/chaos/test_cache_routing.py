@@ -1,6 +1,6 @@
 """Placement with default flags, from the rates and the caches of real workers."""
 
-from tests.chaos.streams import Stream, begin, prompt_of
+from tests.chaos.streams import Stream, begin_on, prompt_of
 
 FRESH = 200
 
@@ -34,8 +34,13 @@ def test_a_popular_prefix_reaches_both_decode_workers_without_being_computed_aga
 
 
 def test_a_long_prompt_is_handed_off_while_streams_run(cluster):
-    streams = begin([Stream(cluster.client, prompt_of(9, 400 + i), 8000) for i in range(4)])
-    assert cluster.client.complete(prompt_of(8192, 400), 2).prefill_id
+    client = cluster.client
+    decoders = [worker["id"] for worker in client.workers("decode")]
+    streams = begin_on(decoders, 3, lambda seed: Stream(client, prompt_of(9, 400 + seed), 8000))
+    try:
+        assert client.complete(prompt_of(8192, 400), 2).prefill_id, client.workers()
+    finally:  # or they would fail the next tests on this cluster
+        for stream in streams:
+            stream.leave_after = 0
     for stream in streams:
-        stream.leave_after = 0
         stream.result()

@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from tests.chaos.streams import Stream, begin, prompt_of
+from tests.chaos.streams import Stream, begin, begin_on, prompt_of
 from tests.compatibility.checkout import RELEASE, unpack
 from tests.support.checkpoints import TOKEN_IDS
 from tests.support.draft_heads import LOOKUP_FLAGS, MTP_FLAGS
@@ -70,9 +70,8 @@ def test_streams_cross_between_versions_by_handoff_and_by_drain(
         first, *others = (worker["fingerprint"] for worker in client.workers())
         assert others == [first, first]
 
-        streams = begin([Stream(client, prompt_of(100, seed), 1000) for seed in range(1, 5)])
-        (worker,) = [worker for worker in client.workers() if worker["pid"] == drained.pid]
-        assert worker["id"] in {stream.headers["x-baton-decode"] for stream in streams}
+        (name,) = [worker["id"] for worker in client.workers() if worker["pid"] == drained.pid]
+        streams = begin_on([name], 1, lambda seed: Stream(client, prompt_of(100, 1 + seed), 1000))
         drained.signal(signal.SIGTERM)
         assert drained.wait() == 0
         for stream in streams:
@@ -120,8 +119,7 @@ def test_no_reply_changes_while_workers_that_draft_replace_the_releases_or_give_
 
         (name,) = [each["id"] for each in client.workers() if each["pid"] == drained[0].pid]
         with Faults(tmp_path).on("slow_steps"):
-            streams = begin([Stream(client, prompt_of(70, seed), 300) for seed in range(4)])
-            assert name in {each.headers["x-baton-decode"] for each in streams if not each.finish}
+            streams = begin_on([name], 1, lambda seed: Stream(client, prompt_of(70, seed), 300))
             for worker in drained:
                 worker.signal(signal.SIGTERM)
             client.process.wait_for(lambda: [each.popen.poll() for each in drained] == [0, 0])
