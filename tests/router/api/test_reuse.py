@@ -110,6 +110,8 @@ def test_a_reply_sent_back_unchanged_is_not_computed_again(server):
     off = {"enable_thinking": False}
     messages = [{"role": "user", "content": client.words(30)}]
     forced = {"tool_choice": "required", "parallel_tool_calls": False, "max_tokens": 400}
+    # It also allows a newline after the call, which the worker might reach and Qwen never writes.
+    forced["logit_bias"] = {TOKEN_IDS["<|im_end|>"]: 100}
     messages.append(client.ask(messages, chat_template_kwargs=off, **forced))
     reply_end = len(client.seen[0])
     server.assert_clean()  # the router ended this reply, and the worker files it on hearing so
