@@ -23,7 +23,7 @@ def _install(folder, model):
     tokenizer, start = Tokenizer(model), Dispatcher.start
     vocabulary = LLTokenizer((model / "tokenizer.json").read_text())
 
-    async def scripted(self, generation):
+    async def scripted(self, generation, record):
         script = json.loads((folder / "script.json").read_text())
         prompt = tokenizer.decode(unpack(generation.prompt).tolist())
         known = [secret for secret in script["calls"] if secret in prompt]
@@ -37,7 +37,7 @@ def _install(folder, model):
         is_allowed = not own or LLMatcher(vocabulary, own).validate_tokens(tokens) == len(tokens)
         grammar = "start: " + " ".join(f"<[{token}]>" for token in tokens)
         sampling = replace(generation.sampling, grammar=grammar)
-        reply = await start(self, dataclasses.replace(generation, sampling=sampling))
+        reply = await start(self, dataclasses.replace(generation, sampling=sampling), record=record)
         step = {"in_loop": in_loop, "is_allowed": is_allowed, "prompt": prompt, "said": text}
         step |= {"tokens": len(unpack(generation.prompt)), "cached": reply.cached_tokens}
         step["system_tokens"] = len(tokenizer.encode(prompt.partition("<|im_end|>")[0]))
