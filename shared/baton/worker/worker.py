@@ -51,7 +51,7 @@ from baton.worker.intake import Prepared
 from baton.worker.network import Network
 from baton.worker.ranks.group import RankGroup
 from baton.worker.ranks.movers import GroupMovers
-from baton.worker.routers import Routers, Send
+from baton.worker.router_links import RouterLinks, Send
 from baton.worker.tiers import open_tiers
 
 log = logging.getLogger(__name__)
@@ -92,7 +92,7 @@ class Worker:
         in_use = self._adapters_in_use
         self.adapters = AdapterKeeper(held, group, self.post, in_use) if held else None
         self._offloader = open_tiers(engine, group, options, info.pairing, self.post)
-        self._routers = Routers(scheduler, self.adapters, self._measure())
+        self._routers = RouterLinks(scheduler, self.adapters, self._measure())
 
     @property
     def load(self) -> Load:

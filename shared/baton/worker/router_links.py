@@ -13,7 +13,7 @@ from baton.worker.adapters import AdapterKeeper
 Send = Callable[[Update], None]
 
 
-class Routers:
+class RouterLinks:
     def __init__(self, scheduler: Scheduler, adapters: AdapterKeeper | None, load: Load) -> None:
         self.links: dict[str, Send] = {}
         self.load = load  # as last published
