@@ -69,13 +69,13 @@ def begin(streams):
     return streams
 
 
-def begin_on(workers, each, make):
-    """Begin streams of `make(seed)` until all these decode workers run `each` of them.
+def begin_on(worker, make):
+    """Begin streams of `make(seed)` until this decode worker runs one of them.
 
     How many that takes depends on the speeds that the workers have measured.
     """
     streams, running = [], []
-    while min(map(running.count, workers)) < each:
+    while worker not in running:
         assert len(streams) < 48, f"they all went to {set(running)}"
         streams += begin([make(len(streams) + more) for more in range(4)])
         running = [stream.headers["x-baton-decode"] for stream in streams if not stream.finish]

@@ -1,6 +1,8 @@
 """Placement with default flags, from the rates and the caches of real workers."""
 
-from tests.chaos.streams import Stream, begin_on, prompt_of
+from tests.chaos.cluster import WORKERS
+from tests.chaos.streams import Stream, begin, prompt_of
+from tests.support.servers import route
 
 FRESH = 200
 
@@ -34,13 +36,20 @@ def test_a_popular_prefix_reaches_both_decode_workers_without_being_computed_aga
 
 
 def test_a_long_prompt_is_handed_off_while_streams_run(cluster):
-    client = cluster.client
-    decoders = [worker["id"] for worker in client.workers("decode")]
-    streams = begin_on(decoders, 3, lambda seed: Stream(client, prompt_of(9, 400 + seed), 8000))
-    try:
-        assert client.complete(prompt_of(8192, 400), 2).prefill_id, client.workers()
-    finally:  # or they would fail the next tests on this cluster
+    # On a busy machine, two ranks spend so long waiting for each other that tokens look free.
+    workers = [
+        process
+        for process, flags in zip(cluster.processes, WORKERS, strict=True)
+        if "--tensor-parallel-size" not in flags
+    ]
+    # And prefill workers that have had only tiny jobs take themselves and their links for slow.
+    with route(cluster.model, workers, "--local-prefill-tokens", 0) as splitting:
+        for seed in range(390, 396):
+            assert splitting.complete(prompt_of(1536, seed), 2).prefill_id
+    with route(cluster.model, workers) as client:
+        streams = begin([Stream(client, prompt_of(9, 400 + i), 8000) for i in range(4)])
+        before = str(client.workers())
+        assert client.complete(prompt_of(8192, 400), 2).prefill_id, before
         for stream in streams:
             stream.leave_after = 0
-    for stream in streams:
-        stream.result()
+            stream.result()

@@ -71,7 +71,7 @@ def test_streams_cross_between_versions_by_handoff_and_by_drain(
         assert others == [first, first]
 
         (name,) = [worker["id"] for worker in client.workers() if worker["pid"] == drained.pid]
-        streams = begin_on([name], 1, lambda seed: Stream(client, prompt_of(100, 1 + seed), 1000))
+        streams = begin_on(name, lambda seed: Stream(client, prompt_of(100, 1 + seed), 1000))
         drained.signal(signal.SIGTERM)
         assert drained.wait() == 0
         for stream in streams:
@@ -119,7 +119,7 @@ def test_no_reply_changes_while_workers_that_draft_replace_the_releases_or_give_
 
         (name,) = [each["id"] for each in client.workers() if each["pid"] == drained[0].pid]
         with Faults(tmp_path).on("slow_steps"):
-            streams = begin_on([name], 1, lambda seed: Stream(client, prompt_of(70, seed), 300))
+            streams = begin_on(name, lambda seed: Stream(client, prompt_of(70, seed), 300))
             for worker in drained:
                 worker.signal(signal.SIGTERM)
             client.process.wait_for(lambda: [each.popen.poll() for each in drained] == [0, 0])
