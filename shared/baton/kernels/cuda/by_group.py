@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from baton.kernels.cuda import vector
 from baton.kernels.cuda.launch import launch, prefetch, release, wait
 from baton.kernels.cuda.linear import WIDENING_ROWS, ordered
 from baton.kernels.cuda.norm import Rows
@@ -21,6 +22,9 @@ def linear_by_group(x: Tensor, matrix: Matrix) -> Tensor:
     if rows > (WIDENING_ROWS if matrix.bits else FEW_ROWS):
         weights = widened(matrix, x.dtype).view(groups, outputs, depth)
         torch.bmm(x.transpose(0, 1), weights.mT, out=out.transpose(0, 1))
+        return out.flatten(1)
+    if vector.suits(rows, matrix):
+        vector.vector_product(x, None, matrix, out, groups=groups)
         return out.flatten(1)
     tiling = product_tiling(Problem(rows, matrix.outputs, depth, matrix.bits))
     launch(

@@ -8,14 +8,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from baton.kernels.cuda import blockwise, wide
+from baton.kernels.cuda import blockwise, vector, wide
 from baton.kernels.cuda.launch import launch, release, relu2, swiglu, wait
 from baton.kernels.cuda.lora import Shrunk, expand, shrink
 from baton.kernels.cuda.norm import Rows, finish_norm, new_rows, normalize, quantize
 from baton.kernels.cuda.product import product
 from baton.kernels.cuda.tiles import takes_fp8_rows, widened
 from baton.kernels.cuda.tiling import FEW_ROWS
-from baton.kernels.interface import Activation, Normed
+from baton.kernels.interface import Activation, Norm, Normed
 from baton.kernels.lora import Lora
 from baton.kernels.matrix import Matrix
 
@@ -47,13 +47,17 @@ def linear(x: Normed, matrices: Sequence[Matrix], lora: Lora | None = None) -> T
 def _products(x: Normed, matrices: Sequence[Matrix], shrunk: Shrunk | None) -> Tensor:
     rows, widths = len(x.values), [matrix.outputs for matrix in matrices]
     out = new_rows(x.values, sum(widths) + -sum(widths) % ROW_ALIGNMENT)[:, : sum(widths)]
+    first, last = matrices[0], matrices[-1]
+    # DeltaNet's two gates stay plain beside a quantized matrix, which must not cost a kernel more.
+    with_tail = len(matrices) == 2 and not last.bits and first.order is None
+    if not shrunk and (with_tail or len(matrices) == 1) and vector.suits(rows, first):
+        tail = last.values if with_tail else None
+        vector.vector_product(*_as_vector(x, first), first, out, tail=tail)
+        return out
     in_fp8 = [_in_fp8(rows, matrix) for matrix in matrices]
     keep_plain = shrunk is not None or not all(in_fp8)
     inputs = quantize(x.values, x.norm, keep_plain) if any(in_fp8) else finish_norm(x)
-    first, last = matrices[0], matrices[-1]
     shrunk = _shrink_unless_fused(inputs.unrounded(), first, shrunk)
-    # DeltaNet's two gates stay plain beside a quantized matrix, which must not cost a kernel more.
-    with_tail = len(matrices) == 2 and not last.bits and first.order is None
     if with_tail and _kernel(rows, first) is Kernel.TILED:
         product(inputs, first, out, tail=last.values, shrunk=shrunk)
         return out
@@ -82,8 +86,11 @@ def linear_activated(
         kernel, matrix = Kernel.WIDE, Matrix(widened(matrix, x.values.dtype), order=matrix.order)
     if kernel in (Kernel.CUBLAS, Kernel.BLOCKWISE):
         return activate(linear(x, [matrix]), activation)
-    inputs = quantize(x.values, x.norm) if _in_fp8(rows, matrix) else finish_norm(x)
     out = x.values.new_empty((rows, matrix.outputs // (1 + (activation == "swiglu"))))
+    if vector.suits(rows, matrix):
+        vector.vector_product(*_as_vector(x, matrix), matrix, out, activation=activation)
+        return out
+    inputs = quantize(x.values, x.norm) if _in_fp8(rows, matrix) else finish_norm(x)
     multiply = product if kernel is Kernel.TILED else wide.wide_product
     multiply(ordered(inputs, matrix), matrix, out, activation=activation)
     return out
@@ -104,6 +111,9 @@ def add_linear(
     fused = _shrink_unless_fused(Rows(x), matrix, shrunk)
     inputs = ordered(quantize(x) if _in_fp8(len(x), matrix) else Rows(x), matrix)
     match _kernel(len(x), matrix):
+        case Kernel.TILED if not lora and vector.suits(len(x), matrix):
+            vector.vector_product(inputs.values, None, matrix, out.values, scale=scale)
+            out.weighted = out.squares = None
         case Kernel.TILED:
             product(inputs, matrix, out.values, add_to=out, scale=scale, shrunk=fused)
         case Kernel.WIDE:
@@ -131,6 +141,13 @@ def _shrink_unless_fused(x: Rows, matrix: Matrix, shrunk: Shrunk | None) -> Shru
         shrink(x, shrunk)
         return None
     return shrunk
+
+
+def _as_vector(x: Normed, matrix: Matrix) -> tuple[Tensor, Norm | None]:
+    """The row, and the norm if that is left to the product."""
+    if matrix.order is None:
+        return x.values, x.norm
+    return ordered(Rows(normalize(x)), matrix).values, None
 
 
 def _in_fp8(rows: int, matrix: Matrix) -> bool:

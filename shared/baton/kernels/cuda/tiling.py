@@ -126,6 +126,20 @@ def experts_tiling(problem: Problem, pairs_each: float) -> Tiling:
     return Tiling(128, 128, PACKED_RUN if problem.bits else 64, 3, 8)
 
 
+@cache
+def vector_tiling(problem: Problem) -> Tiling:
+    """A thread holds about 256 bytes of weights, in as few turns as leave few threads idle."""
+    pieces = triton.cdiv(problem.depth * (problem.bits or 16), 128)
+
+    def cost(warps: int) -> float:
+        turns = triton.cdiv(pieces, 32 * warps)
+        return turns * warps * (1 + 0.04 * abs(turns - 2))
+
+    warps = min((1, 2, 4, 8), key=cost)
+    turns = triton.cdiv(pieces, 32 * warps)
+    return Tiling(1, max(triton.next_power_of_2(21 // turns + 1) // 2, 2), 0, 1, warps)
+
+
 def _packed_depth(depth: int, threes: bool = False) -> int:
     """With one run to a turn of the loop, ptxas lets no product overlap the next.
 
