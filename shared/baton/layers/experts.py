@@ -121,15 +121,9 @@ class Experts(Layer):
         else:
             stream.add_experts(spec, *shared)
 
-    def weight_bytes(self, rows: int | None = None) -> float:
-        """As if the rows chose evenly and independently, which is exact for one row."""
-        spec = self.spec
-        unread = 0.0 if rows is None else (1 - spec.per_token / spec.routed) ** rows
-        total = spec.router.nbytes + (super().weight_bytes() if self._apart else 0)
-        for each in spec.stacks:
-            routed = max(min(each.end, spec.routed) - each.first, 0) / (each.end - each.first)
-            total += (each.up.nbytes + each.down.nbytes) * (1 - routed * unread)
-        return total
+    def weight_bytes(self) -> int:
+        total = self.spec.router.nbytes + (super().weight_bytes() if self._apart else 0)
+        return total + sum(each.up.nbytes + each.down.nbytes for each in self.spec.stacks)
 
 
 def _without_shared(spec: ExpertsSpec) -> ExpertsSpec:

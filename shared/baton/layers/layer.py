@@ -27,8 +27,8 @@ class Stateful:
         """Whether this rank's share of it is empty."""
         return any(linear.empty for linear in self.linears)
 
-    def weight_bytes(self, rows: int | None = None) -> float:
-        """Of this rank's matrices: all, or those that a step of so many rows reads on average."""
+    def weight_bytes(self) -> int:
+        """Of this rank's matrices."""
         return sum(linear.nbytes for linear in self.linears)
 
     def cache_bytes(self, context: int) -> int:

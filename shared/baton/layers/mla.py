@@ -100,8 +100,8 @@ class LatentAttention(Layer):
         """A graph has no room for a context's keys and values, so it absorbs at thrice the cost."""
         return chunk.length >= EXPANDING_TOKENS
 
-    def weight_bytes(self, rows: int | None = None) -> float:
-        return super().weight_bytes(rows) + self.spec.up.nbytes
+    def weight_bytes(self) -> int:
+        return super().weight_bytes() + self.spec.up.nbytes
 
     def _projections(self) -> tuple[list[Projection], list[Projection]]:
         """Those of the layer's input, and those that make queries."""

@@ -150,8 +150,8 @@ class WindowAttention(Layer):
         for history in filter(None, (memory.window, memory.tail)):
             ops.settle_history(history, memory.began, journals)
 
-    def weight_bytes(self, rows: int | None = None) -> float:
-        return super().weight_bytes(rows) + self._narrow.nbytes
+    def weight_bytes(self) -> int:
+        return super().weight_bytes() + self._narrow.nbytes
 
     def _project(self, normed: Normed, ops: Kernels) -> tuple[Tensor, ...]:
         """The queries' latent, the input that `WindowSpec` describes, and index heads' weights."""

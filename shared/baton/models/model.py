@@ -61,7 +61,7 @@ class Model:
         connections = self.body.connections, self.draft_head and self.draft_head.connections
         others = self.embedding, self.vision, self.rough_head, *connections
         total = sum(part.weight_bytes() for part in self._parts)
-        return int(total) + sum(each.nbytes for each in others if each)
+        return total + sum(each.nbytes for each in others if each)
 
     @property
     def widest(self) -> int:
