@@ -33,7 +33,7 @@ from baton.scheduler.step import JOURNAL_STEPS
 
 HEADS, DIM = 32, 128
 DEVICE = torch.device("cuda")
-TUNINGS = [{"BLOCK_WARPS": warps, "BLOCK_STAGES": stages} for warps, stages in [(4, 1), (8, 3)]]
+TUNINGS = [{"BLOCK_WARPS": warps, "BLOCK_STAGES": stages} for warps, stages in [(4, 3), (8, 1)]]
 TUNINGS += [
     {"BAND": band, "SCAN_WARPS": warps, "SCAN_STAGES": stages}
     for band, warps, stages in [(64, 4, 2), (64, 8, 3), (32, 2, 3), (32, 4, 3), (16, 4, 3)]

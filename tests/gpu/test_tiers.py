@@ -3,10 +3,12 @@
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import torch
 
 from baton.cache.layout import CacheLayout, CacheTensor
 from baton.engine.pools import Pools
+from baton.engine.staging import download, upload
 from baton.offload.copier import RankCopier
 from tests.gpu.matching import assert_match_in_bf16
 from tests.support.copies import assert_copies_round_trip
@@ -24,7 +26,26 @@ def test_host_memory_is_pinned():
     copier.close()
 
 
-def test_copies_of_many_batches_are_whole_when_they_report_their_end():
+def test_a_steps_copies_pass_a_load_that_is_under_way():
+    """And they keep their memory until they have run, however many are queued."""
+    device, large = torch.device("cuda"), torch.empty(1 << 30, dtype=torch.uint8, pin_memory=True)
+    target, loading, stepping = large.cuda(), torch.cuda.Stream(), torch.cuda.Stream()
+    for copies in 0, 20:  # the first turn compiles and allocates
+        with torch.cuda.stream(loading):
+            for _ in range(copies):
+                target.copy_(large, non_blocking=True)
+        with torch.cuda.stream(stepping):
+            torch.cuda._sleep(10**7)
+            found = [download(upload(np.arange(n, n + 9), device)) for n in range(20)]
+        stepping.synchronize()
+        assert loading.query() != bool(copies)
+        assert [each.tolist() for each in found] == [[*range(n, n + 9)] for n in range(20)]
+        del found
+        download(target[:4])
+    loading.synchronize()
+
+
+def test_many_copies_are_whole_when_they_report_their_end():
     assert_copies_round_trip("cuda", heads=64, pages=200)
 
 

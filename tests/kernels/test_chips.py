@@ -71,7 +71,6 @@ def pretend_to_have(capability):
     import triton
     from triton.backends.compiler import GPUTarget
 
-    from baton.engine import logprobs
     from baton.kernels.cuda.launch import chip
 
     driver = SimpleNamespace(
@@ -86,7 +85,6 @@ def pretend_to_have(capability):
         chip()  # which keeps its answer
     torch.cuda.synchronize = lambda: None
     torch._scaled_mm = lambda *_, **__: None  # the meta device lacks it
-    logprobs.download = lambda tensor: tensor  # a meta tensor has nothing to copy
 
 
 def settings():

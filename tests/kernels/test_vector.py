@@ -12,7 +12,7 @@ from tests.kernels.harness import DEVICE, ON_GPU, assert_close, exactly, normed,
 from tests.kernels.test_experts import decisive_rows, make_spec, run
 from tests.kernels.test_quantized import check_products
 
-FORMS = ["plain", "fp8 rows", "fp8 blocks", "int4"]
+FORMS = ["plain", "fp8 rows", "fp8 blocks", "int4", "mxfp4"]
 
 
 @pytest.fixture(autouse=True)
@@ -76,3 +76,14 @@ def test_experts_match_the_reference(cuda, form, activation):
         for ops in (cuda, reference)
     )
     assert_close(ours, theirs)
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+def test_shared_experts_in_another_format_are_added_too(cuda, rows):
+    hidden, inner, routed = (4096, 2048, 8) if ON_GPU else (32, 16, 4)
+    shapes = (2 * inner, hidden), (hidden, inner)
+    spec = make_spec(hidden, inner, routed, routed // 2, 2, True, inner // 2)
+    stacks = (stack([random_matrix(*shape, "mxfp4") for _ in range(routed)]) for shape in shapes)
+    spec = replace(spec, stacks=[ExpertStack(0, *stacks), spec.stacks[1]], limit=0.5)
+    x = decisive_rows(spec, rows)
+    assert_close(*(run(ops, spec, x).values - x for ops in (cuda, reference)))

@@ -1,15 +1,12 @@
 import pytest
 
 from baton.errors import SetupError
-from baton.offload import copier
 from baton.offload.sizing import GIB, Claim, Free, free_memory, host_bytes, may_take_unasked
 from baton.worker.hardware import Hardware
 from tests.support.copies import assert_copies_round_trip
 
 
-@pytest.mark.parametrize("batch", [1, 8 << 20])
-def test_pages_and_a_slot_come_back_to_other_places_and_nothing_else_changes(monkeypatch, batch):
-    monkeypatch.setattr(copier, "BATCH_BYTES", batch)
+def test_pages_and_a_slot_come_back_to_other_places_and_nothing_else_changes():
     assert_copies_round_trip("cpu", heads=1, pages=40)
 
 

@@ -110,7 +110,7 @@ class Images:
         own_stream = torch.cuda.stream(self._stream) if self._stream else nullcontext()
         with torch.inference_mode(), own_stream:
             try:
-                found = self._tower.encode(upload(pixels, self._device))
+                found = self._tower.encode(torch.from_numpy(pixels).to(self._device))
             except torch.OutOfMemoryError:
                 raise ImageError("it is too large for the GPU's free memory") from None
             if self._stream:

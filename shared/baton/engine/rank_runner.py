@@ -12,7 +12,7 @@ from baton.engine.graphs import Graphs, graph_shapes, row_buckets
 from baton.engine.packer import Packer, shape_for
 from baton.engine.pools import Pools
 from baton.engine.sizing import Sizes
-from baton.engine.staging import upload
+from baton.engine.staging import copy, upload
 from baton.kernels.batch import Batch, LongChunk, Progress, Shape
 from baton.kernels.interface import Kernels
 from baton.models.adapters import AdapterPool
@@ -81,7 +81,7 @@ class RankRunner:
         if step.settles:
             self._settle(step.settles)
         for source, target in step.page_copies:
-            self.pools.pages[target].copy_(self.pools.pages[source])
+            copy(self.pools.pages[target], self.pools.pages[source])
         if self.adapters:
             self.adapters.bring(step.adapters)
         if step.packed:

@@ -1,11 +1,15 @@
-"""Moves small arrays to the device without ever waiting for it."""
+"""Moves a step's small arrays to and from the device without ever waiting for it."""
 
+from collections import deque
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+
+# torch does not know that a kernel uses these, and would give their memory to the next.
+_in_use: deque[tuple[torch.cuda.Event, Tensor]] = deque()
 
 
 class Staging:
@@ -29,14 +33,39 @@ class Staging:
 
     def send(self, size: int) -> None:
         self._size = size
-        self.on_device[:size].copy_(self._hosts[0][:size], non_blocking=True)
+        copy(self.on_device[:size], self._hosts[0][:size])
 
 
 def upload(array: NDArray[Any], device: torch.device) -> Tensor:
     tensor = torch.from_numpy(array)
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+    if device.type != "cuda":
+        return tensor
+    pinned = tensor.contiguous().pin_memory()
+    copy(on_device := torch.empty_like(pinned, device=device), pinned)
+    _hold(pinned)
+    return on_device
 
 
 def download(tensor: Tensor) -> Tensor:
     """Valid once the work queued so far has ended."""
-    return tensor.to("cpu", non_blocking=True, copy=True)
+    if not tensor.is_cuda:
+        return tensor.clone()
+    pinned = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
+    copy(pinned, tensor.contiguous())
+    _hold(pinned)
+    return pinned
+
+
+def copy(target: Tensor, source: Tensor) -> None:
+    if target.is_cuda or source.is_cuda:
+        from baton.kernels.cuda.copy import copy_words
+
+        copy_words(target, source)
+    else:
+        target.copy_(source)
+
+
+def _hold(pinned: Tensor) -> None:
+    while _in_use and _in_use[0][0].query():
+        _in_use.popleft()
+    _in_use.append((torch.cuda.current_stream().record_event(), pinned))

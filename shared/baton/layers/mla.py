@@ -21,7 +21,7 @@ from baton.loading.weights import Weights
 from baton.parallel.rank import Part, grouped
 
 INNER_EPS = 1e-6  # of the norms inside the layer, whatever rms_norm_eps is, as in `transformers`
-EXPANDING_TOKENS = 512  # a chunk of so many repays making keys and values of its context
+EXPANDING_TOKENS = 192  # a chunk of so many repays making keys and values of its context
 
 
 @dataclass(frozen=True)

@@ -20,8 +20,6 @@ from baton.errors import SetupError
 from baton.offload.blocks import Blocks
 from baton.offload.threads import Serial
 
-# A step's own small copies share the GPU's copy engines, and wait behind two batches at most.
-BATCH_BYTES = 8 << 20
 PORTABLE = 1  # cudaHostRegisterPortable: pinned for every CUDA context
 TOUCHING_THREADS = 8
 
@@ -54,20 +52,12 @@ class RankCopier:
 
     def _copy(self, copy: Copy, loads: bool, done: Callable[[float], None]) -> None:
         start, stream = time.perf_counter(), self._lanes[loads][1]
-        marks: list[torch.cuda.Event] = []
-        queued = 0
         with torch.inference_mode(), torch.cuda.stream(stream):
             for device, host in self._pieces(copy):
                 target, source = (device, host) if loads else (host, device)
                 target.copy_(source, non_blocking=True)
-                queued += len(host)
-                if stream and queued >= BATCH_BYTES:
-                    marks.append(_mark(stream))
-                    queued = 0
-                    if len(marks) > 1:
-                        marks.pop(0).synchronize()
-            if stream:
-                _mark(stream).synchronize()
+            if stream:  # this waiter sleeps, and leaves the core to the engine
+                stream.record_event(torch.cuda.Event(blocking=True)).synchronize()
         done(time.perf_counter() - start)
 
     def _pieces(self, copy: Copy) -> Iterator[tuple[Tensor, Tensor]]:
@@ -100,18 +90,12 @@ def _pin(host: Tensor, device: torch.device) -> None:
 
 
 def _joined(spans: list[Span]) -> list[Span]:
-    """Neighbours on both sides become one, of up to a batch."""
-    joined: list[Span] = []
-    for span in spans:
-        in_pool, in_host, size = joined[-1] if joined else (0, 0, BATCH_BYTES)
-        if span[:2] == (in_pool + size, in_host + size) and size < BATCH_BYTES:
+    """Neighbours on both sides become one."""
+    joined = spans[:1]
+    for span in spans[1:]:
+        in_pool, in_host, size = joined[-1]
+        if span[:2] == (in_pool + size, in_host + size):
             joined[-1] = in_pool, in_host, size + span[2]
         else:
             joined.append(span)
     return joined
-
-
-def _mark(stream: torch.cuda.Stream) -> torch.cuda.Event:
-    event = torch.cuda.Event(blocking=True)  # its waiter sleeps, and leaves the core to the engine
-    event.record(stream)
-    return event

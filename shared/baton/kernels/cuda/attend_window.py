@@ -22,7 +22,6 @@ from baton.kernels.windowed import WindowMemory, WindowSpec, origins
 
 LOG2_E = tl.constexpr(softmax.LOG2_E)
 FEW_TOKENS, FEW_QUERIES = 4, 16  # so few tokens fill the device only with so few heads together
-MOST_SPLITS = 16
 
 
 def attend_window(
@@ -40,7 +39,7 @@ def attend_window(
     most = chosen.entries.shape[1] if chosen else spec.ratio and spec.longest // spec.ratio
     blocks = triton.cdiv(size, tiling.entries) + triton.cdiv(most, tiling.entries)
     groups = triton.cdiv(heads, tiling.queries)
-    splits = min(softmax.splits_for(tokens * groups), blocks, MOST_SPLITS)
+    splits = min(softmax.splits_for(tokens * groups), blocks)
     parts, weights = softmax.new_parts(out, tokens * splits) if splits > 1 else (out, None)
     launch(
         _attend_window,
@@ -69,11 +68,11 @@ def attend_window(
 
 
 def tiling_for(queries: int, pool: Tensor) -> softmax.Tiling:
-    """Widening more FP8 entries spills registers, and a second stage needs over 99 KB."""
-    tiling = softmax.tiling_for(queries, Latents(pool, None))
-    if pool.itemsize > 1:
-        return tiling
-    return tiling._replace(entries=32, stages=tiling.stages if chip().hopper else 1)
+    """More entries spill registers here, and a second stage of FP8 needs over 99 KB."""
+    tiling = softmax.tiling_for(queries, Latents(pool, None))._replace(entries=32)
+    if tiling.queries > 16:
+        return tiling._replace(warps=8, stages=3 if tiling.queries == 64 else 2)
+    return tiling if pool.itemsize > 1 or chip().hopper else tiling._replace(stages=1)
 
 
 @triton.jit

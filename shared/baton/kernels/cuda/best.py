@@ -12,6 +12,7 @@ from baton.errors import SetupError
 from baton.kernels.cuda.top_k import ordinal
 
 LEAST_WIDTH, MOST_CHOSEN = 1024, 4096  # a shortlist has to fit in registers
+AT_ONCE = tl.constexpr(4096)  # scores, since a scan takes a microsecond however few it has
 
 
 def shortlist_width(most: int) -> int:
@@ -57,13 +58,15 @@ def _bisect(ranks, scores, count, LEAST: tl.constexpr, ENOUGH: tl.constexpr):
 @triton.jit
 def _make_shortlist(scores, count, shortlist, MOST: tl.constexpr, WIDE: tl.constexpr):
     """It gives the list's length, and writes only its first WIDE."""
-    w, peaks = tl.arange(0, WIDE), tl.zeros((WIDE,), tl.uint32)
-    for first in tl.range(0, count, WIDE, num_stages=4):
+    BLOCK: tl.constexpr = max(WIDE, AT_ONCE)
+    w, peaks = tl.arange(0, BLOCK), tl.zeros((BLOCK,), tl.uint32)
+    for first in tl.range(0, count, BLOCK, num_stages=3):
         values = tl.load(scores + first + w, first + w < count, other=float("-inf"))
         peaks = tl.maximum(peaks, ordinal(values))
+    peaks = tl.max(peaks.reshape(BLOCK // WIDE, WIDE), 0)
     bar, _ = _bisect(peaks, scores, tl.minimum(count, WIDE), MOST, MOST + MOST // 8)
     length = 0
-    for first in tl.range(0, count, WIDE, num_stages=4):
+    for first in tl.range(0, count, BLOCK, num_stages=3):
         values = tl.load(scores + first + w, first + w < count, other=float("-inf"))
         kept = ((ordinal(values) >= bar) & (first + w < count)).to(tl.int32)
         place = length + tl.cumsum(kept) - 1

@@ -50,11 +50,8 @@ def _mix(
 ) -> None:
     """With `add_to`, whose values are `out`, the sums are added to those, and its norm is begun."""
     (rows, width), pairs = inputs.shape, routes.shares.numel()
-    (_, up, down), *others = spec.stacks
-    if not others and vector.suits(rows, up) and vector.suits(rows, down):
-        inner, routed = inputs.new_empty((pairs, down.inputs)), (spec, routes)
-        vector.vector_product(inputs, None, up, inner, activation=spec.activation, routed=routed)
-        vector.mix_vectors(inner, down, routes, out, scale if add_to else None)
+    if vector.suits_experts(rows, spec):
+        vector.mix(inputs, routes, spec, out, scale if add_to else None)
         return
     parts = inputs.new_empty((pairs, width))
     for first, up, down in spec.stacks:

@@ -18,7 +18,7 @@ from baton.kernels.cuda.launch import chip, launch, wait
 BLOCK = tl.constexpr(SCAN_BLOCK_TOKENS)
 LEVELS = tl.constexpr(SCAN_BLOCK_TOKENS.bit_length() - 1)
 # `benchmarks/kda.py --tune` times the alternatives.
-BLOCK_WARPS, BLOCK_STAGES = 4, 3
+BLOCK_WARPS, BLOCK_STAGES = 4, 1
 BAND, SCAN_WARPS, SCAN_STAGES = 64, 4, 3  # a program takes BAND rows of a head's state
 
 

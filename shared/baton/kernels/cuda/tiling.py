@@ -128,16 +128,16 @@ def experts_tiling(problem: Problem, pairs_each: float) -> Tiling:
 
 @cache
 def vector_tiling(problem: Problem) -> Tiling:
-    """A thread holds about 256 bytes of weights, in as few turns as leave few threads idle."""
+    """Few idle threads and few turns, and so few registers that the next kernel finds room."""
     pieces = triton.cdiv(problem.depth * (problem.bits or 16), 128)
 
     def cost(warps: int) -> float:
         turns = triton.cdiv(pieces, 32 * warps)
-        return turns * warps * (1 + 0.04 * abs(turns - 2))
+        return turns * warps * (1 + turns * (0.15 if problem.gated or problem.adds else 0.08))
 
-    warps = min((1, 2, 4, 8), key=cost)
+    warps = min((1, 2, 4) if pieces <= 640 else (8,), key=cost)
     turns = triton.cdiv(pieces, 32 * warps)
-    return Tiling(1, max(triton.next_power_of_2(21 // turns + 1) // 2, 2), 0, 1, warps)
+    return Tiling(1, 8 if turns == 1 else 4 if turns <= 5 else 2, 0, 1, warps)
 
 
 def _packed_depth(depth: int, threes: bool = False) -> int:
