@@ -160,7 +160,8 @@ def time_decode(
         f"decode, {rows} rows of {context}: {seconds['greedy'] * 1e3:.3f} ms, "
         f"{read / bandwidth / seconds['greedy']:.0%} of the limit ({read / 1e9:.2f} GB); "
         f"top-p costs {seconds['sampled'] / seconds['greedy'] - 1:+.1%}"
-        + f"; {seconds['eager'] * 1e3:.2f} ms without graphs" * options.eager
+        + f"; {seconds['eager'] * 1e3:.2f} ms without graphs"
+        * options.eager
     )
 
 

@@ -36,7 +36,7 @@ LAYERS = 8
 # (sequences, new tokens of each, context with those). Up to 16 tokens are a decode row.
 CASES = [(1, 1, 4000), (32, 1, 4000), (1, 1, 64000), (32, 1, 64000), (32, 4, 16000)]
 CASES += [(1, 64, 64000), (1, 2048, 2048), (1, 2048, 64000), (1, 8192, 16384)]
-SWEPT = [Tiling(16, 32, 4, 2), Tiling(16, 64, 4, 2), Tiling(32, 32, 4, 3), Tiling(32, 64, 4, 1)]
+SWEPT = [Tiling(16, 32, 4, 2), Tiling(16, 64, 4, 2), Tiling(32, 32, 4, 3), Tiling(64, 32, 8, 3)]
 SWEPT += [Tiling(32, 64, 4, 2), Tiling(32, 64, 8, 2), Tiling(64, 64, 8, 2)]
 SWEPT += [Tiling(32, 64, 4, 2, False), Tiling(64, 64, 8, 2, False)]
 

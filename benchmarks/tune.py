@@ -32,9 +32,16 @@ GAIN = 0.998  # a change must beat the noise
 
 # (outputs, depth, stages, warps)
 FEW = [(64, 128, 4, 4), (64, 256, 3, 4), (64, 256, 4, 4), (64, 512, 3, 4), (64, 512, 2, 4)]
-FEW += [(32, 256, 4, 2), (32, 512, 3, 2), (32, 256, 3, 4), (128, 256, 3, 8)]
+FEW += [(32, 256, 4, 2), (32, 512, 3, 2), (32, 256, 3, 4), (64, 256, 2, 2), (128, 256, 3, 8)]
 MANY = [(64, 128, 3, 4), (64, 128, 4, 4), (64, 256, 3, 4), (128, 128, 3, 8), (128, 128, 5, 8)]
 MANY += [(128, 256, 3, 8), (256, 128, 3, 8)]
+
+
+def revectored(now: Tiling, key: Key) -> list[Tiling]:
+    """Of a product of one row: those whose weights fit in a thread's registers."""
+    pieces = key[0].depth * (key[0].bits or 16) // 128
+    sizes = ((outputs, warps) for outputs in (2, 4, 8, 16) for warps in (1, 2, 4, 8))
+    return [Tiling(1, n, 0, 1, warps) for n, warps in sizes if n * pieces <= 1024 * warps]
 
 
 def resized(now: Tiling, key: Key) -> list[Tiling]:
@@ -43,7 +50,7 @@ def resized(now: Tiling, key: Key) -> list[Tiling]:
 
 
 def reheighted(now: Tiling, key: Key) -> list[Tiling]:
-    heights = [8, 16] if key[0].rows <= 8 else [32, 64, 128, 256]
+    heights = [8, 16] if now.rows <= 16 else [32, 64, 128, 256]
     return [now._replace(rows=each) for each in heights if each <= tiling.tile_rows(key[0].rows)]
 
 
@@ -90,7 +97,7 @@ def micros(step: Callable[[], None]) -> float:
 def one_step(options: argparse.Namespace) -> Callable[[], None]:
     """The layers' part of a real step, which can be repeated."""
     config = json.loads((Path(options.model) / "config.json").read_text())
-    fewer = {"num_hidden_layers": options.layers}
+    fewer = {} if "hybrid_override_pattern" in config else {"num_hidden_layers": options.layers}
     for key in "layer_types", "layers_block_type", "hybrid_override_pattern":
         if kinds := config.get("text_config", config).get(key):
             fewer[key] = kinds[: options.layers]
@@ -126,12 +133,14 @@ def main() -> None:
     options = parser.parse_args()
     torch.cuda.set_stream(torch.cuda.Stream())
     step = one_step(options)
-    for name in "product_tiling", "experts_tiling":
+    for name in "product_tiling", "experts_tiling", "vector_tiling":
         default = getattr(tiling, name)
         setattr(tiling, name, lambda *key, default=default: CHOSEN.setdefault(key, default(*key)))
     print(f"at first: {micros(step) / options.layers:.2f} µs a layer")
-    for change in reheighted, resized, split, overlapped:
+    for change in revectored, reheighted, resized, split, overlapped:
         for key, now in CHOSEN.items():
+            if (now.rows == 1) != (change is revectored):
+                continue
             times = {}
             for each in dict.fromkeys([now, *change(now, key)]):
                 if each == now or each.splits <= tiling.most_splits(key[0], each):

@@ -63,10 +63,10 @@ def test_long_rows_match(family, drafts, tmp_path):
     folder = BUILDERS[family](tmp_path)
     config = {"method": "ngram", "num_speculative_tokens": drafts}
     driver = Driver(folder, speculative_config=config, **SIZES)
-    oracle = driver.scheduler.drafting.drafter = Oracle(wrong=0.05)
     # Rounding soon parts a reply from the one that the oracle knows, so there are many.
     prompts = [random_prompt(length) for length in (1, 40, 300, *range(60, 69))]
     first = run_together(driver, prompts, temperature=1.0)
+    oracle = driver.scheduler.drafting.drafter = Oracle(wrong=0.05)
     oracle.texts = [prompt + reply.tokens for prompt, reply in zip(prompts, first, strict=True)]
     driver.poison()
     replies = run_together(driver, prompts, temperature=1.0, salt="again")

@@ -1,7 +1,8 @@
 """Compiles the Triton kernels for chips that are not here, as a worker's warm-up launches them.
 
 Published shapes run on the meta device, so a new kernel or quantization needs no entry here. It
-proves that a kernel compiles and fits in shared memory, and not that it computes rightly there.
+proves that a kernel compiles, fits in shared memory and lacks the race of `races.py`, and not that
+it computes rightly there.
 """
 
 import json
@@ -15,6 +16,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from tests.kernels.races import overwritten_operands
 from tests.support.servers import ROOT
 
 # By compute capability: the processors of one such card, and the shared memory of a thread block.
@@ -61,6 +63,7 @@ def test_every_kernel_of_a_warm_up_compiles_and_fits(capability, shape):
     assert {kernel["capability"] for kernel in kernels} == {capability}
     assert len({kernel["name"] for kernel in kernels}) > 8
     assert [kernel for kernel in kernels if kernel["shared"] > CHIPS[capability][1]] == []
+    assert [kernel for kernel in kernels if kernel["races"]] == []
 
 
 def pretend_to_have(capability):
@@ -100,7 +103,7 @@ def settings():
             yield from ({name: value} for value in kind.get("enum", ()))
 
 
-def warm_up(folder, **options):
+def warm_up(folder, most_drafts=3, **options):
     import torch
 
     from baton.engine.runner import Runner
@@ -114,7 +117,8 @@ def warm_up(folder, **options):
 
     options |= {"load_format": "dummy", "language_model_only": True}
     source = resolve(ModelOptions(model=str(folder), **options), weights=False)
-    drafts = SpeculativeConfig(method="mtp" if has_head(source) else "ngram")
+    method = "mtp" if has_head(source) else "ngram"
+    drafts = SpeculativeConfig(method=method, num_speculative_tokens=most_drafts)
     model = load_model(source, torch.device("meta"), torch.bfloat16, Rank(), speculation=drafts)
     seats, tokens = GPU_BATCHES[0]
     sizes = Sizes(512, 512, seats, tokens, max_model_len=16384, row_tokens=model.row_tokens)
@@ -131,9 +135,11 @@ def compiled_kernels(shape):
 
     kernels = []
 
-    def note(*, metadata, **_):
+    def note(*, metadata, metadata_group, **_):
         options = {name: metadata[name] for name in ("name", "shared", "num_warps", "num_stages")}
-        kernels.append(options | {"capability": metadata["target"].arch})
+        ttgir = Path(metadata_group[f"{metadata['name']}.ttgir"]).read_text()
+        races = overwritten_operands(ttgir, metadata["num_stages"])
+        kernels.append(options | {"capability": metadata["target"].arch, "races": races})
 
     triton.knobs.compilation.listener = note
     with tempfile.TemporaryDirectory() as folder, compiling_in_parallel():
@@ -142,6 +148,8 @@ def compiled_kernels(shape):
         config.write_text(json.dumps(fields))
         for options in [{}] if "quantization_config" in fields else settings():
             warm_up(folder, **options)
+        if shape == "qwen3.5-4b":  # rows of eight tokens take other instructions
+            warm_up(folder, most_drafts=7)
     return kernels
 
 

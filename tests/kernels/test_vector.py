@@ -8,7 +8,15 @@ import torch
 from baton.kernels import reference
 from baton.kernels.interface import ExpertStack, Norm, Normed
 from baton.kernels.matrix import stack
-from tests.kernels.harness import DEVICE, ON_GPU, assert_close, exactly, normed, randn, random_matrix
+from tests.kernels.harness import (
+    DEVICE,
+    ON_GPU,
+    assert_close,
+    exactly,
+    normed,
+    randn,
+    random_matrix,
+)
 from tests.kernels.test_experts import decisive_rows, make_spec, run
 from tests.kernels.test_quantized import check_products
 
@@ -72,7 +80,9 @@ def test_experts_match_the_reference(cuda, form, activation):
     x, inputs = decisive_rows(spec, 1), randn(1, hidden)
     even = Normed(x, Norm(torch.ones(hidden, device=DEVICE), 1e-6))
     ours, theirs = (
-        ops.mix_experts(even, inputs, spec) if activation == "relu2" else run(ops, spec, x).values - x
+        ops.mix_experts(even, inputs, spec)
+        if activation == "relu2"
+        else run(ops, spec, x).values - x
         for ops in (cuda, reference)
     )
     assert_close(ours, theirs)

@@ -178,7 +178,6 @@ class ExpertsSpec:
     activation: Activation = "swiglu"
     limit: float | None = None  # as in `Kernels.activate`
     chosen: Tensor | None = None  # [tokens, per_token] in a step whose scores only give the weights
-    following: Tensor | None = None  # the weights that a step reads next
 
     @property
     def repeats(self) -> int:

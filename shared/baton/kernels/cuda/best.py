@@ -56,19 +56,23 @@ def _bisect(ranks, scores, count, LEAST: tl.constexpr, ENOUGH: tl.constexpr):
 
 
 @triton.jit
+def _ranks(scores, at, count):
+    """A row has room past its end, so that it is read four scores at a time."""
+    return tl.where(at < count, ordinal(tl.load(scores + at, at < tl.cdiv(count, 4) * 4)), 0)
+
+
+@triton.jit
 def _make_shortlist(scores, count, shortlist, MOST: tl.constexpr, WIDE: tl.constexpr):
     """It gives the list's length, and writes only its first WIDE."""
     BLOCK: tl.constexpr = max(WIDE, AT_ONCE)
     w, peaks = tl.arange(0, BLOCK), tl.zeros((BLOCK,), tl.uint32)
-    for first in tl.range(0, count, BLOCK, num_stages=3):
-        values = tl.load(scores + first + w, first + w < count, other=float("-inf"))
-        peaks = tl.maximum(peaks, ordinal(values))
+    for first in tl.range(0, count, BLOCK, num_stages=2):
+        peaks = tl.maximum(peaks, _ranks(scores, first + w, count))
     peaks = tl.max(peaks.reshape(BLOCK // WIDE, WIDE), 0)
     bar, _ = _bisect(peaks, scores, tl.minimum(count, WIDE), MOST, MOST + MOST // 8)
     length = 0
-    for first in tl.range(0, count, BLOCK, num_stages=3):
-        values = tl.load(scores + first + w, first + w < count, other=float("-inf"))
-        kept = ((ordinal(values) >= bar) & (first + w < count)).to(tl.int32)
+    for first in tl.range(0, count, BLOCK, num_stages=2):
+        kept = ((_ranks(scores, first + w, count) >= bar) & (first + w < count)).to(tl.int32)
         place = length + tl.cumsum(kept) - 1
         tl.store(shortlist + place, first + w, (kept > 0) & (place < WIDE))
         length += tl.sum(kept)

@@ -118,8 +118,13 @@ def _apply_to_tokens(
     for first in range(0, DIM, BAND):
         d = first + tl.arange(0, BAND)
         p = tl.load(own + 2 * LANES * DIM + d[:, None])
+        faded_p = p
+        if LANES > 4 and not KDA:
+            # Hopper's product is asynchronous from here on. Triton would give a load that both
+            # products share too few buffers, and overwrite it under the first.
+            faded_p = tl.load(own + 2 * LANES * DIM + d[:, None], eviction_policy="evict_first")
         state = tl.load(cells + d[None, :], eviction_policy="evict_first")
-        past_keys, faded_p = tl.load(keys + d[None, :], j[:, None] < steps, other=0.0), p
+        past_keys = tl.load(keys + d[None, :], j[:, None] < steps, other=0.0)
         if KDA:
             whole, since = fading(decays + d[None, :], steps, j[:, None], DIM)
             past_keys, faded_p = past_keys * since, p * tl.exp(whole).T

@@ -107,8 +107,6 @@ def _product(
         EXPERTS=experts,
         PADDED=triton.next_power_of_2(experts),
         SHARING=active if activation else 1,
-        ROUTED=spec.routed,
-        TOTAL=spec.total,
         ACTIVATION=activation,
         LIMIT=spec.limit,
         N=out.shape[1],
@@ -127,7 +125,7 @@ def _grouped_product(
     experts, counts, members, room, ahead, early,
     BITS: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr,
     FIRST: tl.constexpr, EXPERTS: tl.constexpr, PADDED: tl.constexpr,
-    SHARING: tl.constexpr, ROUTED: tl.constexpr, TOTAL: tl.constexpr, ACTIVATION: tl.constexpr,
+    SHARING: tl.constexpr, ACTIVATION: tl.constexpr,
     N: tl.constexpr, K: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
     LIMIT: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
@@ -136,12 +134,6 @@ def _grouped_product(
     ROW_BYTES: tl.constexpr = K * (BITS if BITS else 16) // 8
     tile, m, row = tl.program_id(1), tl.arange(0, BM), weight_rows(tl.program_id(0), N, GATED, BN)
     if ACTIVATION is not None:
-        if OVERLAP and counts is None and FIRST + EXPERTS > ROUTED:
-            # A row's last pairs are the shared experts', to be read while the others are chosen.
-            shared = TOTAL - SHARING + tile % SHARING
-            if (shared >= max(FIRST, ROUTED)) & (shared < FIRST + EXPERTS) & (tile < SHARING):
-                own = (shared - FIRST).to(tl.int64) * ROWS + row
-                prefetch(w + own * w_stride, tl.cast(ROW_BYTES, tl.int32))
         wait(OVERLAP)  # the second product's routes are older than the kernel before it
     if counts is None:
         expert, pair, real = tl.load(experts + tile) - FIRST, tile + m * 0, m == 0

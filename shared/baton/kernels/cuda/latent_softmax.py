@@ -32,11 +32,12 @@ class Tiling(NamedTuple):
     ahead: bool = True  # it has the next block brought to the L2 cache
 
 
-# By the most queries that it suits, for 16-bit pages and for FP8, which is widened in
-# registers. These spill the fewest of those; benchmarks/latent.py --sweep times the others.
+# By the most queries that it suits, for 16-bit pages and for FP8, which is widened in registers.
+# benchmarks/latent.py --sweep times the others. None may have one stage: the ptxas of Triton 3.6
+# then makes a kernel that faults.
 HOPPER_TILINGS = {
     16: (Tiling(16, 64, 4, 2), Tiling(16, 32, 4, 2)),
-    32: (Tiling(32, 64, 4, 2), Tiling(32, 64, 8, 2)),
+    32: (Tiling(32, 64, 4, 2, False), Tiling(32, 64, 8, 2)),
     math.inf: (Tiling(64, 64, 8, 2), Tiling(32, 64, 8, 2)),
 }
 SMALL_TILING = Tiling(16, 32, 4, 2, False)  # fits 99 KB of shared memory
@@ -96,7 +97,7 @@ def merge_spans(parts: Tensor, weights: Tensor, out: Tensor, batch: Batch) -> No
 
 def merge_splits(parts: Tensor, weights: Tensor, out: Tensor) -> None:
     """Every token has as many parts."""
-    _launch_merge(parts, weights, out, (None, None), len(out), 1, few=False)
+    _launch_merge(parts, weights, out, (None, None), len(out), 1, few=len(out) <= 4)
 
 
 def _launch_merge(
@@ -117,7 +118,8 @@ def _launch_merge(
         HEADS=heads,
         DIM=dim,
         COLUMNS=columns,
-        BLOCK=128 if few else 8,
+        BLOCK=(MAX_SPLITS if tables[0] is None else 128) if few else 8,
+        num_warps=4 if few else 2,  # so that each thread has whole columns
         num_stages=1,
     )
 

@@ -8,13 +8,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from baton.kernels.cuda.launch import launch, padded, prefetch, release, softplus, wait
+from baton.kernels.cuda.launch import launch, padded, release, softplus, wait
 from baton.kernels.cuda.norm import normalize
 from baton.kernels.interface import ExpertsSpec, Normed
 
 FEW_ROWS = 4  # so few seldom choose the same expert, so their pairs are not grouped
 TAKEN = tl.constexpr(1 - 2**31)
-AHEAD_BYTES = 8 << 20  # of the next layer's weights, read while memory would idle
 
 
 class Routes(NamedTuple):
@@ -33,10 +32,8 @@ def route(rows_in: Normed, spec: ExpertsSpec) -> tuple[Tensor, Routes]:
         normed = torch.empty_like(x)
         scores = x.new_empty((rows, outputs), dtype=torch.float32)
         arguments = x, rows_in.norm.weight, spec.router, normed, scores, rows_in.norm.eps
-        ahead = x[0, :0] if spec.following is None else spec.following.flatten()
-        ahead = ahead.view(torch.uint8)[-AHEAD_BYTES - 16 :]
-        sizes = {"TERMS": terms, "WIDTH": width, "BLOCK": triton.next_power_of_2(width)}
-        launch(_score, (outputs, rows), *arguments, ahead, len(ahead) // outputs // 32, **sizes)
+        block = triton.next_power_of_2(width)
+        launch(_score, (outputs, rows), *arguments, TERMS=terms, WIDTH=width, BLOCK=block)
     else:
         counts = x.new_zeros(total, dtype=torch.int32)
         members = x.new_empty((total, rows * spec.repeats), dtype=torch.int32)
@@ -68,9 +65,9 @@ def route(rows_in: Normed, spec: ExpertsSpec) -> tuple[Tensor, Routes]:
     return normed, routes
 
 
-@triton.jit(do_not_specialize=["ahead", "piece"])
+@triton.jit
 def _score(
-    x, norm, router, normed, scores, eps, ahead, piece,
+    x, norm, router, normed, scores, eps,
     TERMS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     expert, row, at = tl.program_id(0), tl.program_id(1), tl.arange(0, BLOCK)
@@ -78,9 +75,6 @@ def _score(
         router + expert * WIDTH + at, at < WIDTH, tl.num_programs(0) * WIDTH, TERMS
     )
     gains = tl.load(norm + at, at < WIDTH, other=0.0)
-    if OVERLAP:  # noqa: SIM102
-        if row == 0:  # each of 128 threads has a quarter of a piece
-            prefetch(ahead + (expert * 128 + tl.arange(0, 128)) * (piece // 4), piece // 4)
     wait(OVERLAP)
     release(OVERLAP)
     values = tl.load(x + row * WIDTH + at, at < WIDTH, other=0.0).to(tl.float32)

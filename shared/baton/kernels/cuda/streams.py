@@ -10,7 +10,7 @@ import torch
 import triton
 import triton.language as tl
 
-from baton.kernels.cuda.launch import launch, padded, prefetch, release, wait
+from baton.kernels.cuda.launch import launch, padded, release, wait
 from baton.kernels.cuda.norm import begin_norm
 from baton.kernels.cuda.tiling import FEW_ROWS
 from baton.kernels.interface import Normed
@@ -69,10 +69,14 @@ def _write_and_score(
     split, both = tl.program_id(0), tl.arange(0, 2 * ROOM)[:, None]
     term, score = both // ROOM, both % ROOM
     m = (tl.program_id(1) * BM + tl.arange(0, BM)[:, None]).to(tl.int64)
-    if OVERLAP and SPAN == BK and WIDTH % BK == 0:
-        RUNS: tl.constexpr = TERMS * SCORES * COUNT
-        run = tl.minimum(tl.arange(0, padded(RUNS)), RUNS - 1)
-        prefetch(weights + run * WIDTH + split * BK, tl.cast(2 * BK, tl.int32))
+    own, wanted = (
+        weights + (term * SCORES + score) * COUNT * WIDTH,
+        (term < TERMS) & (score < SCORES),
+    )
+    held = ()  # type: tuple[tl.tensor, ...]
+    for stream in tl.static_range(COUNT if SPAN == BK else 0):  # while the kernel before ends
+        at = split * BK + tl.arange(0, BK)[None, :]
+        held = held + (tl.load(own + stream * WIDTH + at, wanted & (at < WIDTH), other=0.0),)  # noqa: RUF005
     wait(OVERLAP)
     release(OVERLAP)
     total, squares = tl.zeros((2 * ROOM, BM), tl.float32), tl.zeros((BM, BK), tl.float32)
@@ -91,9 +95,12 @@ def _write_and_score(
             # The mask keeps the compiler from mixing them a second time in the product's layout.
             values = tl.where(real, streams[stream], 0.0).to(old.dtype.element_ty)
             squares += values.to(tl.float32) * values.to(tl.float32)
-            where = weights + ((term * SCORES + score) * COUNT + stream) * WIDTH + k[None, :]
-            wanted = (term < TERMS) & (score < SCORES) & (k < WIDTH)[None, :]
-            total = tl.dot(tl.load(where, wanted, other=0.0), values.T, total)
+            if SPAN == BK:
+                tile = held[stream]
+            else:
+                inside = wanted & (k < WIDTH)[None, :]
+                tile = tl.load(own + stream * WIDTH + k[None, :], inside, other=0.0)
+            total = tl.dot(tile, values.T, total)
         if result is not None:
             for stream in tl.static_range(COUNT):
                 tl.store(new + (m * COUNT + stream) * WIDTH + k[None, :], streams[stream], real)

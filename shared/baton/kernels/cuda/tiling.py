@@ -55,7 +55,13 @@ def product_tiling(problem: Problem) -> Tiling:
         tiling = _in_fp8(problem)
     else:
         tiling = _widening(problem)
-    if not problem.adds or problem.rows > 256:
+    if problem.rows > 256:
+        return tiling
+    if not problem.adds:
+        splits = round(chip().processors / _programs(problem, tiling))
+        if problem.bits and problem.rows <= FEW_ROWS and splits > 2:  # as DeepSeek-V4's latents
+            tiling = tiling._replace(depth=PACKED_RUN, stages=4 if tiling.rows < 64 else 3)
+            return tiling._replace(splits=min(splits, most_splits(problem, tiling)))
         return tiling
     # For so many warps to a processor.
     warps = 4.8 if not problem.bits else 7.2
@@ -118,6 +124,8 @@ def experts_tiling(problem: Problem, pairs_each: float) -> Tiling:
             depth = _packed_depth(problem.depth, threes=True)
             return Tiling(8, 32, depth, 4 if depth <= 256 else 3, 2, 256, early=True)
         return Tiling(8, 64, PACKED_RUN, 4, prefetch=256 if problem.depth > 512 else 0)
+    if problem.bits == 4 and pairs_each <= 3:  # widening is the limit, so no tile may be idle
+        return Tiling(8, 64, _packed_depth(problem.depth), 2, 2)
     if problem.rows <= 256:
         depth = _packed_depth(problem.depth) if problem.bits and not problem.adds else 128
         return Tiling(16, 64, depth, 3 if depth > 128 else stages)
@@ -137,7 +145,10 @@ def vector_tiling(problem: Problem) -> Tiling:
 
     warps = min((1, 2, 4) if pieces <= 640 else (8,), key=cost)
     turns = triton.cdiv(pieces, 32 * warps)
-    return Tiling(1, 8 if turns == 1 else 4 if turns <= 5 else 2, 0, 1, warps)
+    at_once = problem.adds and problem.outputs <= 16 * chip().processors  # two to a processor
+    if turns == 1 or (turns == 3 and problem.bits == 8 and at_once):
+        return Tiling(1, 8, 0, 1, warps)
+    return Tiling(1, 4 if turns <= 5 else 2, 0, 1, warps)
 
 
 def _packed_depth(depth: int, threes: bool = False) -> int:

@@ -2,8 +2,7 @@
 
 A program has a few whole rows of the weights, and reads them into registers all at once: while the
 kernel before it still runs, if it knows which they are. So memory is busy between kernels too, and
-little is left to do once the input has come. A thread has 16 bytes of each row, a piece, in each of
-its turns. Each row is a tensor of its own, or the compiler would pass them through shared memory.
+little is left to do once the input has come. Its threads cover a row in a few turns.
 """
 
 from typing import NamedTuple
@@ -14,8 +13,9 @@ from torch import Tensor
 
 from baton.kernels.cuda import tiling as tilings
 from baton.kernels.cuda.launch import chip, launch, release, relu2, swiglu, wait
+from baton.kernels.cuda.pieces import add_products, add_up, pieces_in, read_inputs, read_pieces
 from baton.kernels.cuda.route import FEW_ROWS, Routes
-from baton.kernels.cuda.tiles import RUN, format_of
+from baton.kernels.cuda.tiles import format_of
 from baton.kernels.interface import Activation, ExpertsSpec, ExpertStack, Norm
 from baton.kernels.matrix import PACKED_RUN, Matrix
 
@@ -99,8 +99,9 @@ def mix(
         own, chosen = (slice(first, end), 0) if stack.first else (slice(end), spec.per_token)
         pairs = Pairs(routes.experts[:, own], chosen, stack is spec.stacks[-1])
         inner = inputs.new_empty((*pairs.experts.shape, stack.down.inputs))
-        activation = {"activation": spec.activation, "limit": spec.limit}
-        vector_product(inputs, None, stack.up, inner, pairs=pairs, **activation)
+        vector_product(
+            inputs, None, stack.up, inner, activation=spec.activation, limit=spec.limit, pairs=pairs
+        )
         _add_down(inner, stack, pairs.experts, routes.shares[:, own], out, scale)
         scale = 1.0 if scale is None else scale
 
@@ -146,117 +147,6 @@ def _operands(matrix: Matrix) -> tuple[Tensor, Tensor | None, int, int]:
     return matrix.values, scales, scales.shape[-2] * scales.shape[-1], scales.shape[-1]
 
 
-@triton.constexpr_function
-def _pieces(K, BITS):
-    """Of a row. A packed run has as many as a weight has bits."""
-    return -(-K // PACKED_RUN) * BITS if BITS else K // 8
-
-
-@triton.jit
-def _read(
-    w, scales, expert_stride, scale_stride, expert, first, piece, N: tl.constexpr, K: tl.constexpr,
-    BITS: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr,
-    HALVES: tl.constexpr, ROWS: tl.constexpr,
-):  # fmt: skip
-    """For each row, a piece as it is stored and its scale. Gate and up rows alternate."""
-    ITEMS: tl.constexpr = 16 if BITS == 8 else 4 if BITS == 4 else 8
-    if BITS == 4:
-        w = w.to(tl.pointer_type(tl.int32))
-    STRIDE: tl.constexpr = _pieces(K, BITS) * ITEMS
-    w += (tl.cast(expert, tl.int64) * HALVES * N + first) * STRIDE
-    w += piece * ITEMS + tl.arange(0, ITEMS)[None, :]
-    if BITS:
-        scales += expert * expert_stride + first // BLOCK_ROWS * (BLOCK_ROWS == 1)
-        if BLOCK_COLUMNS:
-            scales += piece // BITS * RUN // BLOCK_COLUMNS * scale_stride
-    held = ()
-    for nth in tl.static_range(HALVES * ROWS):
-        below = nth // HALVES + nth % HALVES * N
-        words, scale = tl.load(w + below * STRIDE, eviction_policy="evict_first"), 1.0
-        if BITS and BLOCK_ROWS % ROWS == 0 and nth >= HALVES:
-            scale = held[nth % HALVES][1]
-        elif BITS:
-            scale = tl.load(scales + (below if BLOCK_ROWS == 1 else (first + below) // BLOCK_ROWS))
-        held += ((words, scale),)  # type: ignore[assignment]
-    return held
-
-
-@triton.jit
-def _inputs(x, gains, piece, real, K: tl.constexpr, BITS: tl.constexpr):
-    """What a piece is multiplied by, for each weight of a 16-bit word, and the squares of that."""
-    IN_RUN: tl.constexpr = BITS if BITS else 16
-    first, planes, squares = piece // IN_RUN * RUN + piece % IN_RUN * 8, (), 0.0
-    for plane in tl.static_range(16 // IN_RUN):
-        at = first + plane * 8 * IN_RUN + tl.arange(0, 8)[None, :]
-        values = tl.load(x + at, real & (at < K), other=0.0).to(tl.float32)
-        if gains is not None:
-            squares += _sum(values * values)
-            values *= tl.load(gains + at, at < K, other=0.0)
-        planes += (values,)  # type: ignore[assignment]
-    return planes, squares
-
-
-@triton.jit
-def _sum(values):
-    return tl.sum(values, 1, keep_dims=True)
-
-
-@triton.jit
-def _times_int4(words, scale, planes):
-    """A nibble, masked where it is, is a subnormal number: too small by 2 ** 149 at most."""
-    both, part = tl.interleave(words, words >> 16), 0.0
-    for plane in tl.static_range(4):
-        nibbles = (both & 15 << 4 * plane).to(tl.float32, bitcast=True)
-        part += _sum(nibbles * (planes[plane] * 2.0 ** (100 - 4 * plane)))
-    marked, inputs = scale.to(tl.int32, bitcast=True), planes[0] + planes[1] + planes[2] + planes[3]
-    part = part * 2.0**49 - (marked & 15).to(tl.float32) * _sum(inputs)
-    return part * (marked & -16).to(tl.float32, bitcast=True)
-
-
-@triton.jit
-def _times_mxfp4(words, exponents, planes):
-    """One multiplication puts a nibble's sign and its size in place, too small by 2 ** 126."""
-    part = 0.0
-    for plane in tl.static_range(4):
-        pair = words >> plane // 2 * 8 & 0x000F000F << plane % 2 * 4
-        copies = pair * (0x10400000 >> plane % 2 * 4), pair * (0x1040 >> plane % 2 * 4)
-        nibbles = (tl.interleave(copies[0], copies[1]) & -0x7E400000).to(tl.float32, bitcast=True)
-        scale = ((exponents >> 8 * plane & 255) << 23).to(tl.float32, bitcast=True)
-        part += _sum(nibbles * (planes[plane] * 2.0**100)) * scale
-    return part * 2.0**26
-
-
-@triton.jit
-def _multiply(held, planes, totals, share, BITS: tl.constexpr):
-    """Adds each thread's part of each row's product."""
-    sums = ()
-    for nth in tl.static_range(len(held)):
-        words, scale = held[nth]
-        if BITS == 8:  # by way of float16, two are widened at once
-            inputs = tl.interleave(planes[0], planes[1])
-            part = _sum(words.to(tl.float16).to(tl.float32) * inputs) * scale
-        elif BITS == 0:
-            part = _sum(words.to(tl.float32) * planes[0])
-        elif scale.dtype == tl.int32:
-            part = _times_mxfp4(words, scale, planes)
-        else:
-            part = _times_int4(words, scale, planes)
-        sums += (part * share if totals is None else part * share + totals[nth],)  # type: ignore[assignment]
-    return sums
-
-
-@triton.jit
-def _add_up(totals):
-    """From a tensor of threads for each row, to one tensor of rows."""
-    if len(totals) == 1:
-        return tl.sum(totals[0], 0)
-    else:
-        pairs = ()
-        for nth in tl.static_range(len(totals) // 2):
-            pairs += (tl.interleave(totals[nth], totals[nth + len(totals) // 2]),)  # type: ignore[assignment]
-        return _add_up(pairs)
-
-
 @triton.jit
 def _write_rows(
     x, gains, eps, w, scales, expert_stride, scale_stride, out, factor, expert, first,
@@ -265,11 +155,11 @@ def _write_rows(
     ROWS: tl.constexpr, THREADS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     HALVES: tl.constexpr = 2 if ACTIVATION == "swiglu" else 1
-    PIECES: tl.constexpr = _pieces(K, BITS)
+    PIECES: tl.constexpr = pieces_in(K, BITS)
     TURNS: tl.constexpr = (PIECES + THREADS - 1) // THREADS
     thread, held = tl.arange(0, THREADS)[:, None], ()
     for turn in tl.static_range(TURNS):
-        weights = _read(
+        weights = read_pieces(
             w, scales, expert_stride, scale_stride, expert, first,
             tl.minimum(turn * THREADS + thread, PIECES - 1),
             N, K, BITS, BLOCK_ROWS, BLOCK_COLUMNS, HALVES, ROWS,
@@ -280,9 +170,10 @@ def _write_rows(
     outs, totals, squares = out + first + tl.arange(0, ROWS), None, 0.0
     before = 0.0 if factor is None else tl.load(outs)
     for turn in tl.static_range(TURNS):
-        planes, more = _inputs(x, gains, turn * THREADS + thread, True, K, BITS)
-        totals, squares = _multiply(held[turn], planes, totals, 1.0, BITS), squares + more
-    result = _add_up(totals)
+        planes, more = read_inputs(x, gains, turn * THREADS + thread, True, K, BITS)
+        totals = add_products(held[turn], planes, totals, 1.0, BITS, x.dtype.element_ty)
+        squares += more
+    result = add_up(totals)
     if gains is not None:
         result *= tl.rsqrt(tl.sum(squares, 0) / K + eps)
     if HALVES == 2:
@@ -333,7 +224,7 @@ def _mix_vectors(
     N: tl.constexpr, K: tl.constexpr, ACTIVE: tl.constexpr, PLACES: tl.constexpr,
     FIRST: tl.constexpr, ROWS: tl.constexpr, THREADS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    PIECES: tl.constexpr = _pieces(K, BITS)
+    PIECES: tl.constexpr = pieces_in(K, BITS)
     TURNS: tl.constexpr = (PLACES * PIECES + THREADS - 1) // THREADS
     first, thread, held = tl.program_id(0) * ROWS, tl.arange(0, THREADS)[:, None], ()
     token = tl.program_id(1)
@@ -341,7 +232,7 @@ def _mix_vectors(
     inner, out = inner + token * PLACES * K, out + token * N
     for turn in tl.static_range(TURNS):  # the routes are older than the kernel before
         nth = tl.minimum(turn * THREADS + thread, PLACES * PIECES - 1)
-        weights = _read(
+        weights = read_pieces(
             w, scales, expert_stride, scale_stride, tl.load(experts + nth // PIECES) - FIRST,
             first, nth % PIECES, N, K, BITS, BLOCK_ROWS, BLOCK_COLUMNS, 1, ROWS,
         )  # fmt: skip
@@ -353,8 +244,8 @@ def _mix_vectors(
     for turn in tl.static_range(TURNS):
         nth = turn * THREADS + thread
         pair, real = nth // PIECES, nth < PLACES * PIECES
-        planes = _inputs(inner + pair * K, None, nth % PIECES, real, K, BITS)[0]
+        planes = read_inputs(inner + pair * K, None, nth % PIECES, real, K, BITS)[0]
         share = tl.load(shares + pair, real, other=0.0)
-        totals = _multiply(held[turn], planes, totals, share, BITS)
-    result = _add_up(totals)
+        totals = add_products(held[turn], planes, totals, share, BITS, inner.dtype.element_ty)
+    result = add_up(totals)
     tl.store(outs, result if factor is None else before + result * factor)

@@ -100,7 +100,7 @@ def widen_int4(words, scale, DTYPE: tl.constexpr):
 
 
 @triton.constexpr_function
-def _e2m1_code(index, bfloat):
+def e2m1_code(index, bfloat):
     """Make two copies of each nibble: one with its magnitude in place, and one with its sign."""
     place = 4 * (index % 2)
     alone = f"shr.b32 t, $1, {8 * (index // 2)}; and.b32 t, t, {0x000F000F << place};"
@@ -119,7 +119,7 @@ def _mxfp4_piece(words, exponents, INDEX: tl.constexpr, DTYPE: tl.constexpr):
         nibble = words >> 4 * INDEX & 15
         small = ((nibble << 9 | nibble << 12) & -0x7200).to(tl.float16, bitcast=True).to(DTYPE)
     else:
-        code: tl.constexpr = _e2m1_code(INDEX, tl.bfloat16 == DTYPE)
+        code: tl.constexpr = e2m1_code(INDEX, tl.bfloat16 == DTYPE)
         bits = tl.inline_asm_elementwise(code, "=r,r", [words], tl.int16, True, 2)
         small = bits.to(DTYPE, bitcast=True)
     scale = ((exponents >> 8 * INDEX & 255) << 23).to(tl.float32, bitcast=True)
