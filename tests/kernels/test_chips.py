@@ -103,7 +103,7 @@ def settings():
             yield from ({name: value} for value in kind.get("enum", ()))
 
 
-def warm_up(folder, most_drafts=3, **options):
+def warm_up(folder, most_drafts=None, **options):
     import torch
 
     from baton.engine.runner import Runner

@@ -148,7 +148,7 @@ def vector_tiling(problem: Problem) -> Tiling:
     at_once = problem.adds and problem.outputs <= 16 * chip().processors  # two to a processor
     if turns == 1 or (turns == 3 and problem.bits == 8 and at_once):
         return Tiling(1, 8, 0, 1, warps)
-    return Tiling(1, 4 if turns <= 5 else 2, 0, 1, warps)
+    return Tiling(1, 4 if turns <= 5 else 2 if turns <= 14 else 1, 0, 1, warps)
 
 
 def _packed_depth(depth: int, threes: bool = False) -> int:
