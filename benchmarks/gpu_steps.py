@@ -6,7 +6,8 @@
 
 Weights are random. A decode step's limit is the time to read the weights, and each row's slot and
 pages, once at the bandwidth that a large sum reaches on the same GPU. Of a layer's experts, it
-counts those that the rows chose in the next step. A step with drafts has all that it may have.
+counts those that the rows take in the next step. More than four rows take theirs from a random
+table, so that they spread evenly. A step with drafts has all that it may have.
 
 To save time, all but the last tokens of the rows' contexts are computed once, and then copied.
 """
@@ -20,12 +21,16 @@ import random
 import statistics
 import time
 from collections import Counter
+from dataclasses import replace
+from functools import partial
 from unittest.mock import patch
 
 import torch
 
 from baton.engine.loop import Engine
+from baton.kernels import cuda
 from baton.kernels.cuda import experts
+from baton.kernels.cuda.route import FEW_ROWS
 from baton.layers.experts import Experts
 from baton.loading.source import resolve
 from baton.options import EngineOptions, ModelOptions
@@ -104,6 +109,20 @@ def cached_copies(engine: Engine, prefix: bytes, count: int) -> list[str]:
     return salts
 
 
+def route_evenly() -> None:
+    """Random weights can send most rows to the same few experts, which training prevents."""
+    add_experts, tables = cuda.add_experts, {}
+
+    def evenly(out, x, spec, scale):
+        if (key := id(spec.router)) not in tables:
+            scores = torch.rand((1 << 14, spec.routed), device=x.values.device)
+            tables[key] = scores.topk(spec.per_token).indices.int()
+        many = len(x.values) > FEW_ROWS
+        add_experts(out, x, replace(spec, chosen=tables[key]) if many else spec, scale)
+
+    cuda.add_experts = evenly
+
+
 def without_graphs(engine: Engine):
     return patch.object(engine.runner.graphs, "run", lambda _, work: work())
 
@@ -136,16 +155,23 @@ def time_decode(
     prefix = random_tokens(context - OWN_TOKENS - STEPS // 2)
     salts = cached_copies(engine, prefix, rows)
     for name, temperature in (("sampled", 0.7), ("greedy", 0.0)):
-        sampling = Sampling(
-            max_tokens=6 * STEPS * model.row_tokens, temperature=temperature, top_p=0.9
+        sampling = partial(
+            Sampling, max_tokens=6 * STEPS * model.row_tokens, temperature=temperature, top_p=0.9
         )
-        sequences = [submit(engine, OWN_TOKENS, sampling, prefix, salt) for salt in salts]
+        sequences = [
+            submit(engine, OWN_TOKENS, sampling(seed=int(salt)), prefix, salt) for salt in salts
+        ]
         while not all(sequence.generated > 2 for sequence in sequences):
             if not engine.step():
                 raise RuntimeError(f"a sequence failed: {engine.scheduler.outbox[:1]}")
         seconds[name] = run(engine, STEPS) / STEPS
-        if not temperature:
-            read = weights_read(engine)
+        read = weights_read(engine)
+        read += rows * sum(each.cache_bytes(context) for each in model.body.layers)
+        print(
+            f"decode, {rows} rows of {context}, {name}: {seconds[name] * 1e3:.3f} ms, "
+            f"{read / bandwidth / seconds[name]:.1%} of the limit ({read / 1e9:.2f} GB)"
+        )
+        if temperature:
             if options.kernels:
                 show_kernels(engine, 8)
             with without_graphs(engine):
@@ -155,14 +181,8 @@ def time_decode(
         for sequence in sequences:
             engine.scheduler.end(sequence)
         run(engine)
-    read += rows * sum(each.cache_bytes(context) for each in model.body.layers)
-    print(
-        f"decode, {rows} rows of {context}: {seconds['greedy'] * 1e3:.3f} ms, "
-        f"{read / bandwidth / seconds['greedy']:.0%} of the limit ({read / 1e9:.2f} GB); "
-        f"top-p costs {seconds['sampled'] / seconds['greedy'] - 1:+.1%}"
-        + f"; {seconds['eager'] * 1e3:.2f} ms without graphs"
-        * options.eager
-    )
+    if options.eager:
+        print(f"decode, {rows} rows of {context}, without graphs: {seconds['eager'] * 1e3:.2f} ms")
 
 
 def time_prefill(engine: Engine, length: int, kernels: bool) -> None:
@@ -209,6 +229,7 @@ def main() -> None:
     parser.add_argument("--eager", action="store_true", help="also time decode without graphs")
     arguments = parser.parse_args()
     logging.basicConfig(level=logging.INFO, format="%(message)s")
+    route_evenly()
     bandwidth = read_bandwidth()
     print(f"{torch.cuda.get_device_name()} reads {bandwidth / 1e12:.2f} TB/s")
     model = ModelOptions(

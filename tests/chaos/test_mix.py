@@ -30,8 +30,9 @@ WORKERS = (
 )
 # Further flags, for the workers in turn. Those that look drafts up pair with those that do not.
 DRAFTS = {"none": [()], "head": [MTP_FLAGS], "lookup": [LOOKUP_FLAGS, LOOKUP_FLAGS, ()]}
-# Each is admitted with one page and ends with three, so together they outgrow 32 pages.
-FLOOD_STREAMS, FLOOD_PROMPT, FLOOD_TOKENS = 15, 62, 110
+# Each soon has two pages and a spare one, so ten get into 32 pages even if they come one by one.
+# They end with four.
+FLOOD_STREAMS, FLOOD_PROMPT, FLOOD_TOKENS = 15, 62, 180
 FLOOD_WAVES = 6
 
 

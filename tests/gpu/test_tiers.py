@@ -52,8 +52,8 @@ def test_many_copies_are_whole_when_they_report_their_end():
 class Chats:
     """More of them than the pools hold."""
 
-    def __init__(self):
-        self.prompts, self.replies = [random_prompt(700 + seed, seed) for seed in range(16)], []
+    def __init__(self, count=16):
+        self.prompts, self.replies = [random_prompt(700 + seed, seed) for seed in range(count)], []
 
     def take_turns(self, client, turns):
         def converse(prompt):
@@ -72,9 +72,9 @@ class Chats:
 
 
 def test_host_memory_is_used_by_default(wide_llama):
-    chats = Chats()
+    chats = Chats(8)  # the default is four times the pools, and has to hold them all
     with serve(wide_llama, *CRAMPED) as client:
-        assert chats.take_turns(client, 3)["host"]["loaded_tokens"] > 16 * 700
+        assert chats.take_turns(client, 3)["host"]["loaded_tokens"] > 4 * 700
     chats.assert_match(wide_llama)
 
 

@@ -68,9 +68,9 @@ def attend_window(
 
 
 def tiling_for(queries: int, pool: Tensor) -> softmax.Tiling:
-    """More entries spill registers here, and a second stage of FP8 needs over 99 KB."""
+    """More entries or fewer warps spill registers, and a second stage of FP8 needs over 99 KB."""
     tiling = softmax.tiling_for(queries, Latents(pool, None))._replace(entries=32)
-    if tiling.queries > 16:
+    if tiling.queries > 16 or (pool.itemsize > 1 and chip().hopper):
         return tiling._replace(warps=8, stages=3 if tiling.queries == 64 else 2)
     return tiling if pool.itemsize > 1 or chip().hopper else tiling._replace(stages=1)
 

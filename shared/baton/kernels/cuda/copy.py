@@ -14,7 +14,7 @@ BLOCK = 1024
 
 def copy_words(target: Tensor, source: Tensor) -> None:
     """Both are contiguous, and whole 32-bit words."""
-    target, source = (each.flatten().view(torch.int32) for each in (target, source))
+    target, source = (t.as_strided([t.numel()], [1]).view(torch.int32) for t in (target, source))
     _copy[(triton.cdiv(len(source), BLOCK),)](target, source, len(source), BLOCK)
 
 

@@ -143,6 +143,8 @@ def vector_tiling(problem: Problem) -> Tiling:
         turns = triton.cdiv(pieces, 32 * warps)
         return turns * warps * (1 + turns * (0.15 if problem.gated or problem.adds else 0.08))
 
+    if problem.bits == 4 and problem.gated and pieces == 128:  # fewer sums between threads
+        return Tiling(1, 8, 0, 1, 2)
     warps = min((1, 2, 4) if pieces <= 640 else (8,), key=cost)
     turns = triton.cdiv(pieces, 32 * warps)
     at_once = problem.adds and problem.outputs <= 16 * chip().processors  # two to a processor
