@@ -30,9 +30,9 @@ WORKERS = (
 )
 # Further flags, for the workers in turn. Those that look drafts up pair with those that do not.
 DRAFTS = {"none": [()], "head": [MTP_FLAGS], "lookup": [LOOKUP_FLAGS, LOOKUP_FLAGS, ()]}
-# Each soon has two pages and a spare one, so ten get into 32 pages even if they come one by one.
-# They end with four.
-FLOOD_STREAMS, FLOOD_PROMPT, FLOOD_TOKENS = 15, 62, 180
+# Each begins with one page and ends with six, unless a schema ends it. So they outgrow 32 pages
+# even when other traffic lets them in one by one.
+FLOOD_STREAMS, FLOOD_PROMPT, FLOOD_TOKENS = 15, 62, 310
 FLOOD_WAVES = 6
 
 

@@ -20,6 +20,14 @@ from baton.kernels.interface import Activation, ExpertsSpec, ExpertStack, Norm
 from baton.kernels.matrix import PACKED_RUN, Matrix
 
 
+class Pairs(NamedTuple):
+    """Those whose experts are in one stack."""
+
+    experts: Tensor  # [rows, places]
+    chosen: int  # places that the router fills. The others have the stack's last experts, in order
+    fresh: bool  # the kernel before is the router's
+
+
 def suits(rows: int, matrix: Matrix) -> bool:
     """It needs dependent launch to gain, and a piece must have one scale."""
     if rows > 1 or not chip().hopper or matrix.inputs % 8:
@@ -45,7 +53,7 @@ def vector_product(
     limit: float | None = None,
     scale: float | None = None,
     groups: int = 1,
-    pairs: "Pairs | None" = None,
+    pairs: Pairs | None = None,
 ) -> None:
     """As `product`. With a `scale`, the result is added to `out`.
 
@@ -80,14 +88,6 @@ def vector_product(
         THREADS=32 * tiling.warps,
         num_warps=tiling.warps,
     )
-
-
-class Pairs(NamedTuple):
-    """Those whose experts are in one stack."""
-
-    experts: Tensor  # [rows, places]
-    chosen: int  # places that the router fills. The others have the stack's last experts, in order
-    fresh: bool  # the kernel before is the router's
 
 
 def mix(
