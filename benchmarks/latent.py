@@ -1,10 +1,11 @@
 """Times one layer's latent attention on a GPU, beside FlashInfer's paged MLA, and sparse attention.
 
-    python benchmarks/latent.py [--fp8] [--sweep] [--no-flashinfer]
+    python benchmarks/latent.py [--fp8] [--sweep]
 
 The heads are Kimi Linear's, and for sparse attention DeepSeek-V3.2's. Each kernel runs in a CUDA
-graph, in turn over several layers' pages. `error` is the distance of FlashInfer's result from
-Baton's. `layer` has all between the projections, and `expanded` the same as a long chunk runs it.
+graph, in turn over several layers' pages. FlashInfer's time includes its plan, and `error` is the
+distance of its result from Triton's. `layer` has all between the projections, and `expanded` the
+same with keys and values made from the latents.
 """
 
 import argparse
@@ -21,8 +22,9 @@ from products import COPIES, micros, randn
 from baton.engine.packer import Packer, measure
 from baton.kernels import cuda
 from baton.kernels.batch import Batch, LongChunk, Progress
-from baton.kernels.cuda import latent_softmax
+from baton.kernels.cuda import attend_expanded, latent_softmax
 from baton.kernels.cuda.attend_latents import attend_latent_chunks, attend_latent_rows
+from baton.kernels.cuda.attend_planned import attend_planned, kernel_for
 from baton.kernels.cuda.latent_softmax import Tiling
 from baton.kernels.cuda.launch import compiling_in_parallel
 from baton.kernels.latent import Latents, LatentSpec
@@ -89,20 +91,17 @@ class Case:
 
 
 def flashinfer(case: Case, queries: Latents, ours: torch.Tensor) -> str:
-    from flashinfer.mla import BatchMLAPagedAttentionWrapper
+    kernel, out = kernel_for(queries.latent, case.layers[0]), torch.empty_like(ours)
+    if kernel is None:
+        return "FlashInfer has no kernel here"
 
-    scratch = torch.empty(1 << 28, dtype=torch.uint8, device=ours.device)
-    wrapper = BatchMLAPagedAttentionWrapper(scratch, backend="fa3")
-    nth = torch.arange(case.sequences + 1, dtype=torch.int32, device=ours.device)
-    wrapper.plan(
-        *(nth * case.new, nth * case.pages.shape[1], case.pages.flatten().to(ours.device)),
-        *(torch.full_like(nth[1:], case.context), HEADS, LATENT, SHARED, PAGE, True, SCALE),
-        *(ours.dtype, ours.dtype),
-    )
-    out = wrapper.run(*queries, *case.layers[0])
+    def attend(layer: int) -> None:
+        arguments = queries, case.layers[layer], case.batch, out, SCALE, 1.0
+        attend_planned(kernel, *arguments, rows=case.batch.shape.rows > 0)
+
+    attend(0)
     error = float((out.float() - ours).norm() / ours.float().norm())
-    took = case.time(lambda layer: wrapper.run(*queries, *case.layers[layer], out=out))
-    return f"FlashInfer {took} (error {error:.4f})"
+    return f"FlashInfer {case.time(attend)} (error {error:.4f})"
 
 
 def sweep(case: Case, work: Callable[[int], object]) -> None:
@@ -134,17 +133,13 @@ def dense(case: Case, options: argparse.Namespace) -> None:
     read = case.sequences * case.context * (LATENT + SHARED) * case.layers[0].latent.itemsize
     pairs = case.tokens * (case.context - case.new / 2) * HEADS
     speeds = f"{read / took / 1e3:.0f} GB/s, {pairs * (4 * LATENT + 2 * SHARED) / took / 1e6:.0f}"
-    found = [f"Baton {took} ({speeds} TFLOPS)"]
-    if options.flashinfer and not options.fp8:
-        kernel(0)
-        try:
-            found.append(flashinfer(case, queries, out))
-        except Exception as error:  # it is not installed, or cannot compile here
-            found.append(f"FlashInfer {error!r:.100}")
+    kernel(0)
+    found = [f"Triton {took} ({speeds} TFLOPS)", flashinfer(case, queries, out)]
     found.append(f"layer {case.time(partial(whole, batch))}")
     if batch.shape.chunks:
         chunk = LongChunk(0, 0, case.new, case.context - case.new, int(batch.chunk_pages[0]))
-        found.append(f"expanded {case.time(partial(whole, replace(batch, long_chunk=chunk)))}")
+        with patch.object(attend_expanded, "suits", lambda *_: True):
+            found.append(f"expanded {case.time(partial(whole, replace(batch, long_chunk=chunk)))}")
     print("  dense:", "; ".join(found))
     if options.sweep and case.tokens * case.context < 1 << 24:
         sweep(case, kernel)
@@ -170,7 +165,6 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--fp8", action="store_true", help="pages in FP8")
     parser.add_argument("--sweep", action="store_true", help="also time other tilings")
-    parser.add_argument("--flashinfer", action=argparse.BooleanOptionalAction, default=True)
     options = parser.parse_args()
     torch.cuda.set_stream(torch.cuda.Stream())
     for sequences, new, context in CASES:

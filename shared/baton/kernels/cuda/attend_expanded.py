@@ -18,9 +18,13 @@ from baton.kernels.latent import EXPANDED_AT_ONCE, Latents, LatentSpec
 
 # Queries and keys of a tile, warps and stages.
 HOPPER_TILING, SMALL_TILING = (128, 64, 8, 3), (64, 32, 4, 2)
+# That pay for expanding their context, without `attend_planned` and with it.
+LEAST_TOKENS = 0, 384
 
 
-def suits(spec: LatentSpec) -> bool:
+def suits(spec: LatentSpec, chunk: LongChunk, fast_absorbed: bool) -> bool:
+    if chunk.position and chunk.length < LEAST_TOKENS[fast_absorbed]:
+        return False
     return all(width in (16, 32, 64, 128) for width in (spec.key_dim, spec.value_up.shape[1]))
 
 

@@ -4,12 +4,8 @@ That kernel is a fifth faster than `attend_chunks` on adjacent keys and slower o
 pages are gathered first, which costs next to nothing beside a long chunk's attention.
 """
 
-import importlib
-import logging
-import threading
 from collections.abc import Callable
-from contextlib import suppress
-from functools import cache, partial
+from functools import partial
 
 import torch
 import triton
@@ -17,11 +13,8 @@ import triton.language as tl
 from torch import Tensor
 
 from baton.kernels.batch import Batch
+from baton.kernels.cuda import nvcc
 from baton.kernels.cuda.launch import launch, wait
-
-log = logging.getLogger(__name__)
-
-_COMPILING = threading.Lock()
 
 
 def attend_long(
@@ -34,7 +27,8 @@ def attend_long(
     gain: float,
 ) -> bool:
     """Fill in the rows of `batch.long_chunk`, or return False if that is left to the caller."""
-    attend = _flashinfer(q.device, q.dtype, q.shape[2]) if batch.long_chunk else None
+    wanted = batch.long_chunk and _suits(q, q.shape[2])
+    attend = nvcc.built(_build, q.device, q.dtype, q.shape[2]) if wanted else None
     if attend is None or batch.long_chunk is None:
         return False
     _, start, length, position, first_page = batch.long_chunk
@@ -53,41 +47,21 @@ def attend_long(
     return True
 
 
-@cache
-def start_compiling(device: torch.device, dtype: torch.dtype, dim: int) -> None:
-    """On a thread, since nvcc needs longer for this kernel than all the others need together."""
-    if not _suits(device, dim):
-        return
-    with suppress(Exception):  # which the thread reports
-        importlib.import_module("flashinfer")  # here, so that two threads do not import it at once
-    threading.Thread(
-        target=_flashinfer, args=(device, dtype, dim), name="nvcc", daemon=True
-    ).start()
+def start_compiling(x: Tensor, dim: int) -> None:
+    if _suits(x, dim):
+        nvcc.start(_build, x.device, x.dtype, dim)
 
 
-def _suits(device: torch.device, dim: int) -> bool:
-    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9 and dim >= 128
+def _suits(x: Tensor, dim: int) -> bool:
+    return dim >= 128 and nvcc.suits(x)
 
 
-def _flashinfer(device: torch.device, dtype: torch.dtype, dim: int) -> Callable[..., Tensor] | None:
-    with _COMPILING:
-        return _compile(device, dtype, dim)
+def _build(device: torch.device, dtype: torch.dtype, dim: int) -> Callable[..., Tensor]:
+    from flashinfer import single_prefill_with_kv_cache
 
-
-@cache
-def _compile(device: torch.device, dtype: torch.dtype, dim: int) -> Callable[..., Tensor] | None:
-    if not _suits(device, dim):
-        return None
-    try:
-        from flashinfer import single_prefill_with_kv_cache
-
-        attend = partial(single_prefill_with_kv_cache, causal=True, backend="fa3")
-        with torch.cuda.device(device):
-            attend(*torch.zeros((3, 128, 1, dim), dtype=dtype, device=device))
-    except Exception as error:  # a compiler can fail in any way, and Triton's kernel will do
-        reason = str(error).partition("\n")[0]
-        log.warning("Long prompts will be slower: FlashInfer needs nvcc and ninja (%s)", reason)
-        return None
+    attend = partial(single_prefill_with_kv_cache, causal=True, backend="fa3")
+    with torch.cuda.device(device):
+        attend(*torch.zeros((3, 128, 1, dim), dtype=dtype, device=device))
     return attend
 
 

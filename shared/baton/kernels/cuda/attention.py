@@ -16,7 +16,7 @@ from baton.kernels.interface import AttentionSpec
 
 def attention(x: Tensor, spec: AttentionSpec, keys: Tensor, values: Tensor, batch: Batch) -> Tensor:
     if compiling():
-        start_compiling(x.device, x.dtype, spec.head_dim)
+        start_compiling(x, spec.head_dim)
     q = rotate_and_store(x, spec, keys, values, batch)
     gate = x[:, (spec.heads + 2 * spec.kv_heads) * spec.head_dim :] if spec.gated else None
     out, gain = x.new_empty((len(x), spec.heads * spec.head_dim)), spec.value_scale

@@ -8,6 +8,7 @@ from torch import Tensor
 from baton.errors import SetupError
 from baton.kernels.batch import Batch
 from baton.kernels.cuda import attend_expanded as expanded
+from baton.kernels.cuda import attend_planned as planned
 from baton.kernels.cuda.attend_chosen import attend_chosen
 from baton.kernels.cuda.attend_latents import attend_latent_chunks, attend_latent_rows
 from baton.kernels.cuda.launch import launch, release, wait
@@ -23,25 +24,42 @@ def latent_attention(
 ) -> Tensor:
     q = q.unflatten(1, (len(spec.up), -1))
     q_shared = _rotate_and_store(q, x, spec, pages, batch)
-    apart = batch.long_chunk if not chosen and expanded.suits(spec) else None
+    kernel, apart = None if chosen else planned.kernel_for(q, pages), batch.long_chunk
+    if chosen or (apart and not expanded.suits(spec, apart, kernel is not None)):
+        apart = None
     queries = Latents(by_head(q[..., : spec.key_dim], spec.key_up), q_shared)
     factors = spec.score_scale * spec.page_scale, spec.page_scale
     if chosen:
         found = attend_chosen(queries, pages, chosen, *factors)
     else:
-        found = torch.empty_like(queries.latent)
-        if batch.shape.chunks:
-            attend_latent_chunks(
-                queries, pages, batch, found, *factors, apart.number if apart else None
-            )
-        if batch.shape.rows:
-            attend_latent_rows(queries, pages, batch, found, *factors)
+        found = _attend_all(kernel, queries, pages, batch, factors, apart.number if apart else None)
     del queries  # these two are a step's largest tensors
     out = by_head(found, spec.value_up.mT)
     del found
     if apart:
         expanded.attend_expanded(q, q_shared, spec, pages, batch.pages, apart, out)
     return out.flatten(1)
+
+
+def _attend_all(
+    kernel: planned.Kernel | None,
+    queries: Latents,
+    pages: Latents,
+    batch: Batch,
+    factors: tuple[float, float],
+    skipped: int | None,
+) -> Tensor:
+    found, shape = torch.empty_like(queries.latent), batch.shape
+    arguments = queries, pages, batch, found, *factors
+    if shape.chunks and kernel:
+        planned.attend_planned(kernel, *arguments, rows=False, skipped=skipped)
+    elif shape.chunks:
+        attend_latent_chunks(*arguments, skipped)
+    if kernel and shape.rows * shape.width >= planned.FEW_TOKENS:
+        planned.attend_planned(kernel, *arguments, rows=True)
+    elif shape.rows:
+        attend_latent_rows(*arguments)
+    return found
 
 
 def by_head(x: Tensor, matrices: Tensor) -> Tensor:
