@@ -74,7 +74,7 @@ class Chats:
 def test_host_memory_is_used_by_default(wide_llama):
     chats = Chats(8)  # the default is four times the pools, and has to hold them all
     with serve(wide_llama, *CRAMPED) as client:
-        assert chats.take_turns(client, 3)["host"]["loaded_tokens"] > 4 * 700
+        assert chats.take_turns(client, 3)["host"]["loaded_tokens"] > 8 * 700
     chats.assert_match(wide_llama)
 
 

@@ -29,3 +29,19 @@ def test_the_scan_falls_back_to_triton_when_flashinfer_raises(monkeypatch, caplo
         # From an empty state, one token reads back its own value.
         assert_close(out, v.float() * (q.float() * k.float()).sum() / 128**0.5)
     assert len(calls) == len(caplog.records) == 1 and "no kernel for this chip" in caplog.text
+
+
+def test_a_kernel_that_nvcc_cannot_build_is_tried_once_and_reported(caplog):
+    from baton.kernels.cuda import nvcc
+
+    tried = []
+
+    def build(dim):
+        tried.append(dim)
+        if dim == 256:
+            raise RuntimeError("nvcc not found\nand a long trace")
+        return dim
+
+    assert [nvcc.built(build, dim) for dim in (256, 128, 256, 128)] == [None, 128, None, 128]
+    assert tried == [256, 128]
+    assert len(caplog.records) == 1 and caplog.text.endswith("(nvcc not found)\n")

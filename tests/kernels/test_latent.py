@@ -18,6 +18,7 @@ from tests.kernels.harness import (
     randn,
 )
 
+ON_HOPPER = ON_GPU and torch.cuda.get_device_capability()[0] == 9
 # (heads, latent, key, shared and value widths, with RoPE)
 SHAPES = [(3, 32, 16, 16, 32, True), pytest.param(5, 64, 32, 16, 16, False, marks=THOROUGH)]
 if ON_GPU:
@@ -44,14 +45,21 @@ def paged(fp8, **widths):
     ],
 )
 @pytest.mark.parametrize(("heads", "latent", "key", "shared", "value", "rope"), SHAPES)
+@pytest.mark.parametrize("flashinfer", [False, True] if ON_HOPPER else [False])
 def test_latent_attention_matches_the_reference(
-    heads, latent, key, shared, value, rope, padded, fp8, width, monkeypatch
+    flashinfer, heads, latent, key, shared, value, rope, padded, fp8, width, monkeypatch
 ):
     """A step that is not padded has a long chunk, whose context is expanded in several pieces."""
     from baton.kernels import cuda
-    from baton.kernels.cuda import attend_expanded
+    from baton.kernels.cuda import attend_expanded, attend_planned
 
     torch.manual_seed(0)
+    kernels, kernel_for = [], attend_planned.kernel_for if flashinfer else lambda *_: None
+    monkeypatch.setattr(
+        attend_planned, "kernel_for", lambda *both: kernels.append(kernel_for(*both)) or kernels[-1]
+    )
+    monkeypatch.setattr(attend_planned, "LEAST_ROWS", 2)
+    monkeypatch.setattr(attend_expanded, "LEAST_TOKENS", (0, 0))
     monkeypatch.setattr(packer, "LONG_CHUNK_PAIRS", 1 << 20 if ON_GPU else 500)
     monkeypatch.setattr(attend_expanded, "EXPANDED_AT_ONCE", 1 << 24 if ON_GPU else 1)
     up = randn(heads, key + value, latent, scale=latent**-0.5)
@@ -73,6 +81,7 @@ def test_latent_attention_matches_the_reference(
             for ops, views in ((cuda, traffic.ours.views), (reference, traffic.theirs.views))
         )
         assert_close(ours[:tokens], theirs[:tokens], allowed=3e-2 if fp8 and ON_GPU else None)
+    assert {kernel is not None for kernel in kernels} == {flashinfer}
 
 
 def random_source(tokens, most, size, dim, shared, dtype):

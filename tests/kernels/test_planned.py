@@ -16,7 +16,7 @@ class PlainKernel:
     """Does what a plan says, and keeps each team's works."""
 
     def __init__(self):
-        self.teams = []
+        self.teams, self.tokens = [], set()
 
     def __call__(self, scratch, tables, info, q, q_shared, latent, shared, pages, out, *rest):
         from baton.kernels.cuda.attend_planned import Plan
@@ -30,6 +30,7 @@ class PlainKernel:
         self.plan = plan
         for work in range(plan.work_indptr[teams]):
             w = SimpleNamespace(**{name: table[work] for name, table in plan._asdict().items()})
+            self.tokens.add(w.q_indptr)
             assert w.q_start == 0 and 0 < w.q_len * heads <= 64 * size
             assert w.kv_start % 64 == 0 and w.kv_start < w.kv_end <= w.kv_len
             at = torch.arange(w.kv_start, w.kv_end, device=q.device)
@@ -56,7 +57,7 @@ def kernel(monkeypatch):
 
     kernel = PlainKernel()
     monkeypatch.setattr(attend_planned, "kernel_for", lambda *_: kernel)
-    monkeypatch.setattr(attend_planned, "FEW_TOKENS", 1)
+    monkeypatch.setattr(attend_planned, "LEAST_ROWS", 1)
     monkeypatch.setattr(attend_planned, "AT_ONCE", 32)
     return kernel
 
@@ -88,6 +89,9 @@ def test_following_the_plan_gives_the_attention(kernel, heads, padded, width, mo
         traffic.add([number] * length, 2 + width)
     for _, batch, tokens in traffic.steps(padded):
         attend_both(traffic, batch, tokens, spec)
+        if (apart := batch.long_chunk) and not apart.position:
+            assert apart.start not in kernel.tokens
+        kernel.tokens.clear()
 
 
 def test_a_long_row_among_short_ones_is_spread_over_all_processors(kernel):

@@ -18,8 +18,8 @@ from baton.kernels.latent import EXPANDED_AT_ONCE, Latents, LatentSpec
 
 # Queries and keys of a tile, warps and stages.
 HOPPER_TILING, SMALL_TILING = (128, 64, 8, 3), (64, 32, 4, 2)
-# That pay for expanding their context, without `attend_planned` and with it.
-LEAST_TOKENS = 0, 384
+# That pay for expanding their context: usually, and beside FlashInfer's kernel on 16-bit pages.
+LEAST_TOKENS = 112, 304
 
 
 def suits(spec: LatentSpec, chunk: LongChunk, fast_absorbed: bool) -> bool:

@@ -15,7 +15,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from baton.kernels.batch import TILE_TOKENS, Batch
+from baton.kernels.batch import TILE_TOKENS, Batch, Shape
 from baton.kernels.cuda import nvcc
 from baton.kernels.cuda.attend_latents import tile_span
 from baton.kernels.cuda.launch import chip, compiling, launch, wait
@@ -28,7 +28,7 @@ TEAM = tl.constexpr(2)  # the most processors that read the same latents togethe
 OVERHEAD = tl.constexpr(2)  # blocks that take as long as beginning and ending a group
 AT_ONCE = 512  # groups
 CAUSAL = 1
-FEW_TOKENS = 8  # with room for fewer in its decode rows, a step is faster by `attend_latents`
+LEAST_ROWS = 8
 
 
 Kernel = Callable[..., None]
@@ -60,6 +60,11 @@ def kernel_for(q: Tensor, pages: Latents) -> Kernel | None:
     if not (fits and q.shape[1] <= TEAM.value * QUERIES and nvcc.suits(q)):
         return None
     return (nvcc.start if compiling() else nvcc.built)(_build, q.dtype, pages.latent.dtype)
+
+
+def suits_rows(shape: Shape, pages: Latents) -> bool:
+    """Triton's kernel starts sooner and widens FP8 faster, but is slow at arithmetic."""
+    return shape.width > 1 or (shape.rows >= LEAST_ROWS and pages.latent.itemsize > 1)
 
 
 def _build(dtype: torch.dtype, stored: torch.dtype) -> Kernel:
@@ -133,12 +138,12 @@ def _plan(
     HEADS: tl.constexpr, AT_ONCE: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """Each program writes the works of one team, and one more says where the last team's end."""
-    wait(OVERLAP)
     team, nth = tl.program_id(0), tl.arange(0, AT_ONCE)
     costs = tl.zeros((AT_ONCE,), tl.int32)
     for start in range(0, groups, AT_ONCE):
         costs += _groups(source, skipped, start + nth, groups, cuts, tokens)[4]
     each = tl.maximum(tl.cdiv(tl.sum(costs), tl.num_programs(0) - 1), 1)
+    wait(OVERLAP)
     spent, works, earlier = 0, 0, 0
     # Of the group that this team takes over from the one before, if there is one.
     its_token, its_count, its_first, its_last = 0, 0, 0, 0

@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from baton.kernels.batch import Batch
-from baton.kernels.cuda.launch import chip, launch, release, wait
+from baton.kernels.cuda.launch import chip, launch, prefetch, release, wait
 from baton.kernels.cuda.pages import in_order, load_queries, loadable, widen
 from baton.kernels.cuda.rows import lanes, row_span
 
@@ -85,6 +85,11 @@ def _attend_spans(
     head, lane = kv_head * GROUP + g % GROUP, g // GROUP
     real = lane < count
     within = (t[:, None] * KV_HEADS + kv_head) * WORDS + tl.arange(0, WORDS)[None, :]
+    if OVERLAP:  # noqa: SIM102
+        if planned > 0:
+            coming = page.to(tl.int64) * page_stride + (t * KV_HEADS + kv_head) * WORDS
+            prefetch(keys + coming, 2 * WORDS)
+            prefetch(values + coming, 2 * WORDS)
     wait(OVERLAP)
     release(OVERLAP)
     if (planned == 0) | (first_query >= count * GROUP):
@@ -130,9 +135,8 @@ def _merge_spans(
     release(OVERLAP)
     if lane >= count:
         return
-    opening = tl.full((DIM,), 1.0, tl.float32)
-    if gate is not None:
-        opening = tl.sigmoid(tl.load(gate + token * gate_stride + head * DIM + d).to(tl.float32))
+    if gate is not None:  # it is not needed before the end, so it loads beside the parts
+        opening = tl.load(gate + token * gate_stride + head * DIM + d)
     peak, mass, total = float("-inf"), 0.0, tl.zeros((DIM,), tl.float32)
     for start in range(first, last, BLOCK):
         span = start + tl.arange(0, BLOCK)
@@ -144,4 +148,6 @@ def _merge_spans(
         mass = mass * shrink + tl.sum(shares)
         total = total * shrink + tl.sum(shares[:, None] * found, 0)
         peak = higher
-    tl.store(out + (token * HEADS + head) * DIM + d, total / mass * opening)
+    if gate is not None:
+        total *= tl.sigmoid(opening.to(tl.float32))
+    tl.store(out + (token * HEADS + head) * DIM + d, total / mass)

@@ -13,6 +13,7 @@ from baton.kernels.cuda.top_k import ordinal
 
 LEAST_WIDTH, MOST_CHOSEN = 1024, 4096  # a shortlist has to fit in registers
 AT_ONCE = tl.constexpr(4096)  # scores, since a scan takes a microsecond however few it has
+HIGHEST = tl.constexpr(2**32 - 1)
 
 
 def shortlist_width(most: int) -> int:
@@ -42,16 +43,17 @@ def _reaching(bar, ranks, scores, count, WIDE: tl.constexpr):
 @triton.jit
 def _bisect(ranks, scores, count, LEAST: tl.constexpr, ENOUGH: tl.constexpr):
     """A bar that LEAST reach, and at most ENOUGH unless they tie. And how many are over it."""
-    bar, bit = tl.full((), 0, tl.uint32), tl.full((), 1 << 31, tl.uint32)
+    WIDE: tl.constexpr = ranks.shape[0]
+    least = tl.min(tl.where(tl.arange(0, WIDE) < count, ranks, HIGHEST))
+    bar, top = tl.where(count > WIDE, 0, least), tl.where(count > WIDE, HIGHEST, tl.max(ranks))
     reaching, over = count, count * 0
-    while (bit != 0) & (reaching > ENOUGH):
-        found = _reaching(bar | bit, ranks, scores, count, ranks.shape[0])
-        bar = tl.where(found >= LEAST, bar | bit, bar)
-        reaching, over = (
-            tl.where(found >= LEAST, found, reaching),
-            tl.where(found >= LEAST, over, found),
-        )
-        bit >>= 1
+    while (bar < top) & (reaching > ENOUGH):
+        middle = bar + (top - bar >> 1) + 1
+        found = _reaching(middle, ranks, scores, count, WIDE)
+        if found >= LEAST:
+            bar, reaching = middle, found
+        else:
+            top, over = middle - 1, found
     return bar, tl.where(reaching > ENOUGH, over, 0)
 
 

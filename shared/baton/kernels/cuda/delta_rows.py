@@ -44,7 +44,7 @@ def run_rows(
         LANES=width,
         RING=memory.ring.shape[1],
         KDA=spec.kda,
-        num_warps=1,
+        num_warps=2 if spec.kda and batch.shape.rows * width <= 4 else 1,
     )
     apply_state(x.z, terms, spec, memory, batch, out)
 

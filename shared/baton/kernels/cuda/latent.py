@@ -25,7 +25,8 @@ def latent_attention(
     q = q.unflatten(1, (len(spec.up), -1))
     q_shared = _rotate_and_store(q, x, spec, pages, batch)
     kernel, apart = None if chosen else planned.kernel_for(q, pages), batch.long_chunk
-    if chosen or (apart and not expanded.suits(spec, apart, kernel is not None)):
+    fast_absorbed = kernel is not None and pages.latent.itemsize > 1
+    if chosen or (apart and not expanded.suits(spec, apart, fast_absorbed)):
         apart = None
     queries = Latents(by_head(q[..., : spec.key_dim], spec.key_up), q_shared)
     factors = spec.score_scale * spec.page_scale, spec.page_scale
@@ -55,7 +56,7 @@ def _attend_all(
         planned.attend_planned(kernel, *arguments, rows=False, skipped=skipped)
     elif shape.chunks:
         attend_latent_chunks(*arguments, skipped)
-    if kernel and shape.rows * shape.width >= planned.FEW_TOKENS:
+    if shape.rows and kernel and planned.suits_rows(shape, pages):
         planned.attend_planned(kernel, *arguments, rows=True)
     elif shape.rows:
         attend_latent_rows(*arguments)

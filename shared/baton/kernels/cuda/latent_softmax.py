@@ -119,7 +119,7 @@ def _launch_merge(
         DIM=dim,
         COLUMNS=columns,
         BLOCK=(MAX_SPLITS if tables[0] is None else 128) if few else 8,
-        num_warps=4 if few else 2,  # so that each thread has whole columns
+        num_warps=2,  # so that with many rows each thread has whole columns
         num_stages=1,
     )
 

@@ -25,7 +25,7 @@ def linear_each(x: Tensor, matrices: Tensor, loras: Sequence[Lora | None]) -> Te
         K=depth,
         BM=height,
         BN=width,
-        num_warps=4 if rows <= FEW_ROWS else 8,
+        num_warps=8,
     )
     for index, lora in enumerate(loras):
         if lora:

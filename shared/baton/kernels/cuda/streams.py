@@ -18,6 +18,7 @@ from baton.kernels.streams import Mixer, Streams
 
 COLUMNS = 64  # of a tile
 READ_BLOCK = 1024
+SINGLE_ROWS = 2  # so few are scored sooner one by one, without tensor cores
 
 
 def mix_streams(streams: Streams, mixer: Mixer, out: Normed) -> Streams:
@@ -26,6 +27,7 @@ def mix_streams(streams: Streams, mixer: Mixer, out: Normed) -> Streams:
     values = old if old_result is None else old.new_empty(old.shape)
     # With few rows the weights are most of the reading, which is spread over the whole device.
     height, span = (16, COLUMNS) if rows <= FEW_ROWS else (32, 4 * COLUMNS)
+    height = 1 if rows <= SINGLE_ROWS else height
     splits, room = triton.cdiv(width, span), max(triton.next_power_of_2(scores + 1), 32)
     parts = old.new_empty((rows, splits, room), dtype=torch.float32)  # the squares come last
     sizes = {"COUNT": count, "WIDTH": width, "SCORES": scores, "ROOM": room}
@@ -54,6 +56,7 @@ def mix_streams(streams: Streams, mixer: Mixer, out: Normed) -> Streams:
         SPLITS=splits,
         ROUNDS=mixer.rounds,
         BLOCK=READ_BLOCK,
+        num_warps=2 if height == 1 else 4,
     )
     return Streams(values, gates, result)
 
@@ -100,7 +103,10 @@ def _write_and_score(
             else:
                 inside = wanted & (k < WIDTH)[None, :]
                 tile = tl.load(own + stream * WIDTH + k[None, :], inside, other=0.0)
-            total = tl.dot(tile, values.T, total)
+            if BM == 1:
+                total += tl.sum(tile.to(tl.float32) * values.to(tl.float32), 1, keep_dims=True)
+            else:
+                total = tl.dot(tile, values.T, total)
         if result is not None:
             for stream in tl.static_range(COUNT):
                 tl.store(new + (m * COUNT + stream) * WIDTH + k[None, :], streams[stream], real)
