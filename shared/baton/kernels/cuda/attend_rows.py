@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from baton.kernels.batch import Batch
-from baton.kernels.cuda.launch import chip, launch, prefetch, release, wait
+from baton.kernels.cuda.launch import chip, launch, release, wait
 from baton.kernels.cuda.pages import in_order, load_queries, loadable, widen
 from baton.kernels.cuda.rows import lanes, row_span
 
@@ -61,6 +61,7 @@ def attend_rows(
         HEADS=heads,
         DIM=dim,
         BLOCK=32 if shape.rows <= 8 else 8,
+        num_warps=2 if shape.rows == 1 else 4,
         num_stages=1,
     )
 
@@ -85,11 +86,6 @@ def _attend_spans(
     head, lane = kv_head * GROUP + g % GROUP, g // GROUP
     real = lane < count
     within = (t[:, None] * KV_HEADS + kv_head) * WORDS + tl.arange(0, WORDS)[None, :]
-    if OVERLAP:  # noqa: SIM102
-        if planned > 0:
-            coming = page.to(tl.int64) * page_stride + (t * KV_HEADS + kv_head) * WORDS
-            prefetch(keys + coming, 2 * WORDS)
-            prefetch(values + coming, 2 * WORDS)
     wait(OVERLAP)
     release(OVERLAP)
     if (planned == 0) | (first_query >= count * GROUP):
