@@ -9,7 +9,18 @@ import pytest
 from msgspec.structs import replace
 
 from baton.protocol.connection import RefusedError, dial
-from baton.protocol.messages import VERSION, Failed, Generate, Hello, Job, Sampling, Update
+from baton.protocol.messages import (
+    VERSION,
+    Failed,
+    Generate,
+    Hello,
+    Job,
+    Peer,
+    Push,
+    Pushed,
+    Sampling,
+    Update,
+)
 from baton.protocol.tokens import pack
 from tests.support.faulty import start_faulty
 from tests.support.reference import assert_matches, random_prompt
@@ -34,6 +45,18 @@ def fleet(qwen_folder, tmp_path_factory):
         yield worker, server, probes
 
 
+def notices_after(worker, command):
+    async def ask():
+        connection, _ = await dial(worker.address, Hello(VERSION, TOKEN, "test", "router"))
+        connection.send(command)
+        while not (notices := (await connection.receive(Update)).notices):
+            pass
+        connection.abort()
+        return notices
+
+    return asyncio.run(asyncio.wait_for(ask(), 20))
+
+
 @pytest.mark.parametrize(
     ("hello", "reason"),
     [
@@ -45,6 +68,16 @@ def fleet(qwen_folder, tmp_path_factory):
 def test_a_caller_needs_the_token_and_a_near_version(fleet, hello, reason):
     with pytest.raises(RefusedError, match=reason):
         asyncio.run(dial(fleet[0].address, hello))
+
+
+def test_the_log_says_why_a_prefix_was_not_copied(fleet):
+    pytest.importorskip("nixl")
+    worker, server, _ = fleet
+    prompt = random_prompt(200, seed="pushed")
+    server.complete(prompt)
+    push = Push(7, pack(prompt), "", Peer("gone", worker.address))
+    assert notices_after(worker, push) == [Pushed(7, ok=False)]
+    assert "not copied to gone: another worker has taken the peer's address" in worker.output
 
 
 def test_a_caller_that_speaks_another_protocol_is_hung_up_on(fleet):
@@ -68,15 +101,7 @@ def test_a_caller_that_speaks_another_protocol_is_hung_up_on(fleet):
     ],
 )
 def test_a_bad_job_fails_alone(fleet, job, reason):
-    async def submit():
-        connection, _ = await dial(fleet[0].address, Hello(VERSION, TOKEN, "test", "router"))
-        connection.send(Generate(job))
-        while not (notices := (await connection.receive(Update)).notices):
-            pass
-        connection.abort()
-        return notices
-
-    (notice,) = asyncio.run(asyncio.wait_for(submit(), 20))
+    (notice,) = notices_after(fleet[0], Generate(job))
     assert isinstance(notice, Failed) and notice.bad_request and reason in notice.reason
 
 

@@ -150,7 +150,7 @@ async def _round(sending: _Visit, receiving: _Visit, length: int) -> Transfer:
     )
     seconds = time.monotonic() - began
     if pushed != Pushed(0, ok=True):
-        raise TransferError("it failed or was declined: see both workers' logs")
+        raise TransferError("it failed or was declined: see the sender's log")
     received = await receiving.ask(Checksum(prefix, salt))
     assert isinstance(received, Checksummed)
     if received.tokens != sent.tokens:

@@ -29,6 +29,8 @@ from baton.request_log import note
 from baton.scheduler.scheduler import Scheduler
 from baton.scheduler.sequence import Phase, Sequence
 
+log = logging.getLogger(__name__)
+
 WRITE_TIMEOUT_S = 30.0
 MIGRATION_SLACK_TOKENS = 64  # a running sequence may grow by this much before it has to pause
 _STEPS_IN_FLIGHT = 2
@@ -217,6 +219,8 @@ class Sender:
             del self.departures[departure.id]
         elif not departure.pinned:
             self._conclude(departure)
+        if departure.cargo == "prefix":
+            log.info("A cached prefix was not copied to %s: %s", departure.peer.id, reason)
         if departure.cargo == "prefix" or sequence.phase is Phase.ENDED:
             self._let_go(departure, adopted=False)
             return
