@@ -1,15 +1,12 @@
 """A product's tiling depends on its rows, so the warm-up must meet every one that a step can."""
 
-import os
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
 import pytest
 
-from tests.kernels.test_chips import pretend_to_have
-from tests.support.servers import ROOT
+from tests.kernels.no_gpu import load_meta, pretend_to_have, run_apart
 
 BLOCKS = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
 
@@ -20,11 +17,7 @@ BLOCKS = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [1
     ["qwen3.5-0.8b", "qwen3.5-4b", "qwen3.5-35b-a3b", "deepseek-v3.2", "deepseek-v4-flash-fp4"],
 )
 def test_no_step_of_any_size_needs_a_kernel_that_the_warm_up_left_out(shape):
-    pytest.importorskip("triton")
-    env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", "tests.kernels.test_warm_up", shape]
-    done = subprocess.run(command, env=env, cwd=ROOT, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr[-6000:]
+    run_apart("tests.kernels.test_warm_up", shape)
 
 
 def check(folder, overrides=None, drafts=0, **options):
@@ -35,20 +28,9 @@ def check(folder, overrides=None, drafts=0, **options):
     from baton.engine.runner import Runner
     from baton.engine.sizing import Sizes
     from baton.kernels import cuda
-    from baton.loading.source import resolve
-    from baton.loading.speculation import SpeculativeConfig, has_head
-    from baton.models.load import load_model
-    from baton.options import ModelOptions
-    from baton.parallel.rank import Rank
 
     options |= {"hf_overrides": {"num_hidden_layers": 4} | (overrides or {})}
-    model = ModelOptions(
-        model=str(folder), load_format="dummy", language_model_only=True, **options
-    )
-    source, meta = resolve(model, weights=False), torch.device("meta")
-    method = "mtp" if has_head(source) else "ngram"
-    head = SpeculativeConfig(method=method, num_speculative_tokens=drafts) if drafts else None
-    model = load_model(source, meta, torch.bfloat16, Rank(), speculation=head)
+    model, _ = load_meta(folder, drafts, **options)
     sizes = Sizes(512, 512, 256, 8192, 16384, 1 + drafts, adapters=8, adapter_rank=16)
     runner, met = Runner(model, cuda, sizes, None, None), set()
     # A hook that returns True is called in place of the compiler.

@@ -6,8 +6,10 @@ from dataclasses import astuple, dataclass
 
 from msgspec.structs import replace
 
+from baton.kernels.batch import SCAN_BLOCK_TOKENS
 from baton.kernels.lora import RANK_BLOCK
 from baton.options import EngineOptions
+from baton.scheduler.step import MAX_SEGMENTS
 
 GIB = 1 << 30
 CUDA_OVERHEAD_BYTES = 3 * GIB // 2  # the context, library workspaces and graphs
@@ -52,6 +54,7 @@ class Footprint:
     adapter: int = 0  # a LoRA adapter, for each block of ranks
     scratch: int = 0  # of a layer's kernels. Graphs and other steps each have their own
     gathering: int = 0  # one row's logits, on their way to the first rank
+    scanned: int = 0  # one token in a scan that fills each segment up to a whole block
 
 
 @dataclass(frozen=True)
@@ -136,6 +139,17 @@ def plan_memory(model: Footprint, memory: DeviceMemory, options: EngineOptions) 
     return plan
 
 
+def step_bytes(model: Footprint, seqs: int, tokens: int) -> int:
+    """The working memory of the largest step on a GPU."""
+    rows = decode_tokens(seqs, model.row_tokens)
+    activations = (tokens + rows) * model.hidden_state * ACTIVATION_WIDTHS
+    copies = max(rows * (LOGITS_COPIES - 1), SCORING_ROWS) * model.logits
+    # With many short prompts, most of a scan is filler. It is freed before logits are computed.
+    filler = seqs * MAX_SEGMENTS * SCAN_BLOCK_TOKENS * model.scanned
+    lasting = rows * model.logits + (rows + SCORING_ROWS // 2) * model.gathering
+    return lasting + max(activations + copies, activations * 2 // 3 + filler)
+
+
 def _plan_batch(
     model: Footprint, memory: DeviceMemory, options: EngineOptions, seqs: int, tokens: int
 ) -> Plan:
@@ -144,10 +158,7 @@ def _plan_batch(
     fixed += adapters[0] * -(-adapters[1] // RANK_BLOCK) * model.adapter
     if memory.on_gpu:
         allowed = min(int(memory.total * options.gpu_memory_utilization), memory.free)
-        rows = decode_tokens(seqs, model.row_tokens)
-        step = (tokens + rows) * model.hidden_state * ACTIVATION_WIDTHS
-        step += max(rows * LOGITS_COPIES, rows + SCORING_ROWS) * model.logits
-        step += (rows + SCORING_ROWS // 2) * model.gathering
+        step = step_bytes(model, seqs, tokens)
         fixed += step + CUDA_OVERHEAD_BYTES + model.widened + 2 * model.scratch
         fixed += max(model.images - _margin(memory, allowed), 0)
         budget = allowed - fixed

@@ -62,6 +62,7 @@ class DeltaNet(Recurrent):
         self.output = Linear.by_inputs(weights, "out_proj", config.hidden, values)
         self.linears = self.project, self.output
         self.layout = config.layout(weights.dtype_name, weights.row_tokens)
+        self.scan_width = self.spec.channels + rank.count(values) * values.width  # with the results
 
     def forward(self, stream: Residual, batch: Batch, cache: Cache, ops: Kernels) -> None:
         spec, heads = self.spec, self.spec.value_heads

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from baton.cache.layout import CacheLayout
-from baton.kernels.batch import Batch
+from baton.kernels.batch import SCAN_BLOCK_TOKENS, Batch
 from baton.kernels.interface import DeltaInputs, DeltaNetSpec, Kernels, Norm, RecurrentMemory
 from baton.kernels.matrix import Matrix
 from baton.layers.layer import Cache
@@ -68,6 +68,8 @@ class KDA(Recurrent):
         self.output = Linear.by_inputs(weights, "o_proj", config.hidden, heads)
         self.linears = self.project, *self.gates, self.output
         self.layout = config.layout(weights.dtype_name, weights.row_tokens)
+        # Beside q, k and v: the decays, and a row of each of a block's two matrices of pairs.
+        self.scan_width = self.spec.channels + count * (dim + 2 * SCAN_BLOCK_TOKENS)
 
     def forward(self, stream: Residual, batch: Batch, cache: Cache, ops: Kernels) -> None:
         x, spec = stream.normed, self.spec
