@@ -25,7 +25,7 @@ from baton.kernels import cuda
 from baton.kernels.batch import TILE_TOKENS, Batch
 from baton.kernels.cuda import kda_scan
 from baton.kernels.cuda.launch import compiling_in_parallel
-from baton.kernels.interface import DeltaInputs, DeltaNetSpec, RecurrentMemory
+from baton.kernels.recurrent import DeltaInputs, DeltaNetSpec, RecurrentMemory
 from baton.kernels.reference.delta_net import scan
 from baton.layers.kda import KDAConfig
 from baton.parallel.rank import Part

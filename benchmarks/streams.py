@@ -13,8 +13,9 @@ import torch
 from products import COPIES, micros, randn
 
 from baton.kernels import cuda
-from baton.kernels.interface import ExpertsSpec, ExpertStack, Norm, Normed, Routing
+from baton.kernels.interface import Norm, Normed
 from baton.kernels.matrix import Matrix
+from baton.kernels.mlp import ExpertsSpec, ExpertStack, Routing
 from baton.kernels.streams import Mixer, Streams
 from baton.loading.formats import rounded
 from baton.loading.schemes import MXFP4, Format

@@ -14,8 +14,9 @@ from baton.engine.packer import Packer, measure, shape_for
 from baton.engine.pools import Pools
 from baton.kernels import reference
 from baton.kernels.batch import Progress
-from baton.kernels.interface import Norm, Normed, RecurrentMemory
+from baton.kernels.interface import Norm, Normed
 from baton.kernels.matrix import Matrix
+from baton.kernels.recurrent import RecurrentMemory
 from baton.loading.formats import rounded
 from baton.loading.schemes import MXFP4, WHOLE, Format
 from baton.protocol.messages import Job, Sampling

@@ -9,7 +9,7 @@ from triton.compiler import ASTSource
 from triton.runtime.jit import mangle_type
 
 from baton.engine.packer import Packer, shape_for
-from baton.kernels.interface import RecurrentMemory
+from baton.kernels.recurrent import RecurrentMemory
 from tests.kernels.harness import DEVICE
 from tests.kernels.test_mamba2 import make_spec
 

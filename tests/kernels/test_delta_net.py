@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from baton.kernels import reference
-from baton.kernels.interface import DeltaInputs, DeltaNetSpec
+from baton.kernels.recurrent import DeltaInputs, DeltaNetSpec
 from baton.kernels.reference.delta_net import scan
 from baton.layers.delta_net import DeltaNetConfig
 from baton.layers.kda import KDAConfig

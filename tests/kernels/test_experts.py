@@ -5,8 +5,9 @@ import pytest
 import torch
 
 from baton.kernels import reference
-from baton.kernels.interface import ExpertsSpec, ExpertStack, Norm, Normed, Routing
+from baton.kernels.interface import Norm, Normed
 from baton.kernels.matrix import Matrix, stack
+from baton.kernels.mlp import ExpertsSpec, ExpertStack, Routing
 from tests.kernels.harness import (
     DEVICE,
     DTYPE,

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from baton.kernels import reference
-from baton.kernels.interface import Mamba2Spec
+from baton.kernels.recurrent import Mamba2Spec
 from baton.kernels.reference.mamba2 import scan
 from baton.layers.mamba2 import Mamba2Config
 from baton.parallel.rank import Part

@@ -6,8 +6,9 @@ from safetensors.torch import save_file
 from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3TopkRouter
 
 from baton.errors import SetupError
-from baton.kernels.interface import ExpertsSpec, ExpertStack, Norm, Normed
+from baton.kernels.interface import Norm, Normed
 from baton.kernels.matrix import Matrix
+from baton.kernels.mlp import ExpertsSpec, ExpertStack
 from baton.kernels.reference.experts import expert_shares
 from baton.layers.routing import load_bias, load_router, sigmoid_routing
 from baton.loading.tensors import StoredTensors

@@ -6,8 +6,9 @@ import pytest
 import torch
 
 from baton.kernels import reference
-from baton.kernels.interface import ExpertStack, Norm, Normed
+from baton.kernels.interface import Norm, Normed
 from baton.kernels.matrix import stack
+from baton.kernels.mlp import ExpertStack
 from tests.kernels.harness import (
     DEVICE,
     ON_GPU,

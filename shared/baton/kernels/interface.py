@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, Protocol
+from typing import Protocol
 
 from torch import Tensor
 
@@ -10,17 +10,13 @@ from baton.kernels.batch import Batch, Progress, SampleBatch
 from baton.kernels.latent import Chosen, IndexSpec, Latents, LatentSpec
 from baton.kernels.lora import Lora
 from baton.kernels.matrix import Matrix
+from baton.kernels.mlp import Activation, ExpertsSpec
+from baton.kernels.recurrent import DeltaInputs, DeltaNetSpec, Mamba2Spec, RecurrentMemory
 from baton.kernels.streams import Mixer, Streams
 from baton.kernels.windowed import History, WindowMemory, WindowSpec
 
 NOT_FINITE = -1  # sampled in place of a token from a row with NaN, +inf or nothing but -inf
 REJECTED = -2  # in place of a token that was sampled behind a rejected draft
-# A token's log decay counts as no less. What that leaves is lost in float32's rounding, while a
-# huge term would swamp the others in a running sum.
-FORGOTTEN = -30.0
-
-# SwiGLU takes the gate's columns and then those of the up projection, and gives half as many.
-Activation = Literal["swiglu", "relu2"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,134 +59,6 @@ class AttentionSpec:
     key_scale: float = 1.0
     value_scale: float = 1.0
     first_position: int = 0  # that decode rows attend to: a draft head has no entry for position 0
-
-
-class DeltaInputs(NamedTuple):
-    """Columns of one product, but for KDA's z and a."""
-
-    qkv: Tensor
-    z: Tensor  # of the output's gate
-    b: Tensor  # of the update's strength
-    a: Tensor  # of the decay
-
-
-@dataclass(slots=True)
-class DeltaNetSpec:
-    """One layer of Gated DeltaNet or of KDA."""
-
-    key_heads: int
-    value_heads: int
-    key_dim: int
-    value_dim: int
-    conv: Tensor  # [width, channels] float32, over q, k and v
-    decay_rate: Tensor  # [value_heads] float32: exp(A_log)
-    dt_bias: Tensor  # float32, one for each decay
-    norm: Tensor  # [value_dim] float32
-    eps: float
-    kda: bool = False  # a head has a decay for each channel of its keys, and its gate is a sigmoid
-
-    @property
-    def channels(self) -> int:
-        return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
-
-
-class RecurrentMemory(NamedTuple):
-    """Views of the pools. For settling, each has layers as its second dimension.
-
-    A decode row leaves its slot alone, and appends each token's key k, update u and running sum G
-    of log decay to its journal. Rejected drafts are simply not counted among its entries:
-
-        S_t = exp(G_t) S_0 + sum_j exp(G_t - G_j) u_j k_j^T
-    """
-
-    state: Tensor  # [slots, heads, value_dim, key_dim] float32
-    window: Tensor  # [slots, width - 1, channels] the convolution's last inputs
-    # The journal, by seat.
-    ring: Tensor  # [seats, tokens, channels] of the convolution's inputs
-    keys: Tensor  # [seats, key_heads, steps, key_dim] float32
-    updates: Tensor  # [seats, heads, steps, value_dim] float32
-    decays: Tensor  # [seats, heads, steps] float32. KDA's have key_dim too, and scale S's columns
-
-
-@dataclass(slots=True)
-class Mamba2Spec:
-    """One layer. Its input holds, side by side, z, u, b, c and dt."""
-
-    heads: int
-    groups: int  # of heads that share b, c and a norm
-    head_dim: int
-    state_dim: int
-    conv: Tensor  # [width, channels] float32, over u, b and c
-    conv_bias: Tensor  # [channels] float32
-    decay_rate: Tensor  # [heads] float32: exp(A_log)
-    dt_bias: Tensor  # [heads] float32
-    dt_limit: tuple[float, float]
-    skip: Tensor  # [heads] float32: D
-    norm: Tensor  # [inner] float32
-    eps: float
-
-    @property
-    def inner(self) -> int:
-        return self.heads * self.head_dim
-
-    @property
-    def channels(self) -> int:
-        return self.inner + 2 * self.groups * self.state_dim
-
-
-class ExpertStack(NamedTuple):
-    """Neighbouring experts of one width and format."""
-
-    first: int
-    up: Matrix  # [experts, inner, width], or twice the rows with a gate
-    down: Matrix  # [experts, width, inner]
-
-    @property
-    def end(self) -> int:
-        return self.first + len(self.down.values)
-
-
-@dataclass(frozen=True, slots=True)
-class Routing:
-    """How the router's scores for a token become the weights of the experts that it chooses."""
-
-    scoring: Literal["softmax", "sigmoid", "sqrtsoftplus"] = "softmax"
-    renormalize: bool = True  # the chosen experts' weights add up to 1
-    scale: float = 1.0  # and are then multiplied by this
-    groups: int = 1  # of neighbouring experts. A group is as good as the sum of its two best
-    top_groups: int = 1  # that a token may choose from
-    float32: bool = False  # the router's weights and scores are not rounded to the model's dtype
-
-
-@dataclass(slots=True)
-class ExpertsSpec:
-    """One layer. The routed experts come first, and every token uses all that follow them."""
-
-    routed: int
-    per_token: int  # of the routed ones
-    routing: Routing
-    gated: bool  # the others are weighted by the sigmoid of score number `routed`, or else by 1
-    # [terms, scores, hidden] in the model's dtype. A second term has what float32 weights lose in
-    # the first, so that tensor cores give their scores.
-    router: Tensor
-    stacks: Sequence[ExpertStack]
-    bias: Tensor | None = None  # [routed] float32, added to the weights only to choose by them
-    activation: Activation = "swiglu"
-    limit: float | None = None  # as in `Kernels.activate`
-    chosen: Tensor | None = None  # [tokens, per_token] in a step whose scores only give the weights
-
-    @property
-    def repeats(self) -> int:
-        """How often one token may take one expert."""
-        return 1 if self.chosen is None else self.per_token
-
-    @property
-    def total(self) -> int:
-        return self.stacks[-1].end
-
-    @property
-    def active(self) -> int:
-        return self.per_token + self.total - self.routed
 
 
 class Kernels(Protocol):

@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 
 from baton.cache.layout import CacheLayout
 from baton.kernels.batch import Batch
-from baton.kernels.interface import DeltaInputs, DeltaNetSpec, Kernels, Norm, RecurrentMemory
+from baton.kernels.interface import Kernels, Norm
+from baton.kernels.recurrent import DeltaInputs, DeltaNetSpec, RecurrentMemory
 from baton.layers.layer import Cache
 from baton.layers.linear import Linear, Projection
 from baton.layers.recurrent import Recurrent, load_taps, recurrent_layout

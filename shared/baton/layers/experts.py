@@ -6,8 +6,9 @@ from itertools import chain, groupby
 
 from baton.errors import SetupError
 from baton.kernels.batch import Batch
-from baton.kernels.interface import ExpertsSpec, ExpertStack, Kernels, Norm, Routing
+from baton.kernels.interface import Kernels, Norm
 from baton.kernels.matrix import Matrix, stack
+from baton.kernels.mlp import ExpertsSpec, ExpertStack, Routing
 from baton.layers.layer import Cache, Layer
 from baton.layers.linear import Linear, Projection, Share
 from baton.layers.mlp import MLPConfig

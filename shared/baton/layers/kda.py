@@ -10,8 +10,9 @@ from torch import Tensor
 
 from baton.cache.layout import CacheLayout
 from baton.kernels.batch import SCAN_BLOCK_TOKENS, Batch
-from baton.kernels.interface import DeltaInputs, DeltaNetSpec, Kernels, Norm, RecurrentMemory
+from baton.kernels.interface import Kernels, Norm
 from baton.kernels.matrix import Matrix
+from baton.kernels.recurrent import DeltaInputs, DeltaNetSpec, RecurrentMemory
 from baton.layers.layer import Cache
 from baton.layers.linear import Linear, Projection
 from baton.layers.recurrent import Recurrent, load_taps, recurrent_layout

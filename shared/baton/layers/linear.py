@@ -9,9 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from baton.kernels.interface import Activation, Kernels, Normed
+from baton.kernels.interface import Kernels, Normed
 from baton.kernels.lora import Lora, LoraStack
 from baton.kernels.matrix import Matrix, join
+from baton.kernels.mlp import Activation
 from baton.loading.weights import Weights
 from baton.parallel.rank import Part, Rank, Span
 

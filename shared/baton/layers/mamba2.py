@@ -7,7 +7,8 @@ from torch import Tensor
 
 from baton.cache.layout import CacheLayout
 from baton.kernels.batch import Batch
-from baton.kernels.interface import Kernels, Mamba2Spec, Norm, RecurrentMemory
+from baton.kernels.interface import Kernels, Norm
+from baton.kernels.recurrent import Mamba2Spec, RecurrentMemory
 from baton.layers.layer import Cache
 from baton.layers.linear import Linear, Projection
 from baton.layers.recurrent import Recurrent, load_taps, recurrent_layout

@@ -3,7 +3,8 @@
 from dataclasses import dataclass, replace
 
 from baton.kernels.batch import Batch
-from baton.kernels.interface import Activation, Kernels, Norm
+from baton.kernels.interface import Kernels, Norm
+from baton.kernels.mlp import Activation
 from baton.layers.layer import Cache, Layer
 from baton.layers.linear import Linear, Projection
 from baton.layers.residual import Residual

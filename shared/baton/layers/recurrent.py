@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from baton.cache.layout import CacheLayout, CacheTensor
-from baton.kernels.interface import Kernels, RecurrentMemory
+from baton.kernels.interface import Kernels
+from baton.kernels.recurrent import RecurrentMemory
 from baton.layers.layer import Cache, Layer
 from baton.loading.weights import Weights
 from baton.parallel.rank import Part

@@ -5,7 +5,8 @@ from functools import cached_property
 
 from torch import Tensor
 
-from baton.kernels.interface import ExpertsSpec, Kernels, Norm, Normed
+from baton.kernels.interface import Kernels, Norm, Normed
+from baton.kernels.mlp import ExpertsSpec
 from baton.layers.linear import Linear
 from baton.parallel.collectives import all_reduce
 from baton.parallel.rank import Rank

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from baton.errors import SetupError
-from baton.kernels.interface import Routing
+from baton.kernels.mlp import Routing
 from baton.loading.config import Config, require
 from baton.loading.weights import Weights
 

@@ -1,6 +1,7 @@
 """Qwen3, dense or with experts: Llama's layers, with a norm on each head's query and key."""
 
-from baton.kernels.interface import Norm, Routing
+from baton.kernels.interface import Norm
+from baton.kernels.mlp import Routing
 from baton.layers.attention import Attention, AttentionConfig
 from baton.layers.experts import Experts, ExpertsConfig
 from baton.layers.layer import Layer

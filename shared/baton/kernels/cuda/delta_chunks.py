@@ -17,7 +17,7 @@ from baton.kernels.cuda.delta_scan import scan
 from baton.kernels.cuda.delta_state import output_gate
 from baton.kernels.cuda.launch import launch, silu, wait
 from baton.kernels.cuda.window import input_at, store_window
-from baton.kernels.interface import DeltaInputs, DeltaNetSpec, RecurrentMemory
+from baton.kernels.recurrent import DeltaInputs, DeltaNetSpec, RecurrentMemory
 
 BLOCK_TOKENS = 8
 LOG2_E = tl.constexpr(1.4426950408889634)

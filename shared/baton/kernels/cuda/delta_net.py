@@ -7,7 +7,7 @@ from baton.errors import SetupError
 from baton.kernels.batch import Batch
 from baton.kernels.cuda.delta_chunks import run_chunks
 from baton.kernels.cuda.delta_rows import run_rows
-from baton.kernels.interface import DeltaInputs, DeltaNetSpec, RecurrentMemory
+from baton.kernels.recurrent import DeltaInputs, DeltaNetSpec, RecurrentMemory
 
 MAX_KDA_DIM = 128  # the scan's blocks fill a processor's shared memory
 

@@ -12,16 +12,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from baton.kernels import interface
+from baton.kernels import recurrent
 from baton.kernels.batch import Batch
 from baton.kernels.cuda.delta_state import apply_state
 from baton.kernels.cuda.journal import fading
 from baton.kernels.cuda.launch import launch, release, silu, softplus, wait
 from baton.kernels.cuda.rows import lanes, row_span
 from baton.kernels.cuda.window import convolved, load_tokens, open_window
-from baton.kernels.interface import DeltaInputs, DeltaNetSpec, RecurrentMemory
+from baton.kernels.recurrent import DeltaInputs, DeltaNetSpec, RecurrentMemory
 
-FORGOTTEN = tl.constexpr(interface.FORGOTTEN)
+FORGOTTEN = tl.constexpr(recurrent.FORGOTTEN)
 
 
 def run_rows(

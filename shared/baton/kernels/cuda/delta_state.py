@@ -8,7 +8,7 @@ from baton.kernels.batch import Batch
 from baton.kernels.cuda.journal import fading
 from baton.kernels.cuda.launch import launch, release, silu, wait
 from baton.kernels.cuda.rows import lanes, row_span
-from baton.kernels.interface import DeltaNetSpec, RecurrentMemory
+from baton.kernels.recurrent import DeltaNetSpec, RecurrentMemory
 
 MAX_BAND = 64  # of the state's columns, in one product
 

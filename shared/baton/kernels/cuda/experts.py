@@ -21,8 +21,9 @@ from baton.kernels.cuda.tiles import (
     takes_fp8_rows,
     weight_rows,
 )
-from baton.kernels.interface import Activation, ExpertsSpec, Normed
+from baton.kernels.interface import Normed
 from baton.kernels.matrix import Matrix
+from baton.kernels.mlp import Activation, ExpertsSpec
 
 FP8_ROWS = 256  # above this, FP8 weights meet rows that are rounded to FP8 too
 SUM_TILE = 64

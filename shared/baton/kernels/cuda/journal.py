@@ -6,7 +6,7 @@ from torch import Tensor
 
 from baton.kernels.cuda.launch import launch, wait
 from baton.kernels.cuda.window import past_input
-from baton.kernels.interface import RecurrentMemory
+from baton.kernels.recurrent import RecurrentMemory
 
 MAX_BAND = 512  # channels to a program
 

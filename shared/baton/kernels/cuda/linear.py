@@ -15,9 +15,10 @@ from baton.kernels.cuda.norm import Rows, finish_norm, new_rows, normalize, quan
 from baton.kernels.cuda.product import product
 from baton.kernels.cuda.tiles import takes_fp8_rows, widened
 from baton.kernels.cuda.tiling import FEW_ROWS
-from baton.kernels.interface import Activation, Norm, Normed
+from baton.kernels.interface import Norm, Normed
 from baton.kernels.lora import Lora
 from baton.kernels.matrix import Matrix
+from baton.kernels.mlp import Activation
 
 ROW_ALIGNMENT = 8  # elements, so that each row of a result starts at a multiple of 16 bytes
 WIDENING_ROWS = 256  # above this, a matrix is widened once for cuBLAS and not in every tile

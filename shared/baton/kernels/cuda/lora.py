@@ -17,8 +17,9 @@ from baton.kernels.cuda import tiling
 from baton.kernels.cuda.launch import chip, launch, prefetch, release, relu2, silu, wait
 from baton.kernels.cuda.norm import Rows, begin_norm
 from baton.kernels.cuda.tiles import multiply
-from baton.kernels.interface import Activation, Normed
+from baton.kernels.interface import Normed
 from baton.kernels.lora import Lora
+from baton.kernels.mlp import Activation
 
 RANK_BLOCK = tl.constexpr(layout.RANK_BLOCK)
 MAX_SPLITS = tl.constexpr(tiling.MAX_SPLITS)

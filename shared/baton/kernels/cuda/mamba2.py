@@ -9,7 +9,7 @@ from baton.kernels.batch import Batch
 from baton.kernels.cuda.convolution import convolve
 from baton.kernels.cuda.launch import launch, release, silu, softplus, wait
 from baton.kernels.cuda.rows import lanes, row_span, running_sum
-from baton.kernels.interface import Mamba2Spec, RecurrentMemory
+from baton.kernels.recurrent import Mamba2Spec, RecurrentMemory
 
 BLOCK_TOKENS = 32
 # With four warps, Triton uses Hopper's wgmma. The ptxas of Triton 3.6 then leaves the address of

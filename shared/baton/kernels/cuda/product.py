@@ -15,8 +15,9 @@ from baton.kernels.cuda.launch import launch, prefetch, release, wait
 from baton.kernels.cuda.lora import Shrunk, shrink_tile
 from baton.kernels.cuda.norm import Rows, begin_norm
 from baton.kernels.cuda.tiles import activated, format_of, multiply, operands, weight_rows
-from baton.kernels.interface import Activation, Normed
+from baton.kernels.interface import Normed
 from baton.kernels.matrix import Matrix
+from baton.kernels.mlp import Activation
 
 BAND = tl.constexpr(16)  # tiles of rows that go through the weights together, for the L2 cache
 MAX_SPLITS = tl.constexpr(tilings.MAX_SPLITS)

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from baton.kernels.cuda.launch import launch, padded, release, softplus, wait
 from baton.kernels.cuda.norm import normalize
-from baton.kernels.interface import ExpertsSpec, Normed
+from baton.kernels.interface import Normed
+from baton.kernels.mlp import ExpertsSpec
 
 FEW_ROWS = 4  # so few seldom choose the same expert, so their pairs are not grouped
 TAKEN = tl.constexpr(1 - 2**31)

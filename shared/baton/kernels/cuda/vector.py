@@ -16,8 +16,9 @@ from baton.kernels.cuda.launch import chip, launch, release, relu2, swiglu, wait
 from baton.kernels.cuda.pieces import add_products, add_up, pieces_in, read_inputs, read_pieces
 from baton.kernels.cuda.route import FEW_ROWS, Routes
 from baton.kernels.cuda.tiles import format_of
-from baton.kernels.interface import Activation, ExpertsSpec, ExpertStack, Norm
+from baton.kernels.interface import Norm
 from baton.kernels.matrix import PACKED_RUN, Matrix
+from baton.kernels.mlp import Activation, ExpertsSpec, ExpertStack
 
 
 class Pairs(NamedTuple):

@@ -10,8 +10,8 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from baton.kernels.cuda.launch import chip, launch, relu2, silu, wait
 from baton.kernels.cuda.norm import Rows
-from baton.kernels.interface import Activation
 from baton.kernels.matrix import Matrix
+from baton.kernels.mlp import Activation
 
 TILE = tl.constexpr(128)  # rows. It has two halves of as many columns
 BAND = tl.constexpr(16)  # tiles of rows that go through the weights together, for the L2 cache

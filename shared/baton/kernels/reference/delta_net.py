@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from baton.kernels.batch import Batch
-from baton.kernels.interface import FORGOTTEN, DeltaInputs, DeltaNetSpec, RecurrentMemory
+from baton.kernels.recurrent import FORGOTTEN, DeltaInputs, DeltaNetSpec, RecurrentMemory
 from baton.kernels.reference.convolution import read_slot, segments, sums
 from baton.kernels.reference.journal import append, decayed, row_tokens, state_at
 from baton.kernels.reference.linear import rms

@@ -6,7 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from baton.kernels.interface import ExpertsSpec, Normed
+from baton.kernels.interface import Normed
+from baton.kernels.mlp import ExpertsSpec
 from baton.kernels.reference.linear import activate, normalize, product
 
 _SCORINGS: dict[str, Callable[[Tensor], Tensor]] = {

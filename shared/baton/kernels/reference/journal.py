@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from baton.kernels.batch import Batch
-from baton.kernels.interface import RecurrentMemory
+from baton.kernels.recurrent import RecurrentMemory
 
 
 class Cursors(NamedTuple):

@@ -6,9 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from baton.kernels.interface import Activation, Normed
+from baton.kernels.interface import Normed
 from baton.kernels.lora import Lora
 from baton.kernels.matrix import Matrix
+from baton.kernels.mlp import Activation
 from baton.kernels.reference.lora import add_lora
 
 # For float32 torch defaults to MKL, which takes up to twice as long as oneDNN on AMD's processors.

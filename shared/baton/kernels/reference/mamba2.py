@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from baton.kernels.batch import Batch
-from baton.kernels.interface import Mamba2Spec, RecurrentMemory
+from baton.kernels.recurrent import Mamba2Spec, RecurrentMemory
 from baton.kernels.reference.convolution import convolve, read_slot, segments
 from baton.kernels.reference.journal import append, decayed, row_tokens, state_at
 from baton.kernels.reference.linear import rms
