@@ -7,12 +7,15 @@ A decode row has its sequence's newest token, and perhaps drafts. The host plans
 ahead has ended, so `place_rows` works out on the device where its tokens go.
 """
 
+from __future__ import annotations
+
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from torch import Tensor
+if TYPE_CHECKING:  # sizing reads this module, and the launcher starts without torch
+    from torch import Tensor
 
-from baton.kernels.latent import Chosen
+    from baton.kernels.latent import Chosen
 
 TILE_TOKENS = 64
 SCAN_BLOCK_TOKENS = TILE_TOKENS
