@@ -78,6 +78,8 @@ def test_the_log_says_why_a_prefix_was_not_copied(fleet):
     push = Push(7, pack(prompt), "", Peer("gone", worker.address))
     assert notices_after(worker, push) == [Pushed(7, ok=False)]
     assert "not copied to gone: another worker has taken the peer's address" in worker.output
+    assert notices_after(worker, replace(push, salt="other")) == [Pushed(7, ok=False)]
+    assert "not copied to gone: the cache no longer has it" in worker.output
 
 
 def test_a_caller_that_speaks_another_protocol_is_hung_up_on(fleet):

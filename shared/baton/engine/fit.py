@@ -50,7 +50,7 @@ def footprint(model: Model, source: ModelSource) -> Footprint:
         adapter=block_bytes(model),
         scratch=model.scratch_bytes,
         gathering=model.embedding.gathering_bytes,
-        scanned=max(layer.scan_width for layer in model.body.layers) * itemsize,
+        scan_padding=max(layer.scan_width for layer in model.body.layers) * itemsize,
     )
 
 

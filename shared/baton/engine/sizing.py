@@ -14,6 +14,7 @@ from baton.scheduler.step import MAX_SEGMENTS
 GIB = 1 << 30
 CUDA_OVERHEAD_BYTES = 3 * GIB // 2  # the context, library workspaces and graphs
 ACTIVATION_WIDTHS = 32  # a step's live activations per token, in multiples of the hidden size
+SCAN_SHARE = 2 / 3  # of those, live during a scan. Fitted: with a half, Kimi Linear ran 8 MB over
 LOGITS_COPIES = 4  # the logits, and what logprobs and masks make of them
 SCORING_ROWS = 256  # of logits that scoring a prompt takes, however small the batch
 CPU_CACHE_BYTES = 4 * GIB
@@ -54,7 +55,7 @@ class Footprint:
     adapter: int = 0  # a LoRA adapter, for each block of ranks
     scratch: int = 0  # of a layer's kernels. Graphs and other steps each have their own
     gathering: int = 0  # one row's logits, on their way to the first rank
-    scanned: int = 0  # one token in a scan that fills each segment up to a whole block
+    scan_padding: int = 0  # one token of it. A scan pads each segment to a whole block
 
 
 @dataclass(frozen=True)
@@ -144,10 +145,10 @@ def step_bytes(model: Footprint, seqs: int, tokens: int) -> int:
     rows = decode_tokens(seqs, model.row_tokens)
     activations = (tokens + rows) * model.hidden_state * ACTIVATION_WIDTHS
     copies = max(rows * (LOGITS_COPIES - 1), SCORING_ROWS) * model.logits
-    # With many short prompts, most of a scan is filler. It is freed before logits are computed.
-    filler = seqs * MAX_SEGMENTS * SCAN_BLOCK_TOKENS * model.scanned
+    # With many short prompts, most of a scan is padding. It is freed before logits are computed.
+    padding = seqs * MAX_SEGMENTS * SCAN_BLOCK_TOKENS * model.scan_padding
     lasting = rows * model.logits + (rows + SCORING_ROWS // 2) * model.gathering
-    return lasting + max(activations + copies, activations * 2 // 3 + filler)
+    return lasting + max(activations + copies, int(activations * SCAN_SHARE) + padding)
 
 
 def _plan_batch(

@@ -77,6 +77,7 @@ class Sender:
         """Copy the deepest resumable prefix of `tokens` into the peer's cache."""
         match = self._memory.tree.match(salt, tokens)
         if not match.resume:
+            _log_uncopied(peer, "the cache no longer has it")
             pushed(False)
             return
         number, prefix = next(self._ids), cut(tokens, 0, match.resume)
@@ -220,7 +221,7 @@ class Sender:
         elif not departure.pinned:
             self._conclude(departure)
         if departure.cargo == "prefix":
-            log.info("A cached prefix was not copied to %s: %s", departure.peer.id, reason)
+            _log_uncopied(departure.peer, reason)
         if departure.cargo == "prefix" or sequence.phase is Phase.ENDED:
             self._let_go(departure, adopted=False)
             return
@@ -248,3 +249,7 @@ class Sender:
         if adopted:
             note(departure.sequence.job.request, f"was handed off to {departure.peer.id}")
         self._scheduler.end(departure.sequence)
+
+
+def _log_uncopied(peer: Peer, reason: str) -> None:
+    log.info("A cached prefix was not copied to %s: %s", peer.id, reason)

@@ -50,7 +50,7 @@ class Stateful:
 class Layer(Stateful, ABC):
     norm: Norm  # of its input
     scratch_bytes = 0  # that its GPU kernels may take in a step, however few its tokens
-    scan_width = 0  # the values that they keep of each token in scan order, filler included
+    scan_width = 0  # the values that they keep of each token in scan order, padding included
 
     def leaves_graph(self, chunk: LongChunk) -> bool:
         """Whether a step with this chunk ends sooner if it is launched, and not replayed."""

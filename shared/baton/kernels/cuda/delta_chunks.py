@@ -175,16 +175,16 @@ def _convolve(
         for round in range(rounds):
             edge = bounds + round * bounds_stride + chunk
             size = tl.load(sizes + round * segment_stride + chunk)
-            filler = tl.load(edge) + size + tl.arange(0, TILE)
-            unused = filler < tl.load(edge + 1)
-            tl.store(target + filler[:, None] * width, 0.0, unused[:, None])
+            padding = tl.load(edge) + size + tl.arange(0, TILE)
+            unused = padding < tl.load(edge + 1)
+            tl.store(target + padding[:, None] * width, 0.0, unused[:, None])
             if part >= 2 * KEY_HEADS:
-                tl.store(beta + filler * HEADS + part - 2 * KEY_HEADS, 0.0, unused)
+                tl.store(beta + padding * HEADS + part - 2 * KEY_HEADS, 0.0, unused)
                 if KDA:
-                    rests = decay + (filler[:, None] * HEADS + part - 2 * KEY_HEADS) * DIM + d
+                    rests = decay + (padding[:, None] * HEADS + part - 2 * KEY_HEADS) * DIM + d
                     tl.store(rests, 0.0, unused[:, None])
                 else:
-                    tl.store(decay + filler * HEADS + part - 2 * KEY_HEADS, 1.0, unused)
+                    tl.store(decay + padding * HEADS + part - 2 * KEY_HEADS, 1.0, unused)
             end += size
             write = tl.load(writes + round * segment_stride + chunk).to(tl.int64)
             new = windows + write * slot_stride + channel
