@@ -40,7 +40,7 @@ MANY += [(128, 256, 3, 8), (256, 128, 3, 8)]
 def revectored(now: Tiling, key: Key) -> list[Tiling]:
     """Of a product of one row: those whose weights fit in a thread's registers."""
     pieces = key[0].depth * (key[0].bits or 16) // 128
-    sizes = ((outputs, warps) for outputs in (2, 4, 8, 16) for warps in (1, 2, 4, 8))
+    sizes = ((outputs, warps) for outputs in (2, 4, 8, 16, 32) for warps in (1, 2, 4, 8))
     return [Tiling(1, n, 0, 1, warps) for n, warps in sizes if n * pieces <= 1024 * warps]
 
 

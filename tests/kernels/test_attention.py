@@ -19,6 +19,8 @@ from tests.kernels.harness import (
 SHAPES = [(4, 2, 32, True), (3, 1, 16, False)]
 if ON_GPU:
     SHAPES += [(16, 4, 256, True), (24, 4, 256, True), (32, 8, 128, False), (9, 3, 64, False)]
+else:
+    SHAPES += [pytest.param(2, 1, 128, True, marks=THOROUGH)]  # a lone row is merged in bands
 
 
 @pytest.mark.parametrize(

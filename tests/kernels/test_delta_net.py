@@ -1,3 +1,5 @@
+from unittest.mock import Mock
+
 import pytest
 import torch
 
@@ -56,21 +58,10 @@ def make_layout(spec, width):
     return config.layout(DTYPE_NAME, width)
 
 
-@pytest.mark.parametrize(("padded", "width"), ROWS)
-@pytest.mark.parametrize(("kda", "key_heads", "heads", "dim"), SHAPES)
-def test_outputs_and_checkpoints_match_the_reference(kda, key_heads, heads, dim, padded, width):
+def check_traffic(spec, traffic, padded, checkpoints):
     from baton.kernels import cuda
 
-    torch.manual_seed(0)
-    spec = make_spec(kda, key_heads, heads, dim)
-    traffic = Traffic(make_layout(spec, width), 1000 if ON_GPU else 90, width=width)
     sides = (cuda, traffic.ours), (reference, traffic.theirs)
-    # Without drafts, the replies end with 2, 1, all and 5 steps in their journals.
-    traffic.add([1], JOURNAL_STEPS + 3)
-    traffic.add([2] * 2, 2)
-    traffic.add([3] * (1500 if ON_GPU else 100), JOURNAL_STEPS + 1, hints=(9, 20, 88))
-    traffic.add([3] * 20 + [4], 6)
-
     for step, batch, tokens in traffic.steps(padded):
         settle(traffic, step, sides)
         if tokens:
@@ -78,12 +69,45 @@ def test_outputs_and_checkpoints_match_the_reference(kda, key_heads, heads, dim,
             ours, theirs = (
                 ops.delta_net(x, spec, recurrent_memory(pools, 1), batch) for ops, pools in sides
             )
-            assert_close(ours[:tokens], theirs[:tokens], narrow=dim == 16)
+            assert_close(ours[:tokens], theirs[:tokens], narrow=spec.key_dim == 16)
 
     slots = [each.slot for each in traffic.scheduler.memory.tree.checkpoints.values()]
-    assert len(slots) >= 7
+    assert len(slots) >= checkpoints
     for name in ("state", "window"):
         assert_close(*(pools.views[name][slots, 1] for _, pools in sides))
+
+
+@pytest.mark.parametrize(("padded", "width"), ROWS)
+@pytest.mark.parametrize(("kda", "key_heads", "heads", "dim"), SHAPES)
+def test_outputs_and_checkpoints_match_the_reference(kda, key_heads, heads, dim, padded, width):
+    torch.manual_seed(0)
+    spec = make_spec(kda, key_heads, heads, dim)
+    traffic = Traffic(make_layout(spec, width), 1000 if ON_GPU else 90, width=width)
+    # Without drafts, the replies end with 2, 1, all and 5 steps in their journals.
+    traffic.add([1], JOURNAL_STEPS + 3)
+    traffic.add([2] * 2, 2)
+    traffic.add([3] * (1500 if ON_GPU else 100), JOURNAL_STEPS + 1, hints=(9, 20, 88))
+    traffic.add([3] * 20 + [4], 6)
+    check_traffic(spec, traffic, padded, checkpoints=7)
+
+
+@pytest.mark.parametrize(
+    ("kda", "key_heads"), [(False, 1), pytest.param(True, 2, marks=THOROUGH)], ids=["plain", "kda"]
+)
+def test_few_rows_take_one_kernel_and_leave_the_same_journal(kda, key_heads, monkeypatch):
+    """Two rows are too many here, so the two ways take turns at one sequence."""
+    from baton.kernels.cuda import delta_token
+    from baton.kernels.cuda.launch import Chip
+
+    torch.manual_seed(0)
+    spec, run_tokens = make_spec(kda, key_heads, 2, 128), Mock(wraps=delta_token.run_tokens)
+    monkeypatch.setattr(delta_token, "chip", lambda: Chip(4, hopper=ON_GPU))
+    monkeypatch.setattr(delta_token, "run_tokens", run_tokens)
+    traffic = Traffic(make_layout(spec, 1), 90)
+    traffic.add([1] * 5, JOURNAL_STEPS + 3)
+    traffic.add([2] * 2, 3)
+    check_traffic(spec, traffic, padded=True, checkpoints=2)
+    assert run_tokens.call_count == JOURNAL_STEPS
 
 
 @pytest.mark.parametrize("case", ["repeated token", "huge decays"])

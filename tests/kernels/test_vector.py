@@ -47,6 +47,28 @@ def test_products_match_the_reference(cuda, form):
     check_products(cuda, 1, *sizes, form, activations=["swiglu", "relu2"])
 
 
+@pytest.mark.parametrize("size", [1e-15, 1.99, 1e15])
+def test_fp8_takes_inputs_of_any_size_by_the_largest_weights(cuda, size):
+    """On a GPU, their products are first summed in float16."""
+    matrix = random_matrix(8, 256, "fp8 rows")
+    matrix.values.view(torch.uint8).fill_(0x7E)  # 448
+    ours, exact, x = normed(randn(1, 8, scale=0)), normed(randn(1, 8, scale=0)), randn(1, 256)
+    x[:], x[0, :8] = size, 0
+    cuda.add_linear(ours, x, matrix, 1 / size)
+    reference.add_linear(exact := exactly(exact), x.float(), matrix, 1 / size)
+    assert_close(ours.values, exact.values)
+
+
+def test_one_rows_logits_stay_in_float32(cuda):
+    x, matrix = normed(randn(3, 256)), random_matrix(24, 256)
+    wanted = torch.tensor([2], dtype=torch.int32, device=DEVICE)
+    ours, exact = randn(2, 1, 24, dtype=torch.float32)
+    cuda.logits(x, wanted, matrix, ours)
+    reference.logits(exactly(x), wanted, matrix, exact)
+    assert_close(ours, exact)
+    assert not torch.equal(ours, ours.bfloat16().float())
+
+
 def test_columns_in_activation_order_take_their_own_inputs(cuda):
     def shuffle(matrix):
         return replace(matrix, order=torch.randperm(matrix.inputs, device=DEVICE))

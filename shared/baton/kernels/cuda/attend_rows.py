@@ -53,15 +53,18 @@ def attend_rows(
         BLOCK=64,
         num_stages=2 + (keys.shape[3] < dim or (chip().hopper and shape.rows >= DEEP_ROWS)),
     )
+    band = min(dim, 64) if shape.rows == 1 else dim
     launch(
         _merge_spans,
-        (heads, shape.rows, width),
+        (heads * dim // band, shape.rows, width),
         *(parts, weights, gate, out, batch.row_start, batch.row_spans),
         0 if gate is None else gate.stride(0),
         HEADS=heads,
         DIM=dim,
         BLOCK=32 if shape.rows <= 8 else 8,
-        num_warps=2 if shape.rows == 1 else 4,
+        BAND=band,
+        EARLY=shape.rows == 1,
+        num_warps=1 if shape.rows == 1 else 4,
         num_stages=1,
     )
 
@@ -120,20 +123,23 @@ def _attend_spans(
 @triton.jit
 def _merge_spans(
     parts, weights, gate, out, row_start, row_spans, gate_stride,
-    HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
+    HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK: tl.constexpr, BAND: tl.constexpr,
+    EARLY: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    head, row, d = tl.program_id(0), tl.program_id(1), tl.arange(0, DIM)
+    release(OVERLAP and EARLY)  # so that the next product reads its weights beside the pages
+    head, row = tl.program_id(0) // (DIM // BAND), tl.program_id(1)
+    d = tl.program_id(0) % (DIM // BAND) * BAND + tl.arange(0, BAND)
     first, last = tl.load(row_spans + row), tl.load(row_spans + row + 1)
     token, count = row_span(row_start, row)
     lane = tl.program_id(2)
     token += lane
     wait(OVERLAP)
-    release(OVERLAP)
+    release(OVERLAP and not EARLY)
     if lane >= count:
         return
     if gate is not None:  # it is not needed before the end, so it loads beside the parts
         opening = tl.load(gate + token * gate_stride + head * DIM + d)
-    peak, mass, total = float("-inf"), 0.0, tl.zeros((DIM,), tl.float32)
+    peak, mass, total = float("-inf"), 0.0, tl.zeros((BAND,), tl.float32)
     for start in range(first, last, BLOCK):
         span = start + tl.arange(0, BLOCK)
         part, real = (span * tl.num_programs(2) + lane) * HEADS + head, span < last

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from baton.errors import SetupError
 from baton.kernels.batch import Batch
+from baton.kernels.cuda import delta_token
 from baton.kernels.cuda.delta_chunks import run_chunks
 from baton.kernels.cuda.delta_rows import run_rows
 from baton.kernels.recurrent import DeltaInputs, DeltaNetSpec, RecurrentMemory
@@ -27,5 +28,6 @@ def delta_net(x: DeltaInputs, spec: DeltaNetSpec, memory: RecurrentMemory, batch
     if batch.shape.chunks:
         run_chunks(x, spec, memory, batch, out)
     if batch.shape.rows:
-        run_rows(x, spec, memory, batch, out)
+        run = delta_token.run_tokens if delta_token.suits(spec, memory, batch) else run_rows
+        run(x, spec, memory, batch, out)
     return out

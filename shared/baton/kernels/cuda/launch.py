@@ -2,7 +2,8 @@
 
 That is programmatic dependent launch, and it binds every kernel here to two rules. Each program
 calls `wait`, and before that it writes nothing and reads nothing that the kernel before may write.
-And it calls `release` only after `wait`, so that no kernel runs ahead by more than one.
+And it calls `release` only after `wait`, so that no kernel runs ahead by more than one, unless it
+alone reads what the kernel before writes.
 """
 
 import os

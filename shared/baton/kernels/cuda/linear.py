@@ -130,7 +130,9 @@ def add_linear(
 
 def logits(x: Normed, rows: Tensor, matrix: Matrix, out: Tensor) -> None:
     normed = ordered(Rows(normalize(x, rows)), matrix)
-    if len(rows) <= FEW_ROWS or matrix.bits:
+    if vector.suits(len(rows), matrix) and matrix.outputs % ROW_ALIGNMENT == 0:
+        vector.vector_product(normed.values, None, matrix, out)
+    elif len(rows) <= FEW_ROWS or matrix.bits:
         product(normed, matrix, out)
     else:
         torch.mm(normed.values, matrix.values.T, out_dtype=torch.float32, out=out)

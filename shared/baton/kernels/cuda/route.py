@@ -34,7 +34,8 @@ def route(rows_in: Normed, spec: ExpertsSpec) -> tuple[Tensor, Routes]:
         scores = x.new_empty((rows, outputs), dtype=torch.float32)
         arguments = x, rows_in.norm.weight, spec.router, normed, scores, rows_in.norm.eps
         block = triton.next_power_of_2(width)
-        launch(_score, (outputs, rows), *arguments, TERMS=terms, WIDTH=width, BLOCK=block)
+        sizes = {"TERMS": terms, "WIDTH": width, "BLOCK": block}
+        launch(_score, (outputs, rows), *arguments, **sizes, num_warps=2 if block <= 2048 else 4)
     else:
         counts = x.new_zeros(total, dtype=torch.int32)
         members = x.new_empty((total, rows * spec.repeats), dtype=torch.int32)
@@ -79,9 +80,10 @@ def _score(
     wait(OVERLAP)
     release(OVERLAP)
     values = tl.load(x + row * WIDTH + at, at < WIDTH, other=0.0).to(tl.float32)
-    values *= tl.rsqrt(tl.sum(values * values) / WIDTH + eps) * gains
-    tl.store(scores + row * tl.num_programs(0) + expert, tl.sum(values * weights))
-    tl.store(normed + row * WIDTH + at, values, (at < WIDTH) & (expert == 0))
+    squares, score = tl.sum(tl.join(values * values, values * (gains * weights)), 0).split()
+    scale = tl.rsqrt(squares / WIDTH + eps)
+    tl.store(scores + row * tl.num_programs(0) + expert, score * scale)
+    tl.store(normed + row * WIDTH + at, values * scale * gains, (at < WIDTH) & (expert == 0))
 
 
 @triton.jit

@@ -148,7 +148,14 @@ def vector_tiling(problem: Problem) -> Tiling:
     warps = min((1, 2, 4) if pieces <= 640 else (8,), key=cost)
     turns = triton.cdiv(pieces, 32 * warps)
     at_once = problem.adds and problem.outputs <= 16 * chip().processors  # two to a processor
-    if turns == 1 or (turns == 3 and problem.bits == 8 and at_once):
+    if problem.bits == 8:  # with more rows, rounding the inputs to float16 counts for less
+        if at_once and problem.rows == 1 and 256 <= pieces <= 512:
+            return Tiling(1, 8 if pieces == 256 else 16, 0, 1, 8)
+        if turns == 1 and problem.gated:
+            return Tiling(1, 16, 0, 1, warps)
+        if (turns == 2 and problem.adds) or (turns == 3 and at_once):
+            return Tiling(1, 8, 0, 1, warps)
+    if turns == 1:
         return Tiling(1, 8, 0, 1, warps)
     return Tiling(1, 4 if turns <= 5 else 2 if turns <= 14 else 1, 0, 1, warps)
 

@@ -13,8 +13,9 @@ from torch import Tensor
 
 from baton.kernels.cuda import tiling as tilings
 from baton.kernels.cuda.launch import chip, launch, release, relu2, swiglu, wait
-from baton.kernels.cuda.pieces import add_products, add_up, pieces_in, read_inputs, read_pieces
+from baton.kernels.cuda.pieces import add_products, pieces_in, read_pieces, read_planes, with_gains
 from baton.kernels.cuda.route import FEW_ROWS, Routes
+from baton.kernels.cuda.threads import by_warp, over_warps
 from baton.kernels.cuda.tiles import format_of
 from baton.kernels.interface import Norm
 from baton.kernels.matrix import PACKED_RUN, Matrix
@@ -68,10 +69,9 @@ def vector_product(
     )
     tiling = tilings.vector_tiling(problem)
     rows = _dividing(outputs // groups, tiling.outputs // halves)
-    tail_rows = _dividing(tails or 1, rows * (matrix.bits or 16) // 16)
     launch(
         _vector_product,
-        (outputs // rows + tails // tail_rows, *(pairs.experts.shape if pairs else ())),
+        (outputs // rows + tails, *(pairs.experts.shape if pairs else ())),
         *(x, norm and norm.weight, norm.eps if norm else 0.0, *_operands(matrix), tail, out, scale),
         pairs and pairs.experts,
         **format_of(matrix),
@@ -85,7 +85,6 @@ def vector_product(
         ACTIVATION=activation,
         LIMIT=limit,
         ROWS=rows,
-        TAIL_ROWS=tail_rows,
         THREADS=32 * tiling.warps,
         num_warps=tiling.warps,
     )
@@ -166,20 +165,30 @@ def _write_rows(
             N, K, BITS, BLOCK_ROWS, BLOCK_COLUMNS, HALVES, ROWS,
         )  # fmt: skip
         held += (weights,)  # type: ignore[assignment]
+    if gains is not None:  # for the first turn only, to spare registers
+        own_gains = read_planes(gains, thread, True, K, BITS)
     wait(OVERLAP)
     release(OVERLAP)
     outs, totals, squares = out + first + tl.arange(0, ROWS), None, 0.0
     before = 0.0 if factor is None else tl.load(outs)
     for turn in tl.static_range(TURNS):
-        planes, more = read_inputs(x, gains, turn * THREADS + thread, True, K, BITS)
+        planes = read_planes(x, turn * THREADS + thread, True, K, BITS)
+        if gains is not None:
+            if turn:
+                own_gains = read_planes(gains, turn * THREADS + thread, True, K, BITS)
+            planes, more = with_gains(planes, own_gains)
+            squares += more
         totals = add_products(held[turn], planes, totals, 1.0, BITS, x.dtype.element_ty)
-        squares += more
-    result = add_up(totals)
+    sums = ()
+    for half in tl.static_range(HALVES):
+        sums += (by_warp(totals[half::HALVES]),)  # type: ignore[assignment, index]
     if gains is not None:
-        result *= tl.rsqrt(tl.sum(squares, 0) / K + eps)
+        sums += (by_warp((squares,)).broadcast_to(THREADS // 32, ROWS),)  # type: ignore[assignment]
+    whole = over_warps(sums)
+    scale = 1.0 if gains is None else tl.rsqrt(whole[HALVES] / K + eps)
+    result = whole[0] * scale
     if HALVES == 2:
-        gate, up = result.reshape(ROWS, 2).split()
-        result = swiglu(gate, up, LIMIT)
+        result = swiglu(result, whole[1] * scale, LIMIT)
     elif ACTIVATION == "relu2":
         result = relu2(result)
     tl.store(outs, result if factor is None else before + result * factor)
@@ -192,14 +201,14 @@ def _vector_product(
     N: tl.constexpr, K: tl.constexpr, GROUP: tl.constexpr,
     ACTIVE: tl.constexpr, CHOSEN: tl.constexpr, EXPERTS: tl.constexpr, FRESH: tl.constexpr,
     ACTIVATION: tl.constexpr, LIMIT: tl.constexpr,
-    ROWS: tl.constexpr, TAIL_ROWS: tl.constexpr, THREADS: tl.constexpr, OVERLAP: tl.constexpr,
+    ROWS: tl.constexpr, THREADS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     tile, expert = tl.program_id(0), 0
     if tail is not None:  # noqa: SIM102
-        if tile >= N // ROWS:
+        if tile >= N // ROWS:  # one row each: with more, every program would pay in registers
             _write_rows(
-                x, gains, eps, tail, None, 0, 0, out + N, None, 0, (tile - N // ROWS) * TAIL_ROWS,
-                0, 1, 0, 0, K, None, None, TAIL_ROWS, THREADS, OVERLAP,
+                x, gains, eps, tail, None, 0, 0, out + N, None, 0, tile - N // ROWS,
+                0, 1, 0, 0, K, None, None, 1, THREADS, OVERLAP,
             )  # fmt: skip
             return
     if experts is not None:
@@ -245,8 +254,8 @@ def _mix_vectors(
     for turn in tl.static_range(TURNS):
         nth = turn * THREADS + thread
         pair, real = nth // PIECES, nth < PLACES * PIECES
-        planes = read_inputs(inner + pair * K, None, nth % PIECES, real, K, BITS)[0]
+        planes = read_planes(inner + pair * K, nth % PIECES, real, K, BITS)
         share = tl.load(shares + pair, real, other=0.0)
         totals = add_products(held[turn], planes, totals, share, BITS, inner.dtype.element_ty)
-    result = add_up(totals)
+    result = tl.sum(by_warp(totals), 0)
     tl.store(outs, result if factor is None else before + result * factor)
