@@ -52,11 +52,21 @@ def test_fp8_takes_inputs_of_any_size_by_the_largest_weights(cuda, size):
     """On a GPU, their products are first summed in float16."""
     matrix = random_matrix(8, 256, "fp8 rows")
     matrix.values.view(torch.uint8).fill_(0x7E)  # 448
-    ours, exact, x = normed(randn(1, 8, scale=0)), normed(randn(1, 8, scale=0)), randn(1, 256)
-    x[:], x[0, :8] = size, 0
+    ours, x = normed(randn(1, 8, scale=0)), randn(1, 256).fill_(size)
+    reference.add_linear(exact := exactly(ours), x.float(), matrix, 1 / size)
     cuda.add_linear(ours, x, matrix, 1 / size)
-    reference.add_linear(exact := exactly(exact), x.float(), matrix, 1 / size)
     assert_close(ours.values, exact.values)
+
+
+def test_sums_in_float16_lose_less_than_rounding_the_result_to_bf16(cuda):
+    from baton.kernels.cuda.vector import vector_product
+
+    matrix, x = random_matrix(256 if ON_GPU else 16, 2048, "fp8 blocks"), randn(1, 2048)
+    x[0, ::100] *= 50
+    ours, exact = randn(2, 1, matrix.outputs, dtype=torch.float32, scale=0)
+    vector_product(x, None, matrix, ours)
+    reference.add_linear(normed(exact), x.float(), matrix, 1.0)
+    assert_close(ours, exact, allowed=1e-3)
 
 
 def test_one_rows_logits_stay_in_float32(cuda):

@@ -87,6 +87,8 @@ def vector_product(
         ROWS=rows,
         THREADS=32 * tiling.warps,
         num_warps=tiling.warps,
+        # Left alone, ptxas takes so many here that two programs fill a processor.
+        maxnreg=168 if matrix.bits == 4 and problem.adds else None,
     )
 
 
