@@ -1,9 +1,8 @@
 """Launches Triton kernels, each overlapping the end of the one before it.
 
-That is programmatic dependent launch, and it binds every kernel here to two rules. Each program
-calls `wait`, and before that it writes nothing and reads nothing that the kernel before may write.
-And it calls `release` only after `wait`, so that no kernel runs ahead by more than one, unless it
-alone reads what the kernel before writes.
+That is programmatic dependent launch, and it has two rules. Each program calls `wait`, and before
+that it writes nothing and reads nothing that the kernel before may write. And it calls `release`
+after `wait`, so that no kernel runs ahead by two, unless it alone reads what it is waiting for.
 """
 
 import os
