@@ -166,7 +166,7 @@ def _power_of_two(exponents, BYTE: tl.constexpr):
 @triton.jit
 def add_products(held, planes, totals, share, BITS: tl.constexpr, DTYPE: tl.constexpr):
     """Adds each thread's part of each row's product."""
-    IN_PAIRS: tl.constexpr = tl.bfloat16 == DTYPE
+    IN_PAIRS: tl.constexpr = DTYPE.primitive_bitwidth == 16
     sums = ()
     if BITS == 8 and IN_PAIRS:
         inputs, unit = _in_float16(planes)
@@ -179,7 +179,7 @@ def add_products(held, planes, totals, share, BITS: tl.constexpr, DTYPE: tl.cons
             factor *= scale
         elif BITS == 0:
             part = in_thread(words.to(tl.float32) * planes[0])
-        elif scale.dtype == tl.int32 and IN_PAIRS:
+        elif scale.dtype == tl.int32 and tl.bfloat16 == DTYPE:
             part = _times_mxfp4_in_pairs(words, scale, planes)
         elif scale.dtype == tl.int32:
             part = _times_mxfp4(words, scale, planes)

@@ -69,6 +69,9 @@ def vector_product(
     )
     tiling = tilings.vector_tiling(problem)
     rows = _dividing(outputs // groups, tiling.outputs // halves)
+    # Left alone, ptxas takes so many that two programs fill a processor. More turns need them.
+    few_turns = pieces_in(matrix.inputs, matrix.bits) <= 3 * 32 * tiling.warps
+    registers = 168 if matrix.bits == 4 and problem.adds and few_turns else None
     launch(
         _vector_product,
         (outputs // rows + tails, *(pairs.experts.shape if pairs else ())),
@@ -87,8 +90,7 @@ def vector_product(
         ROWS=rows,
         THREADS=32 * tiling.warps,
         num_warps=tiling.warps,
-        # Left alone, ptxas takes so many here that two programs fill a processor.
-        maxnreg=168 if matrix.bits == 4 and problem.adds else None,
+        maxnreg=registers,
     )
 
 
